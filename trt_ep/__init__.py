@@ -1,0 +1,60 @@
+"""A TensorRT execution provider with ONNX Runtime's API."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+# Names load on first use, so that importing the package, as the builder process and the command do, is quick.
+_HOMES = {
+    "InferenceSession": "trt_ep.session",
+    "IOBinding": "trt_ep.binding",
+    "OrtValue": "trt_ep.ort_value",
+    "SessionOptions": "trt_ep.session_options",
+    "NodeArg": "trt_ep.session",
+    "ModelMetadata": "trt_ep.session",
+    "TrtEpError": "trt_ep.errors",
+    "InvalidArgument": "trt_ep.errors",
+    "NewShapeError": "trt_ep.errors",
+    "DeviceLost": "trt_ep.errors",
+    "get_available_providers": "trt_ep.arguments",
+    "get_device": "trt_ep.device_choice",
+    "RunOptions": "onnxruntime",
+    "ExecutionMode": "onnxruntime",
+    "ExecutionOrder": "onnxruntime",
+    "GraphOptimizationLevel": "onnxruntime",
+    "capi": "onnxruntime",
+    "get_all_providers": "onnxruntime",
+    "preload_dlls": "onnxruntime",
+    "set_default_logger_severity": "onnxruntime",
+    "set_default_logger_verbosity": "onnxruntime",
+    "disable_telemetry_events": "onnxruntime",
+    "set_seed": "onnxruntime",
+}
+__all__ = list(_HOMES)
+
+if TYPE_CHECKING:
+    from trt_ep.arguments import get_available_providers as get_available_providers
+    from trt_ep.binding import IOBinding as IOBinding
+    from trt_ep.errors import DeviceLost as DeviceLost
+    from trt_ep.errors import InvalidArgument as InvalidArgument
+    from trt_ep.errors import NewShapeError as NewShapeError
+    from trt_ep.errors import TrtEpError as TrtEpError
+    from trt_ep.ort_value import OrtValue as OrtValue
+    from trt_ep.session import InferenceSession as InferenceSession
+    from trt_ep.session_options import SessionOptions as SessionOptions
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("backend", "emulator"):
+        return importlib.import_module(f"trt_ep.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'trt_ep' has no attribute {name!r}")
+    globals()[name] = value = getattr(importlib.import_module(_HOMES[name]), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_HOMES})

@@ -1,0 +1,92 @@
+"""The bytes of one entry. docs/cache.md describes the format."""
+
+from __future__ import annotations
+
+import io
+import json
+import struct
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import IO, Any
+
+from trt_ep.cache.key import FORMAT_VERSION, KINDS, Key
+from trt_ep.digest import digest
+from trt_ep.layout import Bytes
+
+_MAGIC = b"TRTEPC"
+_PREFIX = struct.Struct("<6sHI32s")  # Magic, format version, length of the header, its checksum.
+_LONGEST_HEADER = 1 << 24
+
+
+class Damaged(Exception):
+    """Its message completes the sentence "The entry ..."."""
+
+
+@dataclass(frozen=True)
+class Header:
+    key: Key
+    created: float
+    about: Mapping[str, Any]
+    sizes: Sequence[int]
+    checksum: str
+
+
+@dataclass(frozen=True)
+class Entry:
+    header: Header
+    payloads: Sequence[memoryview]
+
+
+def file_name(key: Key) -> str:
+    return f"{key.id}.{key.kind}"
+
+
+def encode(key: Key, about: Mapping[str, Any], payloads: Sequence[Bytes]) -> list[Bytes]:
+    fields = {
+        "kind": key.kind,
+        "family": key.family,
+        "variant": key.variant,
+        "created": time.time(),
+        "about": about,
+        "sizes": [len(payload) for payload in payloads],
+        "checksum": digest(*payloads),
+    }
+    header = json.dumps(fields, sort_keys=True).encode()
+    return [_PREFIX.pack(_MAGIC, FORMAT_VERSION, len(header), bytes.fromhex(digest(header))), header, *payloads]
+
+
+def read_header(file: IO[bytes], name: str) -> Header:
+    prefix = file.read(_PREFIX.size)
+    if len(prefix) < _PREFIX.size:
+        raise Damaged("is truncated")
+    magic, version, length, checksum = _PREFIX.unpack(prefix)
+    if magic != _MAGIC or version != FORMAT_VERSION or length > _LONGEST_HEADER:
+        raise Damaged(f"is not in format {FORMAT_VERSION}")
+    text = file.read(length)
+    if digest(text) != checksum.hex():
+        raise Damaged("has a damaged header")
+    try:
+        fields = json.loads(text)
+        key = Key(fields["kind"], dict(fields["family"]), dict(fields["variant"]))
+        sizes = [int(size) for size in fields["sizes"]]
+        header = Header(key, float(fields["created"]), dict(fields["about"]), sizes, fields["checksum"])
+    except (ValueError, KeyError, TypeError):
+        raise Damaged("has a malformed header") from None
+    if key.kind not in KINDS or file_name(key) != name:
+        raise Damaged("belongs under another name")
+    return header
+
+
+def decode(data: bytes, name: str) -> Entry:
+    file = io.BytesIO(data)
+    header = read_header(file, name)
+    start, payloads = file.tell(), []
+    for size in header.sizes:
+        payloads.append(memoryview(data)[start : start + size])
+        start += size
+    if start != len(data):
+        raise Damaged("has the wrong length")
+    if digest(*payloads) != header.checksum:
+        raise Damaged("fails its checksum")
+    return Entry(header, payloads)

@@ -1,0 +1,1 @@
+"""From a model and options to a layout and engines: joins `graph`, `builder` and `cache`."""

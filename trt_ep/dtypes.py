@@ -1,0 +1,59 @@
+"""Element types, as ONNX Runtime, ONNX, NumPy, TensorRT and DLPack name them."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+Array = npt.NDArray[Any]
+
+
+class ElementType(NamedTuple):
+    name: str
+    onnx: int
+    numpy_name: str
+    tensorrt: str | None  # Set for the types that an engine can take in and give out.
+    dlpack_code: int | None
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        if self.numpy_name == "bfloat16":
+            import ml_dtypes  # Slow to import, and few models need it.
+
+            return np.dtype(ml_dtypes.bfloat16)
+        return np.dtype(self.numpy_name)
+
+
+_TABLE = (
+    ElementType("tensor(float)", 1, "float32", "FLOAT", 2),
+    ElementType("tensor(uint8)", 2, "uint8", "UINT8", 1),
+    ElementType("tensor(int8)", 3, "int8", "INT8", 0),
+    ElementType("tensor(uint16)", 4, "uint16", None, 1),
+    ElementType("tensor(int16)", 5, "int16", None, 0),
+    ElementType("tensor(int32)", 6, "int32", "INT32", 0),
+    ElementType("tensor(int64)", 7, "int64", "INT64", 0),
+    ElementType("tensor(string)", 8, "object", None, None),
+    ElementType("tensor(bool)", 9, "bool", "BOOL", 6),
+    ElementType("tensor(float16)", 10, "float16", "HALF", 2),
+    ElementType("tensor(double)", 11, "float64", None, 2),
+    ElementType("tensor(uint32)", 12, "uint32", None, 1),
+    ElementType("tensor(uint64)", 13, "uint64", None, 1),
+    ElementType("tensor(bfloat16)", 16, "bfloat16", "BF16", 4),
+)
+
+BY_NAME = {entry.name: entry for entry in _TABLE}
+BY_ONNX = {entry.onnx: entry for entry in _TABLE}
+BY_NUMPY = {entry.numpy_name: entry for entry in _TABLE}
+BY_TENSORRT = {entry.tensorrt: entry for entry in _TABLE if entry.tensorrt}
+
+FLOAT = "tensor(float)"
+STRING = "tensor(string)"
+BFLOAT16 = "tensor(bfloat16)"
+INDEX_TYPES = ("tensor(int32)", "tensor(int64)")
+
+
+def tensorrt_name(type_name: str) -> str | None:
+    entry = BY_NAME.get(type_name)
+    return entry.tensorrt if entry else None

@@ -1,0 +1,109 @@
+"""Everything that differs between the `tensorrt` and `tensorrt_rtx` packages."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib
+import importlib.util
+from collections.abc import Sequence
+from functools import cache, cached_property
+from typing import Any
+
+FULL = "tensorrt"
+RTX = "tensorrt_rtx"
+_OLDEST_FULL = (10, 13)
+_ANY_AMPERE_OR_LATER = "ampere+"
+
+
+class Edition:
+    def __init__(self, name: str, module: Any) -> None:
+        self.name = name
+        self.trt = module
+        self.is_rtx = name == RTX
+        self.label = f"{name} {module.__version__}"
+        self._plugins: dict[str, Any] = {}
+
+    @property
+    def network_flags(self) -> int:
+        return 1 << int(self.trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
+
+    @cached_property
+    def known_targets(self) -> tuple[str, ...]:
+        """The GPUs that can be built for without having one."""
+        if not self.is_rtx:
+            return ()
+        return tuple(name.lower() for name in self.trt.ComputeCapability.__members__ if name.startswith("SM"))
+
+    @cached_property
+    def portable_targets(self) -> tuple[str, ...]:
+        """What TensorRT-RTX builds for when it is told nothing: Ampere and later."""
+        return tuple(target for target in self.known_targets if target != "sm75")
+
+    def target_of(self, architecture: str, gpu_name: str, hardware_compatible: bool) -> str:
+        """What a plan must have been built for, to load on this GPU."""
+        if self.is_rtx:
+            return architecture
+        return _ANY_AMPERE_OR_LATER if hardware_compatible else f"{architecture} {gpu_name}"
+
+    def set_targets(self, config: Any, targets: Sequence[str]) -> bool:
+        if not self.is_rtx:
+            if _ANY_AMPERE_OR_LATER in targets:
+                config.hardware_compatibility_level = self.trt.HardwareCompatibilityLevel.AMPERE_PLUS
+            return True
+        if tuple(targets) == self.portable_targets:
+            return True
+        capabilities = self.trt.ComputeCapability
+        config.num_compute_capabilities = len(targets)
+        return all(
+            config.set_compute_capability(getattr(capabilities, target.upper(), capabilities.CURRENT), index)
+            for index, target in enumerate(targets)
+        )
+
+    @property
+    def times_kernels(self) -> bool:
+        """Whether the builder runs kernels on a GPU, and so has a timing cache."""
+        return not self.is_rtx
+
+    def attach_kernel_cache(self, runtime_config: Any, saved: bytes | None) -> Any:
+        """RTX compiles kernels when a context is made; the returned object collects them."""
+        if not self.is_rtx:
+            return None
+        kernels = runtime_config.create_runtime_cache()
+        if kernels is None:
+            return None
+        if saved:
+            kernels.deserialize(saved)  # False means another GPU or driver, and leaves the cache empty and usable.
+        return kernels if runtime_config.set_runtime_cache(kernels) else None
+
+    def use_own_cuda_graphs(self, runtime_config: Any, wanted: bool) -> bool:
+        """Whether TensorRT captures graphs by itself, which spares the caller from doing so."""
+        if self.is_rtx:
+            strategy = self.trt.CudaGraphStrategy
+            runtime_config.cuda_graph_strategy = strategy.WHOLE_GRAPH_CAPTURE if wanted else strategy.DISABLED
+        return self.is_rtx and wanted
+
+    def load_plugins(self, logger: Any, paths: Sequence[str]) -> None:
+        """Raises OSError for a library that does not load."""
+        if "" not in self._plugins:
+            self._plugins[""] = self.trt.init_libnvinfer_plugins(logger, "")
+        for path in paths:
+            if path in self._plugins:
+                continue
+            # Older plugins register as they load; newer ones export a list for TensorRT to read.
+            library = ctypes.CDLL(path)
+            if hasattr(library, "getCreators"):
+                self.trt.get_plugin_registry().load_library(path)  # None if they also registered as they loaded.
+            self._plugins[path] = library
+
+
+def is_installed(name: str) -> bool:
+    return importlib.util.find_spec(name) is not None
+
+
+@cache
+def load_edition(name: str) -> Edition:
+    """Raises ImportError if the package is missing, broken or too old."""
+    module = importlib.import_module(name)
+    if name == FULL and tuple(map(int, module.__version__.split(".")[:2])) < _OLDEST_FULL:
+        raise ImportError(f"tensorrt {module.__version__} is too old: trt_ep needs 10.13 or later")
+    return Edition(name, module)

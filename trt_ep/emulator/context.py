@@ -1,0 +1,294 @@
+"""Stands in for TensorRT's execution context."""
+
+from __future__ import annotations
+
+import math
+import threading
+import traceback
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from trt_ep import dtypes
+from trt_ep.dtypes import Array
+from trt_ep.emulator.machine import tensorrt_call
+from trt_ep.emulator.memory import Region
+from trt_ep.emulator.streams import Mark, Stream, Work, find_stream, log
+from trt_ep.errors import TrtEpError
+from trt_ep.layout import Port
+from trt_ep.runtime.cuda import ALIGNMENT
+from trt_ep.shapes import Shape, Shapes, holds
+
+if TYPE_CHECKING:
+    from trt_ep.emulator.engine import CudaEngine
+
+
+class _Invalid(Exception):
+    """What TensorRT would detect, log and report as a failure."""
+
+
+class ExecutionContext:
+    def __init__(self, engine: CudaEngine, user_managed: bool) -> None:
+        self._engine = engine
+        self._machine = engine._machine
+        self._network = engine._origin.network
+        self._user_managed = user_managed
+        self._inside = threading.Lock()
+        self._shapes: dict[str, Shape] = {}
+        self._addresses: dict[str, int] = {}
+        self._allocators: dict[str, Any] = {}
+        self._scratch = (0, 0)
+        self._laid_out_for: Shapes | None = None
+        self._progress = _Progress()
+        taken = self._machine.exclusive_profiles and any(other._profile == 0 for other in engine._contexts)
+        self._profile: int | None = None if taken and self._is_dynamic() else 0
+
+    def __del__(self) -> None:
+        self._machine.memory.held.pop(id(self), None)
+        self._progress.version = -1
+        if self._progress.last_enqueue and self._progress.last_enqueue.is_pending():
+            self._machine.violations.append("a context was destroyed while its work was queued")
+
+    @tensorrt_call(failure=RuntimeError)
+    def set_optimization_profile_async(self, profile_index: int, stream_handle: int) -> bool:
+        self._modify("set_optimization_profile_async")
+        stream = find_stream(self._machine, stream_handle)
+        with self._machine.lock:
+            held = {other._profile for other in self._engine._contexts if other is not self}
+            if not stream or not 0 <= profile_index < self._engine.num_optimization_profiles:
+                raise RuntimeError("Error in set optimization profile async.")
+            if self._machine.exclusive_profiles and profile_index in held:
+                self._machine.violations.append(f"two contexts asked for profile {profile_index}")
+                raise RuntimeError("Error in set optimization profile async.")
+            self._profile, self._laid_out_for = profile_index, None
+        self._shapes.clear()
+        stream.enqueue(Work("a profile switch", lambda: None, on_queued=self._progress.note))
+        return True
+
+    @tensorrt_call(failure=False)
+    def set_input_shape(self, name: str, shape: Shape) -> bool:
+        self._modify("set_input_shape")
+        index = next((i for i, port in enumerate(self._network.inputs) if port.name == name), None)
+        if index is None or self._profile is None:
+            return False
+        port, spans = self._network.inputs[index], self._engine._origin.profiles[self._profile][index]
+        if not (tuple(shape) == port.shape if port.is_shape_tensor else holds((spans,), (tuple(shape),))):
+            return False
+        self._shapes[name] = tuple(shape)
+        return True
+
+    @tensorrt_call(failure=False)
+    def set_tensor_address(self, name: str, memory: int) -> bool:
+        self._progress.version += 1
+        if name not in self._engine._ports or memory % ALIGNMENT:
+            return False
+        self._addresses[name] = memory
+        return True
+
+    @tensorrt_call(failure=False)
+    def set_output_allocator(self, name: str, output_allocator: Any) -> bool:
+        if all(port.name != name for port in self._network.outputs):
+            return False
+        self._allocators[name] = output_allocator
+        return True
+
+    @tensorrt_call(failure=RuntimeError, releases_gil=True)
+    def infer_shapes(self) -> list[str]:
+        if unset := [port.name for port in self._network.inputs if self._size_of(port) is None]:
+            return unset
+        try:
+            self._output_shapes(self._sizes())
+        except _Invalid as error:
+            raise RuntimeError(str(error)) from None
+        return []
+
+    @tensorrt_call()
+    def get_tensor_shape(self, name: str) -> Any:
+        shape = self._shapes.get(name, self._engine._ports[name].shape)
+        try:
+            shape = self._output_shapes(self._sizes()).get(name, shape)
+        except _Invalid:
+            pass
+        return self._engine._trt.Dims(shape)
+
+    @tensorrt_call(failure=0)
+    def update_device_memory_size_for_shapes(self) -> int:
+        self._modify("update_device_memory_size_for_shapes")
+        try:
+            self._laid_out_for = self._sizes()
+        except _Invalid:
+            return 0
+        return self._scratch_needed(self._laid_out_for)
+
+    @tensorrt_call(failure=None)
+    def set_device_memory(self, memory: int, size: int) -> None:
+        self._modify("set_device_memory")
+        self._scratch = (memory, size) if memory % ALIGNMENT == 0 else (0, 0)
+
+    @tensorrt_call(failure=False)
+    def is_stream_capturable(self, stream: int) -> bool:
+        return self._engine._computation.capturable
+
+    @tensorrt_call(failure=False, releases_gil=True)
+    def execute_async_v3(self, stream_handle: int) -> bool:
+        self._machine.require_device(self._engine._device, "execute_async_v3")
+        stream = find_stream(self._machine, stream_handle)
+        try:
+            if stream is None or stream.device != self._engine._device:
+                self._machine.violations.append("enqueued on a stream that is not of the engine's device")
+                raise _Invalid("invalid stream")
+            if stream.capture and not self._engine._computation.capturable:
+                stream.capture.valid = False
+                return False
+            self._enqueue(stream, stream_handle)
+        except (_Invalid, TrtEpError) as error:
+            log.error("execute_async_v3 failed: %s", error)
+            traceback.clear_frames(error.__traceback__)  # A log handler may keep the error.
+            return False
+        return True
+
+    def _enqueue(self, stream: Stream, handle: int) -> None:
+        sizes = self._sizes()
+        shapes = self._output_shapes(sizes)
+        sources = {port: self._bound(port, self._shapes.get(port.name, port.shape)) for port in self._network.inputs}
+        scratch = self._checked_scratch(sizes)
+        computation, violations, progress = self._engine._computation, self._machine.violations, self._progress
+        input_shapes = {port: self._shapes.get(port.name, port.shape) for port in sources}
+        if progress.last_enqueue and not stream.follows(progress.last_enqueue):
+            violations.append("a context was enqueued on one stream while its work on another was unfinished")
+
+        def compute() -> Mapping[str, Array]:
+            arrays = {p.name: np.frombuffer(r.read(), _dtype(p)).reshape(input_shapes[p]) for p, r in sources.items()}
+            return computation.run(arrays)
+
+        early: Mapping[str, Array] | None = None
+        if any(-1 in shape for shape in shapes.values()):  # TensorRT blocks the host until it knows such sizes.
+            stream.enqueue(Work("an engine", lambda: None, list(sources.values())))
+            stream.run_to(stream.mark())
+            early = compute()
+        targets = {port: self._target(port, shapes[port.name], early, handle) for port in self._network.outputs}
+        regions = [*sources.values(), *targets.values(), *scratch]
+        for index in range(len(sources), len(regions)):
+            if any(regions[index].overlaps(other) for other in regions[:index]):
+                violations.append("an engine's output overlaps another of its buffers")
+        version, in_graph = progress.version, stream.capture is not None
+
+        def perform() -> None:
+            if any(
+                p.is_shape_tensor and _values(p, r) != size for (p, r), size in zip(sources.items(), sizes, strict=True)
+            ):
+                violations.append("a shape tensor was changed while its enqueue was unfinished")
+            results = early or compute()
+            for port, region in targets.items():
+                if not early and results[port.name].shape != shapes[port.name]:
+                    raise _Invalid(f"{port.name} has shape {results[port.name].shape}, not {shapes[port.name]}")
+                region.write(results[port.name].tobytes())
+
+        def on_queued(mark: Mark) -> None:
+            if in_graph and progress.version != version:
+                violations.append("a graph was launched after its context was modified")
+            progress.note(mark)
+
+        reads, writes = list(sources.values()), [*targets.values(), *scratch]
+        stream.enqueue(Work("an engine", perform, reads, writes, self._machine.engine_latency, on_queued))
+
+    def _target(self, port: Port, shape: Shape, results: Mapping[str, Array] | None, stream: int) -> Region:
+        allocator = self._allocators.get(port.name)
+        if allocator is None:
+            if -1 in shape:
+                raise _Invalid(f"{port.name} has a data-dependent shape, and no allocator")
+            return self._bound(port, shape)
+        shape = results[port.name].shape if results else shape
+        request = 2 * math.prod(shape) * _dtype(port).itemsize + 1  # TensorRT may allocate for an upper bound.
+        try:
+            address = allocator.reallocate_output_async(port.name, 0, request, ALIGNMENT, stream)
+            allocator.notify_shape(port.name, self._engine._trt.Dims(shape))
+        except Exception:  # The bindings print it, and carry on.
+            traceback.print_exc()
+            address = 0
+        if not address or address % ALIGNMENT:
+            raise _Invalid(f"the allocator gave no usable memory for {port.name}")
+        whole = self._region(address, request, self._engine._device, port.name)
+        return whole._replace(size=request // 2)
+
+    def _bound(self, port: Port, shape: Shape) -> Region:
+        if not self._addresses.get(port.name):
+            raise _Invalid(f"{port.name} has no address")
+        device = None if port.is_shape_tensor else self._engine._device
+        return self._region(self._addresses[port.name], math.prod(shape) * _dtype(port).itemsize, device, port.name)
+
+    def _region(self, address: int, size: int, device: int | None, what: str) -> Region:
+        with self._machine.lock:
+            if region := self._machine.memory.region(address, size, device, what):
+                return region
+        raise _Invalid(f"{what} is not bound to valid memory")
+
+    def _checked_scratch(self, sizes: Shapes) -> list[Region]:
+        if not self._user_managed:
+            return []
+        assert self._profile is not None
+        largest = tuple(tuple(span.max for span in spans) for spans in self._engine._origin.profiles[self._profile])
+        if self._laid_out_for not in (None, sizes) or self._scratch[1] < self._scratch_needed(
+            self._laid_out_for or largest
+        ):
+            raise _Invalid("the scratch memory is too small, or was laid out for other shapes")
+        return [self._region(*self._scratch, self._engine._device, "scratch memory")]
+
+    def _scratch_needed(self, sizes: Shapes) -> int:
+        pairs = zip(self._network.inputs, sizes, strict=True)
+        return ALIGNMENT + sum(4 * math.prod(shape) for port, shape in pairs if not port.is_shape_tensor)
+
+    def _size_of(self, port: Port) -> Shape | None:
+        if port.is_shape_tensor:
+            return _values(port, self._bound(port, port.shape)) if self._addresses.get(port.name) else None
+        return self._shapes.get(port.name) if -1 in port.shape else port.shape
+
+    def _sizes(self) -> Shapes:
+        sizes = tuple(size for port in self._network.inputs if (size := self._size_of(port)) is not None)
+        if len(sizes) < len(self._network.inputs) or self._profile is None:
+            raise _Invalid("the profile or a shape is not set")
+        if not holds(self._engine._origin.profiles[self._profile], sizes):
+            raise _Invalid(f"{sizes} is outside the profile")
+        return sizes
+
+    def _output_shapes(self, sizes: Shapes) -> Mapping[str, Shape]:
+        shapes = self._engine._computation.output_shapes(sizes)
+        if isinstance(shapes, str):
+            raise _Invalid(shapes)
+        return shapes
+
+    def _is_dynamic(self) -> bool:
+        return any(port.is_shape_tensor or -1 in port.shape for port in self._network.inputs)
+
+    def _modify(self, function: str) -> None:
+        self._progress.version += 1
+        if self._progress.last_enqueue and self._progress.last_enqueue.is_pending():
+            self._machine.violations.append(f"{function} while the context's work was unfinished")
+
+    @contextmanager
+    def _entered(self, function: str) -> Iterator[None]:
+        if self._inside.locked():
+            self._machine.violations.append(f"{function}: two threads are inside one context")
+        with self._inside:
+            yield
+
+
+class _Progress:
+    """What queued work and graphs know of a context. They must not keep it alive: real ones do not."""
+
+    def __init__(self) -> None:
+        self.version = 0
+        self.last_enqueue: Mark | None = None
+
+    def note(self, mark: Mark) -> None:
+        self.last_enqueue = mark
+
+
+def _dtype(port: Port) -> np.dtype[Any]:
+    return dtypes.BY_TENSORRT[port.dtype].dtype
+
+
+def _values(port: Port, region: Region) -> Shape:
+    return tuple(np.frombuffer(region.read(), _dtype(port)).tolist())

@@ -1,0 +1,73 @@
+"""What users of the emulator see."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from trt_ep import janitor
+from trt_ep.device import EngineOrigin, identify, rtx_edition
+from trt_ep.edition import Edition
+from trt_ep.emulator.cudart import CudaRuntime
+from trt_ep.emulator.engine import Runtime
+from trt_ep.emulator.machine import VENDOR_FUNCTIONS, Machine
+from trt_ep.errors import OptionError, suggest
+from trt_ep.layout import Bytes
+
+
+class Emulator:
+    """Pass one as a session's `device`.
+
+    Args:
+        engine_latency: Seconds that each enqueue takes on its stream.
+        devices: How many GPUs there are. The provider option `device_id` picks one.
+        exclusive_profiles: Refuse two contexts on one profile, as TensorRT did before version 10.
+    """
+
+    def __init__(self, engine_latency: float = 0.0, devices: int = 1, exclusive_profiles: bool = False) -> None:
+        if engine_latency < 0 or devices < 1:
+            raise OptionError("An Emulator needs engine_latency >= 0 and devices >= 1")
+        self._machine = Machine(engine_latency, devices, exclusive_profiles)
+        self.cudart = CudaRuntime(self._machine)
+        """Stands in for `cuda.bindings.runtime`."""
+        self.violations: list[str] = self._machine.violations
+        """Each use of the API whose result on a GPU would be undefined."""
+        self.calls: Counter[str] = self._machine.calls
+
+    @property
+    def allocated_bytes(self) -> int:
+        """Device and pinned memory in use, engines and contexts included, once queued clean-up is done."""
+        janitor.flush()
+        return self._machine.memory.in_use
+
+    def fail_next(self, function_name: str, error: int | None = None) -> None:
+        """Makes the next call of a vendor function fail as the real one does.
+
+        `error` is a `cudaError_t`. A sticky one, such as 700, fails every later call too.
+        """
+        if function_name not in VENDOR_FUNCTIONS:
+            raise OptionError(
+                f"The emulator has no function {function_name!r}. {suggest(function_name, VENDOR_FUNCTIONS)}"
+            )
+        self._machine.fail_next(function_name, error)
+
+
+class EmulatedDevice:
+    architecture: str | None = None
+
+    def __init__(self, emulator: Emulator, ordinal: int) -> None:
+        self.cudart: Any = emulator.cudart
+        self.ordinal = ordinal
+        self.name, _ = identify(self.cudart, ordinal)
+        self._machine = emulator._machine
+
+    @property
+    def edition(self) -> Edition:
+        return rtx_edition()
+
+    def load_plugins(self, paths: Sequence[str]) -> None:
+        """Only the builder needs them: a plugin's kernels cannot run here."""
+
+    def load_engine(self, plan: Bytes, origin: EngineOrigin) -> Any:
+        return Runtime(self._machine, self.edition.trt, origin).deserialize_cuda_engine(plan)

@@ -1,0 +1,101 @@
+"""Device and pinned memory, as real host memory that is poisoned when new and when freed."""
+
+from __future__ import annotations
+
+import bisect
+import ctypes
+from collections import deque
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from trt_ep.runtime.memory import aligned_host_array
+
+_POISON = 0xFF  # NaN as a float, and -1 as an integer.
+_QUARANTINED_BYTES = 1 << 22
+
+
+class Block:
+    def __init__(self, size: int, device: int | None) -> None:
+        self.bytes = aligned_host_array((size,), np.dtype(np.uint8))
+        self.bytes.fill(_POISON)
+        self.address: int = self.bytes.ctypes.data
+        self.device = device  # None for pinned host memory.
+        self.accesses: list[Any] = []  # Of queued work.
+
+
+class Region(NamedTuple):
+    address: int
+    size: int
+    block: Block | None  # None in ordinary host memory. Holding it keeps a freed block's bytes readable.
+
+    def read(self) -> bytes:
+        return ctypes.string_at(self.address, self.size) if self.size < 2**31 else bytes(self._view())
+
+    def write(self, data: bytes) -> None:
+        memoryview(self._view()).cast("B")[:] = data
+
+    def overlaps(self, other: Region) -> bool:
+        return self.address < other.address + other.size and other.address < self.address + self.size
+
+    def _view(self) -> Any:
+        return (ctypes.c_char * self.size).from_address(self.address)
+
+
+class Memory:
+    """The caller holds the machine's lock."""
+
+    def __init__(self, violation: Callable[[str], None]) -> None:
+        self.limit = 1 << 36
+        self.held: dict[int, int] = {}  # By engines and contexts, whose destructors can take no lock.
+        self._violation = violation
+        self._addresses: list[int] = []
+        self._blocks: dict[int, Block] = {}
+        self._allocated = 0
+        self._quarantine: deque[Block] = deque(maxlen=16)
+
+    @property
+    def in_use(self) -> int:
+        return self._allocated + sum(list(self.held.values()))
+
+    def has_room(self, size: int) -> bool:
+        return self.in_use + size <= self.limit
+
+    def allocate(self, size: int, device: int | None) -> int:
+        block = Block(size, device)
+        self._blocks[block.address] = block
+        bisect.insort(self._addresses, block.address)
+        self._allocated += size
+        return block.address
+
+    def free(self, address: int, pinned: bool) -> bool:
+        block = self._blocks.get(address)
+        if block is None or (block.device is None) != pinned:
+            self._violation(f"freed {address:#x}, which is not allocated")
+            return False
+        if any(access.is_pending() for access in block.accesses):
+            self._violation("freed memory that queued work uses")
+        del self._blocks[address]
+        self._addresses.remove(address)
+        self._allocated -= block.bytes.size
+        block.bytes.fill(_POISON)
+        if block.bytes.size <= _QUARANTINED_BYTES:  # So that a stale pointer finds poison, not a new block.
+            self._quarantine.append(block)
+        return True
+
+    def find(self, address: int) -> Block | None:
+        at = bisect.bisect_right(self._addresses, address)
+        block = self._blocks[self._addresses[at - 1]] if at else None
+        return block if block and address < block.address + block.bytes.size else None
+
+    def region(self, address: int, size: int, device: int | None, what: str) -> Region | None:
+        """Memory on `device`, or on the host for None. Returns None, after a violation, for anything else."""
+        block = self.find(address)
+        if (block.device if block else None) != device or not address:
+            self._violation(f"{what} is not in {'host memory' if device is None else f'the memory of device {device}'}")
+        elif block and address + size > block.address + block.bytes.size:
+            self._violation(f"{what} runs past the end of its buffer")
+        else:
+            return Region(address, size, block)
+        return None

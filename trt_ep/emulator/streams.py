@@ -1,0 +1,158 @@
+"""Streams whose work runs only when someone waits for it, and the check for races between them."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from trt_ep.emulator.machine import UNKNOWN_ERROR, Machine
+from trt_ep.emulator.memory import Region
+
+log = logging.getLogger("trt_ep.emulator")
+
+
+@dataclass
+class Work:
+    name: str
+    perform: Callable[[], object]
+    reads: Sequence[Region] = ()
+    writes: Sequence[Region] = ()
+    seconds: float = 0.0
+    on_queued: Callable[[Mark], None] | None = None
+
+
+class Mark(NamedTuple):
+    """A point in a stream, with all that is ordered before it."""
+
+    stream: Stream
+    position: int
+    after: dict[Stream, int]
+    due: float
+
+    def is_pending(self) -> bool:
+        return self.stream.completed < self.position
+
+
+class _Access(NamedTuple):
+    region: Region
+    writes: bool
+    name: str
+    mark: Mark
+
+    def is_pending(self) -> bool:
+        return self.mark.is_pending()
+
+
+@dataclass
+class Capture:
+    thread: int
+    work: list[Work] = field(default_factory=list)
+    valid: bool = True
+
+
+class Stream:
+    def __init__(self, machine: Machine, device: int, blocking: bool, legacy: bool = False) -> None:
+        self._machine = machine
+        self.device = device
+        self.blocking = blocking
+        self.legacy = legacy
+        self.completed = 0
+        self.capture: Capture | None = None
+        self.error = 0
+        self._end = Mark(self, 0, {}, 0.0)
+        self._queue: deque[tuple[Work, Mark]] = deque()
+        self._running = threading.Lock()
+
+    def mark(self) -> Mark:
+        """Where the stream's work ends now."""
+        with self._machine.lock:
+            if self.blocking:  # The default stream and ordinary streams wait for each other.
+                for other in list(self._machine.streams.values()):
+                    if other.blocking and other.legacy != self.legacy and other.device == self.device:
+                        self.wait_for(other._end)
+            return self._end
+
+    def follows(self, mark: Mark) -> bool:
+        return mark.stream is self or not mark.is_pending() or self._end.after.get(mark.stream, 0) >= mark.position
+
+    def enqueue(self, work: Work) -> None:
+        with self._machine.lock:
+            if self.capture:
+                self.capture.work.append(work)
+                return
+            end = self.mark()
+            mark = self._append(work, end.after, max(end.due, time.monotonic()) + work.seconds)
+            for writes, regions in ((False, work.reads), (True, work.writes)):
+                for region in regions:
+                    self._check_races(_Access(region, writes, work.name, mark))
+            if work.on_queued:
+                work.on_queued(mark)
+
+    def wait_for(self, mark: Mark) -> None:
+        with self._machine.lock:
+            if not self.follows(mark):
+                after = dict(self._end.after)
+                for stream, position in (*mark.after.items(), (mark.stream, mark.position)):
+                    after[stream] = max(after.get(stream, 0), position)
+                after = {stream: position for stream, position in after.items() if stream.completed < position}
+                self._append(Work("wait", lambda: mark.stream.run_to(mark)), after, max(self._end.due, mark.due))
+
+    def run_to(self, mark: Mark) -> None:
+        while mark.is_pending():
+            if self._running.locked():  # Never block: its holder may go on to wait for work that we must run.
+                time.sleep(0.0002)
+                continue
+            with self._running:
+                if mark.is_pending():
+                    self._run_one()
+
+    def _run_one(self) -> None:
+        while self._queue[0][1].position <= self.completed:
+            self._queue.popleft()
+        work, mark = self._queue[0]
+        try:
+            work.perform()
+        except Exception as error:
+            log.error("%s failed: %s", work.name, error)
+            self.error = UNKNOWN_ERROR
+        if (remaining := mark.due - time.monotonic()) > 0:
+            time.sleep(remaining)
+        self.completed = mark.position
+        self._queue.popleft()
+
+    def _append(self, work: Work, after: dict[Stream, int], due: float) -> Mark:
+        mark = Mark(self, self._end.position + 1, after, due)
+        self._queue.append((work, mark))
+        self._end = mark
+        return mark
+
+    def _check_races(self, access: _Access) -> None:
+        if block := access.region.block:
+            block.accesses = [other for other in block.accesses if other.is_pending()]
+            for other in block.accesses:
+                if (access.writes or other.writes) and other.region.overlaps(access.region):
+                    if not self.follows(other.mark):
+                        self._machine.violations.append(f"{access.name} races with {other.name} on another stream")
+            block.accesses.append(access)
+
+
+def find_stream(machine: Machine, handle: object) -> Stream | None:
+    """0, 1 and 2 name default streams."""
+    number = native(handle)
+    if 0 <= number <= 2:
+        with machine.lock:
+            if -1 - machine.device not in machine.streams:
+                machine.streams[-1 - machine.device] = Stream(machine, machine.device, blocking=True, legacy=True)
+        number = -1 - machine.device
+    return machine.streams.get(number)
+
+
+def native(handle: object) -> int:
+    from cuda.bindings.utils import get_cuda_native_handle
+
+    return handle if isinstance(handle, int) else int(get_cuda_native_handle(handle))

@@ -1,0 +1,98 @@
+"""Errors. Where ONNX Runtime has a class for the same fault, ours derives from it too."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+
+from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
+
+
+class TrtEpError(RuntimeError):
+    """The base of every error that trt_ep raises."""
+
+
+class OptionError(TrtEpError, ValueError):
+    """An option is unknown, out of range, or at odds with another."""
+
+
+class MissingInput(TrtEpError, ValueError):
+    """A feed lacks an input that the model requires."""
+
+
+class InvalidArgument(TrtEpError, ort_errors.InvalidArgument):
+    """A tensor or name does not suit the model."""
+
+
+class NoSuchFile(TrtEpError, ort_errors.NoSuchFile):
+    """The model, or a file that it needs, cannot be read."""
+
+
+class InvalidProtobuf(TrtEpError, ort_errors.InvalidProtobuf):
+    """The file is not an ONNX model."""
+
+
+class InvalidGraph(TrtEpError, ort_errors.InvalidGraph):
+    """The model breaks ONNX's rules, or one of trt_ep's limits."""
+
+
+class Fail(TrtEpError, ort_errors.Fail):
+    """A run failed or was terminated."""
+
+
+class RuntimeException(TrtEpError, ort_errors.RuntimeException):
+    """An operator on the fallback raised."""
+
+
+class NoKernel(TrtEpError, ort_errors.NotImplemented):
+    """The fallback has no kernel for an operator."""
+
+
+class SessionClosed(TrtEpError):
+    """The session is closed, or belongs to another process."""
+
+
+class NewShapeError(TrtEpError):
+    """No profile holds a shape, and the session may not build one that does."""
+
+
+class CacheMiss(NewShapeError):
+    """`build=False`, and the cache lacks what the session needs."""
+
+
+class BuildError(TrtEpError, ort_errors.EPFail):
+    """TensorRT did not produce an engine."""
+
+    def __init__(self, message: str, *, passing: bool = False) -> None:
+        super().__init__(message)
+        self.passing = passing  # The machine is at fault, not the model: another try may work.
+
+
+class DeviceError(TrtEpError, ort_errors.EPFail):
+    """There is no usable GPU, or a CUDA or TensorRT call failed."""
+
+
+class OutOfMemory(DeviceError):
+    """The GPU has no room for a buffer or a context."""
+
+
+class DeviceLost(DeviceError):
+    """CUDA reported a sticky error: only a new process can use the GPU again."""
+
+
+_COUNTERPARTS = (InvalidArgument, NoSuchFile, InvalidProtobuf, InvalidGraph, RuntimeException, NoKernel)
+
+
+def from_onnxruntime(error: Exception) -> TrtEpError:
+    """The error that both `except TrtEpError` and a handler written for `error` catch."""
+    kind = next((ours for ours in _COUNTERPARTS if isinstance(error, ours.__bases__[1])), Fail)
+    return kind(str(error))
+
+
+def suggest(name: object, valid: Iterable[str]) -> str:
+    """The end of a message about an unknown name."""
+    names = list(valid)
+    if nearest := difflib.get_close_matches(str(name), names, n=1):
+        return f"Did you mean {nearest[0]!r}?"
+    shown = ", ".join(map(repr, names[:12])) + (", ..." if len(names) > 12 else "")
+    return f"Valid names: {shown or 'none'}."

@@ -1,0 +1,1 @@
+"""Loading, rewriting and partitioning ONNX graphs. Nothing here uses TensorRT or CUDA."""

@@ -1,0 +1,1 @@
+"""Rewrites that leave results as they were, one to a file."""

@@ -1,0 +1,1 @@
+"""Tensors of other libraries, in and out, without copies."""

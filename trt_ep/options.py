@@ -1,0 +1,63 @@
+"""Options, sorted by what they affect."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+NewShapePolicy = Literal["build", "background", "fallback", "error"]
+Provider = tuple[str, Mapping[str, Any]]
+
+# Without a bound, a server with a thread for each request would fill the GPU with contexts.
+MAX_THREAD_CONTEXTS = 32
+
+
+@dataclass(frozen=True)
+class BuildOptions:
+    """Everything that changes an engine. Each field is a part of its cache key."""
+
+    precision: str | None = None
+    profile_copies: int = 1
+    workspace_bytes: int = 0
+    shared_memory_bytes: int = 0
+    optimization_level: int = 3
+    auxiliary_streams: int = -1
+    sparsity: bool = False
+    tactic_sources: tuple[str, ...] = ()
+    preview_features: tuple[str, ...] = ()
+    hardware_compatible: bool = False
+    plugins: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class PlacementOptions:
+    """Everything else that changes which nodes go where. Each field is a part of the layout's cache key."""
+
+    min_engine_nodes: int | None = None
+    exclude_ops: tuple[str, ...] = ()
+    build_timeout: float = 3600.0
+
+
+@dataclass(frozen=True)
+class Options:
+    """A session's options. Those outside `engine` and `placement` change nothing that is stored."""
+
+    engine: BuildOptions = BuildOptions()
+    placement: PlacementOptions = PlacementOptions()
+    profiles: tuple[Mapping[str, Any], ...] = ()
+    profiles_name_inner_tensors: bool = False  # ONNX Runtime's profile strings must, so such names are no error.
+    targets: tuple[str, ...] = ()  # GPUs to build for, in place of the session's device.
+    contexts: int = 1
+    per_thread: bool = False
+    on_new_shape: NewShapePolicy = "build"
+    cache_dir: Path | None = None
+    build: bool = True
+    strict: bool = False
+    expects_int8: bool = False
+    cuda_graph: bool = False
+    user_stream: int | None = None
+    verbose_builds: bool = False
+    fallback_providers: tuple[Provider, ...] = (("CPUExecutionProvider", {}),)
+    session_options: Any = field(default=None, compare=False)

@@ -1,0 +1,57 @@
+"""Capture and replay of an enqueue, for the edition that does not do so itself."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from trt_ep import vendor_log
+from trt_ep.errors import DeviceError, DeviceLost
+from trt_ep.runtime.engine import Engine
+
+
+class CudaGraph:
+    """A graph freezes its context's state, so a context has at most one, and any change discards it."""
+
+    def __init__(self, engine: Engine, stream: int) -> None:
+        self._engine = engine
+        self._cuda = engine.gpu.cuda
+        self._stream = stream
+        self._executable: Any = None
+
+    def launch(self, context: Any, changed: bool) -> bool:
+        """False if the caller must enqueue as usual, as TensorRT needs once after each change."""
+        if changed or self._engine.graph_problem:
+            self.discard()
+            return False
+        if self._executable is None:
+            try:
+                self._executable = self._capture(context)
+            except DeviceLost:
+                raise
+            except DeviceError as error:
+                self._engine.graph_problem = f"the capture failed: {error}"
+                return False
+        self._cuda.call("cudaGraphLaunch", self._executable, self._stream)
+        return True
+
+    def discard(self) -> None:
+        executable, self._executable = self._executable, None
+        if executable is not None:
+            self._cuda.clean_up("cudaGraphExecDestroy", executable)
+
+    def _capture(self, context: Any) -> Any:
+        # Any other mode would forbid other threads to allocate meanwhile.
+        mode = self._cuda.api.cudaStreamCaptureMode.cudaStreamCaptureModeThreadLocal
+        self._cuda.call("cudaStreamBeginCapture", self._stream, mode)
+        graph = None
+        try:
+            try:
+                enqueued = context.execute_async_v3(self._stream)
+            finally:
+                graph = self._cuda.call("cudaStreamEndCapture", self._stream)
+            if not enqueued:
+                raise DeviceError(f"TensorRT cannot enqueue this engine under capture{vendor_log.report()}")
+            return self._cuda.call("cudaGraphInstantiate", graph, 0)
+        finally:
+            if graph is not None:
+                self._cuda.clean_up("cudaGraphDestroy", graph)

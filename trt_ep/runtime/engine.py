@@ -1,0 +1,116 @@
+"""One generation of an engine: a deserialized plan, which never changes."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from trt_ep import dtypes, vendor_log
+from trt_ep.device import EngineOrigin
+from trt_ep.errors import DeviceError, OutOfMemory
+from trt_ep.layout import Bytes, Port
+from trt_ep.options import Options
+from trt_ep.runtime.gpu import Gpu
+from trt_ep.shapes import Shape
+
+
+class PlanRefused(DeviceError):
+    pass
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """What runs need to know of an input or output, asked of TensorRT once."""
+
+    name: str
+    dtype: np.dtype[Any]
+    shape: Shape
+    on_host: bool
+    needs_shape: bool
+
+
+class Engine:
+    """The device must be current for every method."""
+
+    def __init__(
+        self,
+        gpu: Gpu,
+        plan: Bytes,
+        origin: EngineOrigin,
+        options: Options,
+        kernels: bytes,
+        save_kernels: Callable[[bytes], None],
+    ) -> None:
+        self.gpu = gpu
+        self.profiles = origin.profiles[: len(origin.profiles) // options.engine.profile_copies]
+        self.trt = gpu.cuda.device.edition.trt
+        self.graph_problem: str | None = None  # Why CUDA graphs were asked for and are not used.
+        self._saved_kernels = kernels
+        self._save_kernels = save_kernels
+        self._lock = threading.Lock()  # Nothing says that a kernel cache is safe to share.
+        self._config: Any = None
+        self._kernels: Any = None
+        self._engine = gpu.cuda.device.load_engine(plan, origin)
+        if self._engine is None:
+            raise PlanRefused(f"TensorRT refuses the plan{vendor_log.report()}")
+        try:
+            self.inputs = tuple(self._describe(port, is_input=True) for port in origin.network.inputs)
+            self.outputs = tuple(self._describe(port, is_input=False) for port in origin.network.outputs)
+            self.has_profiles = any(port.is_shape_tensor or -1 in port.shape for port in origin.network.inputs)
+            self.has_lanes = self._engine.num_optimization_profiles > len(self.profiles)
+            self._configure(options.cuda_graph)
+        except BaseException:
+            self._kernels = self._config = self._engine = None
+            raise
+
+    def new_context(self) -> Any:
+        with self._lock:
+            context = self._engine.create_execution_context(self._config)
+        reason = vendor_log.report()
+        if context is None:  # TensorRT does not say why, and memory is the usual cause.
+            raise OutOfMemory(f"create_execution_context failed{reason}")
+        return context
+
+    def save_kernels(self) -> None:
+        with self._lock:
+            serialized = self._kernels.serialize() if self._kernels is not None else None
+            blob = bytes(serialized) if serialized is not None else self._saved_kernels
+            changed, self._saved_kernels = blob != self._saved_kernels, blob
+        if changed:
+            self._save_kernels(blob)
+
+    def close(self) -> None:
+        """Every context must be gone."""
+        try:
+            self.save_kernels()
+        finally:
+            with self._lock:
+                self._config = None  # It refers to the kernel cache, and both to the engine.
+                self._kernels = None
+                self._engine = None
+            vendor_log.report()
+
+    def _describe(self, port: Port, is_input: bool) -> Tensor:
+        on_host = self._engine.get_tensor_location(port.name) == self.trt.TensorLocation.HOST
+        # Runs are told apart by the values of shape tensors, so one that the parser did not mark would go unnoticed.
+        unmarked = is_input and not port.is_shape_tensor and (on_host or self._engine.is_shape_inference_io(port.name))
+        if unmarked or self._engine.get_tensor_dtype(port.name).name != port.dtype:
+            raise PlanRefused(f"The engine's tensor {port.name} is not what the parser made of it")
+        shape = self._engine.get_tensor_shape(port.name)[:]
+        return Tensor(port.name, dtypes.BY_TENSORRT[port.dtype].dtype, shape, on_host, -1 in port.shape)
+
+    def _configure(self, cuda_graph: bool) -> None:
+        self._config = self._engine.create_runtime_config()
+        if self._config is None:
+            raise DeviceError(f"create_runtime_config failed{vendor_log.report()}")
+        self._config.set_execution_context_allocation_strategy(self.trt.ExecutionContextAllocationStrategy.USER_MANAGED)
+        if cuda_graph and self.gpu.user_stream is not None:
+            cuda_graph, self.graph_problem = False, "a capture on user_compute_stream would take in other work"
+        edition = self.gpu.cuda.device.edition
+        self.captures_itself = edition.use_own_cuda_graphs(self._config, cuda_graph)
+        self.needs_capturing = cuda_graph and not self.captures_itself
+        self._kernels = edition.attach_kernel_cache(self._config, self._saved_kernels)

@@ -1,0 +1,77 @@
+"""A step that ONNX Runtime runs."""
+
+from __future__ import annotations
+
+import threading
+from typing import Any
+
+from trt_ep import dtypes
+from trt_ep.errors import from_onnxruntime
+from trt_ep.layout import StepSpec, Subgraph
+from trt_ep.options import Options
+from trt_ep.ort_model import CUDA, OrtModel, unwrap
+from trt_ep.runtime.gpu import DeviceTensor, Gpu
+from trt_ep.runtime.run import DEVICE, Places, Run
+
+_WORTH_THREADS = 1e6  # Operations. Each session with more than one thread starts a pool of its own.
+
+
+class FallbackStep:
+    def __init__(self, spec: StepSpec, subgraph: Subgraph, gpu: Gpu | None, options: Options, alone: bool) -> None:
+        self.spec = spec
+        self.inputs = [tensor.name for tensor in spec.inputs]
+        self.outputs = [tensor.name for tensor in spec.outputs]
+        self.fallback_runs = 0
+        self._counting = threading.Lock()
+        self._gpu = gpu
+        small = not alone and spec.flops < _WORTH_THREADS and options.session_options is None
+        overrides = {"intra_op_num_threads": 1} if small else {}
+        self._model = OrtModel(subgraph, options.session_options, options.fallback_providers, **overrides)
+        numeric = all(t.type in dtypes.BY_NAME and t.type != dtypes.STRING for t in (*spec.inputs, *spec.outputs))
+        self._on_gpu = gpu is not None and numeric and CUDA in self._model.session.get_providers()
+        self.device_inputs = set(self.inputs) if self._on_gpu else set()
+
+    def run(self, values: dict[str, Any], places: Places, run: Run) -> None:
+        feeds = {name: values[name] for name in self.inputs}
+        if self._gpu and self._on_gpu:
+            results = self._run_on_gpu(self._gpu, feeds, places, run)
+        else:
+            if self._gpu:
+                feeds = {name: self._gpu.to_host(value) for name, value in feeds.items()}
+            results = self._model.run(self.outputs, feeds, run.options)
+        values.update(zip(self.outputs, results, strict=True))
+        with self._counting:
+            self.fallback_runs += bool(self.spec.nodes)
+        if run.laps:
+            run.laps.lap("fallback", f"fallback: {', '.join(list(self.spec.op_types)[:4])}")
+
+    def close(self) -> None:
+        """No run may be under way."""
+        self.__dict__.pop("_model", None)
+
+    def _run_on_gpu(self, gpu: Gpu, feeds: dict[str, Any], places: Places, run: Run) -> list[Any]:
+        """ONNX Runtime works on a stream of its own, and has drained it when the run returns."""
+        tensors = {
+            name: value if type(value) is DeviceTensor and value.address else gpu.clone(value)
+            for name, value in feeds.items()
+        }
+        gpu.synchronize()
+        try:
+            binding = self._model.session.io_binding()
+            for name, tensor in tensors.items():
+                element = dtypes.BY_NUMPY[tensor.dtype.name].onnx
+                binding.bind_input(name, "cuda", gpu.cuda.ordinal, element, list(tensor.shape), tensor.address)
+            for name, place in zip(self.outputs, places, strict=True):
+                binding.bind_output(name, *(("cuda", gpu.cuda.ordinal) if place & DEVICE else ("cpu", 0)))
+            self._model.session.run_with_iobinding(binding, run.options)
+            results = binding.get_outputs()
+        except Exception as error:
+            raise from_onnxruntime(error) from None
+        return [
+            DeviceTensor(
+                value.data_ptr(), tuple(value.shape()), dtypes.BY_NAME[value.data_type()].dtype, (value, binding)
+            )
+            if place & DEVICE
+            else unwrap(value).copy()
+            for value, place in zip(results, places, strict=True)
+        ]

@@ -1,0 +1,56 @@
+"""A Chrome trace of where each thread's time goes, as the host sees it."""
+
+from __future__ import annotations
+
+import json
+import os
+import threading
+import time
+from collections import deque
+
+_MOST_EVENTS = 1_000_000
+
+
+class Trace:
+    def __init__(self, prefix: str) -> None:
+        self.started_ns = time.time_ns()
+        self._prefix = prefix
+        self._origin = time.perf_counter_ns()
+        self._spans: deque[tuple[str, str, int, str, int, int]] = deque(maxlen=_MOST_EVENTS)
+
+    def add(self, category: str, name: str, start: int) -> int:
+        """Records a span that ends now, and returns its end."""
+        end, thread = time.perf_counter_ns(), threading.current_thread()
+        self._spans.append((category, name, threading.get_native_id(), thread.name, start, end))
+        return end
+
+    def write(self) -> str:
+        spans, pid = list(self._spans), os.getpid()
+        events: list[dict[str, object]] = [
+            {"ph": "X", "cat": category, "name": name, "pid": pid, "tid": thread}
+            | {"ts": (start - self._origin) / 1000, "dur": (end - start) / 1000}
+            for category, name, thread, _, start, end in spans
+        ]
+        events += [
+            {"ph": "M", "cat": "thread", "name": "thread_name", "pid": pid, "tid": thread, "args": {"name": name}}
+            for thread, name in {span[2]: span[3] for span in spans}.items()
+        ]
+        stamp = time.strftime("%Y-%m-%d_%H-%M-%S", time.localtime(self.started_ns // 10**9))
+        path = f"{self._prefix}_{stamp}_{self.started_ns % 10**9:09d}.json"
+        with open(path, "w") as file:
+            json.dump(events, file)
+        return path
+
+
+class Laps:
+    """Back-to-back spans on one thread."""
+
+    def __init__(self, trace: Trace) -> None:
+        self._trace = trace
+        self._first = self._last = time.perf_counter_ns()
+
+    def lap(self, category: str, name: str) -> None:
+        self._last = self._trace.add(category, name, self._last)
+
+    def finish(self, category: str, name: str) -> None:
+        self._trace.add(category, name, self._first)
