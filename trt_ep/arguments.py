@@ -144,7 +144,7 @@ def _options(settings: Mapping[str, Any], session_options: Any) -> Options:
     profiles = setting("profiles", (), lambda value: _is_list_of(value, Mapping), "a list of dicts")
     excluded = setting("exclude_ops", (), lambda value: _is_list_of(value, str), "a list of operator types")
     folder = setting("cache_dir", None, lambda value: isinstance(value, str | os.PathLike), "a path")
-    engine = given_fields(BuildOptions) | {
+    engine: dict[str, Any] = given_fields(BuildOptions) | {
         "precision": "fp16" if precision == "fp16" else None,
         "profile_copies": count if exclusive else 1,
         "plugins": tuple(map(os.path.abspath, settings.get("plugins", ()))),

@@ -27,7 +27,7 @@ class _Prepared(base.BackendRep):
                 raise InvalidArgument(f"The model takes {len(names)} inputs, but was given {len(values)}")
             inputs = dict(zip(names, values, strict=False))
         outputs = base.namedtupledict("Outputs", [arg.name for arg in self.session.get_outputs()])
-        return outputs(*self.session.run(None, inputs))  # type: ignore[arg-type]
+        return outputs(*self.session.run(None, inputs))
 
 
 class Backend(base.Backend):

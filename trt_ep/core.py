@@ -19,12 +19,14 @@ from trt_ep.feeds import FeedChecker
 from trt_ep.model_file import ModelFile
 from trt_ep.options import Options
 from trt_ep.ort_model import profile_prefix
-from trt_ep.program import FallbackProgram, Program, Replanned
+from trt_ep.program.fallback import FallbackProgram
+from trt_ep.program.tensorrt import Replanned, TensorRtProgram
 from trt_ep.runtime.dispatch import Dispatcher
 from trt_ep.runtime.gpu import Gpu
 from trt_ep.runtime.run import Run
 from trt_ep.runtime.trace import Laps, Trace
 
+Program = TensorRtProgram | FallbackProgram
 Result = TypeVar("Result")
 
 _MOST_DISPATCH_THREADS = 8
@@ -52,11 +54,11 @@ class Core:
             min(options.contexts, _MOST_DISPATCH_THREADS) if options.per_thread else options.contexts
         )
         # An initializer is built into engines, so each set of overridden ones gets a program of its own.
-        self.programs: dict[tuple[str, ...], Program | FallbackProgram] = {}
+        self.programs: dict[tuple[str, ...], Program] = {}
         self._on_progress = on_progress
         self._pid = os.getpid()
         self._opening = threading.Lock()
-        self._being_opened: Program | FallbackProgram | None = None
+        self._being_opened: Program | None = None
         self._closing = threading.Lock()
         self._unusable: str | None = None
         self._active: dict[Run, int] = {}  # With the thread of each.
@@ -135,14 +137,14 @@ class Core:
     def close_unattended(self) -> None:
         self.close(wait_for_callbacks=False)
 
-    def _open_program(self, overridden: tuple[str, ...]) -> Program | FallbackProgram:
+    def _open_program(self, overridden: tuple[str, ...]) -> Program:
         with self._opening:
             if overridden in self.programs:
                 return self.programs[overridden]
             source = GraphSource(self.file, overridden, self.options.session_options)
-            program: Program | FallbackProgram
+            program: Program
             if self.gpu and not self.without_tensorrt:
-                program = Program(source, self.options, self.gpu, self.trace, self._on_progress)
+                program = TensorRtProgram(source, self.options, self.gpu, self.trace, self._on_progress)
             else:
                 program = FallbackProgram(source, self.options, self.gpu, str(self.without_tensorrt))
             try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,9 +21,7 @@ class ElementType(NamedTuple):
     @property
     def dtype(self) -> np.dtype[Any]:
         if self.numpy_name == "bfloat16":
-            import ml_dtypes  # Slow to import, and few models need it.
-
-            return np.dtype(ml_dtypes.bfloat16)
+            importlib.import_module("ml_dtypes")  # It teaches NumPy the name, and is too slow to import always.
         return np.dtype(self.numpy_name)
 
 

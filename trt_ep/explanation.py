@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from trt_ep import shapes
 from trt_ep.layout import TensorSpec
 from trt_ep.options import Options
-from trt_ep.program import EngineState, FallbackProgram, Program
+from trt_ep.program.fallback import FallbackProgram
+from trt_ep.program.tensorrt import EngineState, TensorRtProgram
 from trt_ep.runtime.engine_step import EngineStep
 
 _MOST_NAMES = 4
@@ -87,13 +88,13 @@ class Explanation:
         return "\n".join([*lines, "}"])
 
 
-def explain(program: Program | FallbackProgram, options: Options) -> Explanation:
+def explain(program: TensorRtProgram | FallbackProgram, options: Options) -> Explanation:
     steps = [step for step in program.plan.steps if step.spec.nodes]
     nodes, flops = sum(len(step.spec.nodes) for step in steps), sum(step.spec.flops for step in steps)
     partitions = []
     for step in steps:
         spec, profiles, notes = step.spec, [], []
-        if isinstance(step, EngineStep):
+        if isinstance(step, EngineStep) and isinstance(program, TensorRtProgram):
             profiles = [shapes.describe(step.inputs, profile) for profile in step.manager.profiles]
             notes = _engine_notes(step, program.states[step], options)
         elif options.engine.precision:

@@ -90,7 +90,8 @@ class Signature:
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Signature:
-        return cls(*(_specs(stored[key]) for key in ("inputs", "overridable", "outputs")), stored["metadata"])  # type: ignore[call-arg]
+        inputs, overridable, outputs = (_specs(stored[key]) for key in ("inputs", "overridable", "outputs"))
+        return cls(inputs, overridable, outputs, stored["metadata"])
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,27 +10,47 @@ import numpy as np
 from trt_ep import dtypes
 from trt_ep.compile.ranges import GivenProfile
 from trt_ep.errors import InvalidArgument
-from trt_ep.layout import TensorSpec
+from trt_ep.layout import Dim, TensorSpec
 from trt_ep.shapes import Shape
 
+_FREE_SIZE = 32  # Survives the five halvings of a usual convolutional network.
 
-def made_up(spec: TensorSpec, shape: Shape, random: np.random.Generator) -> dtypes.Array:
+
+def make_up_feeds(
+    inputs: Sequence[TensorSpec],
+    profiles: Sequence[GivenProfile],
+    shapes: Mapping[str, Shape],
+    known: Mapping[str, Any],
+) -> dict[str, Any]:
+    """Completes `known`. A free size comes from `shapes`, else from another input, else from the first profile."""
+    feeds, random = dict(known), np.random.default_rng(0)
+    sizes: dict[Dim, int] = {}
+    for spec in inputs:
+        shape = known[spec.name].shape if spec.name in known else shapes.get(spec.name, ())
+        sizes |= {dim: size for dim, size in zip(spec.shape or (), shape, strict=False) if isinstance(dim, str)}
+    sizes |= {name: shape[0] for name, shape in shapes.items()}
+    for spec in inputs:
+        if spec.name in feeds or spec.type.startswith("optional"):
+            continue
+        spans = profiles[0].shapes.get(spec.name) if profiles else None
+        shape = []
+        for axis, dim in enumerate(spec.shape or ()):
+            usual = spans[axis].opt if spans else _FREE_SIZE if axis else 1
+            shape.append(dim if isinstance(dim, int) else usual if dim is None else sizes.setdefault(dim, usual))
+        feeds[spec.name] = _fill(spec, shapes.get(spec.name, tuple(shape)), random)
+        if profiles and spec.name in profiles[0].values:
+            feeds[spec.name].flat = [span.opt for span in profiles[0].values[spec.name]]
+    return feeds
+
+
+def _fill(spec: TensorSpec, shape: Shape, random: np.random.Generator) -> dtypes.Array:
     """Integers are ones, which serve as an index, a length and a mask alike."""
     if spec.type not in dtypes.BY_NAME:
         raise InvalidArgument(f"Cannot make up the input {spec.name!r}, which is a {spec.type}")
     dtype = dtypes.BY_NAME[spec.type].dtype
-    if spec.type == dtypes.STRING:
-        return np.full(shape, "1", dtype)
-    return np.ones(shape, dtype) if dtype.kind in "iub" else np.asarray(random.random(shape), dtype)
-
-
-def feeds_at_opt(inputs: Sequence[TensorSpec], given: Sequence[GivenProfile]) -> dict[str, Any]:
-    """At the opt shapes of the first profile. With none, a free dimension is 1."""
-    random, feeds = np.random.default_rng(0), {}
-    for spec in inputs:
-        spans = given[0].shapes.get(spec.name) if given else None
-        declared = tuple(size if isinstance(size, int) else 1 for size in spec.shape or ())
-        feeds[spec.name] = made_up(spec, tuple(span.opt for span in spans) if spans else declared, random)
-        if given and spec.name in given[0].values:
-            feeds[spec.name].flat = [span.opt for span in given[0].values[spec.name]]
-    return feeds
+    try:
+        if spec.type == dtypes.STRING:
+            return np.full(shape, "1", dtype)
+        return np.ones(shape, dtype) if dtype.kind in "iub" else np.asarray(random.random(shape), dtype)
+    except (MemoryError, ValueError):
+        raise InvalidArgument(f"Cannot make up the input {spec.name!r}: shape {list(shape)} is too large") from None

@@ -9,7 +9,7 @@ import onnxruntime
 from trt_ep.errors import OptionError
 
 
-class SessionOptions(onnxruntime.SessionOptions):  # type: ignore[misc]
+class SessionOptions(onnxruntime.SessionOptions):
     """Applies to the fallback. `enable_profiling` applies to the whole session."""
 
     def add_initializer(self, *arguments: Any) -> NoReturn:

@@ -10,6 +10,7 @@ Shape = tuple[int, ...]
 Shapes = tuple[Shape, ...]
 
 GROWTH = 4
+LARGEST_SIZE = 2**31 - 1
 
 
 class Span(NamedTuple):
@@ -69,7 +70,8 @@ def candidates(shapes: Shapes, fixed: Sequence[Sequence[bool]], include: Sequenc
                 return Span(size, size, size)
             known = [span for other in include if (span := other[tensor][axis])]
             low = min([min(size, 1) if down else size, *(span.min for span in known)])
-            high = max([max(size, 1) * GROWTH if up and size >= 0 else size, *(span.max for span in known)])
+            grown = min(max(size, 1) * GROWTH, LARGEST_SIZE) if up and size >= 0 else size
+            high = max([size, grown, *(span.max for span in known)])
             return Span(low, size, high)
 
         return tuple(tuple(span(i, axis, size) for axis, size in enumerate(shape)) for i, shape in enumerate(shapes))

@@ -16,7 +16,6 @@ from trt_ep.layout import Network, Port
 from trt_ep.options import BuildOptions
 from trt_ep.shapes import Profile
 
-
 # TensorRT-RTX logs this on a machine without a GPU, and builds all the same.
 _NO_GPU = re.compile(r"cudaError (35|100):")
 

@@ -55,6 +55,7 @@ class Worker:
         self._on_progress = on_progress
         self._process: subprocess.Popen[bytes] | None = None
         self._connection: Connection[Any, Any]
+        self._stderr: Any
         self._last_words = b""
         self._closed = False
 
@@ -90,8 +91,7 @@ class Worker:
             return 0
         process.kill()
         self._connection.close()
-        assert process.stderr
-        process.stderr.close()
+        self._stderr.close()
         return process.wait()
 
     def start(self) -> None:
@@ -102,7 +102,7 @@ class Worker:
         with theirs:
             self._connection = Connection(ours.detach())
             try:
-                # Not multiprocessing, which would run the caller's script again. In its own session, Ctrl-C passes it by.
+                # Not multiprocessing, which would run the caller's script again.
                 self._process = subprocess.Popen(
                     [sys.executable, "-P", "-m", "trt_ep.builder.child", str(theirs.fileno()), str(os.getpid())],
                     stdin=subprocess.DEVNULL,
@@ -110,10 +110,11 @@ class Worker:
                     stderr=subprocess.PIPE,
                     pass_fds=[theirs.fileno()],
                     env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-                    start_new_session=True,
+                    start_new_session=True,  # So that Ctrl-C passes it by.
                 )
             except OSError as error:
                 raise BuildError(f"the builder process could not be started: {error}", passing=True) from None
+        self._stderr = self._process.stderr
 
     def _job_for(self, subgraph: Subgraph, **fields: Any) -> Job:
         sizes = {name: len(data) for name, data in subgraph.weights.items()}
@@ -152,15 +153,14 @@ class Worker:
             raise
 
     def _await_outcome(self, building: bool) -> Outcome:
-        assert self._process and self._process.stderr
         deadline = time.monotonic() + self._timeout
         phase = "parsing"
         while not building or time.monotonic() < deadline:
             self.check_open()
             self._on_progress(phase)
-            ready = wait([self._connection, self._process.stderr], _TICK_SECONDS)  # type: ignore[list-item]
-            if self._process.stderr in ready:  # type: ignore[comparison-overlap]
-                self._last_words = self._last_words[-2000:] + os.read(self._process.stderr.fileno(), 65536)
+            ready = wait([self._connection, self._stderr], _TICK_SECONDS)
+            if self._stderr in ready:
+                self._last_words = self._last_words[-2000:] + os.read(self._stderr.fileno(), 65536)
             if self._connection in ready:
                 message: Outcome | Progress = self._connection.recv()
                 if isinstance(message, Outcome):
@@ -169,9 +169,8 @@ class Worker:
         raise BuildError(f"the build took longer than build_timeout, {self._timeout:g} s")
 
     def _explain_death(self) -> Exception:
-        assert self._process and self._process.stderr
         try:
-            self._last_words += self._process.stderr.read()
+            self._last_words += self._stderr.read()
         finally:
             status = self.stop()
         self.check_open()

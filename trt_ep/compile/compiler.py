@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("trt_ep")
 
 Profiles = tuple[Profile, ...]
-Progress = Callable[[str], None]
+Progress = Callable[[str, str], None]  # Takes an activity, which is empty when it ends, and TensorRT's phase.
 
 
 class StaleLayout(Exception):
@@ -137,7 +137,7 @@ class Compiler:
         names = [spec.name for spec in step.inputs]
         ranges = "; ".join(profiles_of.describe(names, profile) for profile in profiles)
         log.info("Building an engine of %d nodes for %s", len(step.nodes), ranges)
-        self._activity = f"Building an engine of {len(step.nodes)} nodes"
+        self._activity = f"Building an engine of {len(step.nodes)} node{'s' * (len(step.nodes) > 1)}"
         half = self._options.engine.precision == "fp16"
         piece, note = self._source.canonical(step.nodes, half)
         try:
@@ -165,13 +165,16 @@ class Compiler:
             ) from None
 
     def _trial(self, nodes: tuple[int, ...], profile: Profile) -> None:
-        self._activity = f"Looking for what does not build, in {len(nodes)} nodes"
+        self._activity = f"Looking for what does not build: trying {len(nodes)} of the nodes"
         self._plan(self._source.canonical(nodes)[0], (profile,))
 
     def _plan(self, piece: Piece, profiles: Profiles) -> bytes:
         timing_key = self.records.timing_key()
         timings = self.records.load_blob(timing_key)
-        outcome, plan = self._start_worker().build(piece.for_tensorrt(), profiles, self.records.targets, timings)
+        try:
+            outcome, plan = self._start_worker().build(piece.for_tensorrt(), profiles, self.records.targets, timings)
+        finally:
+            self._report("")
         self.records.save_blob(timing_key, outcome.timing_cache)
         return plan
 
@@ -182,7 +185,10 @@ class Compiler:
 
     def _finish(self, planner: Planner) -> Layout:
         self._activity = "Partitioning"
-        layout = planner.plan()
+        try:
+            layout = planner.plan()
+        finally:
+            self._report("")
         # Later layouts inherit this one's verdicts, so one passing fault bars them all.
         self._may_save_layout &= not planner.met_passing_fault
         if self._may_save_layout:
@@ -201,7 +207,7 @@ class Compiler:
 
     def _report(self, phase: str) -> None:
         if self._on_progress:
-            self._on_progress(f"{self._activity}: {phase}")
+            self._on_progress(self._activity if phase else "", phase)
 
     def _check_open(self) -> None:
         if self._cancelled:

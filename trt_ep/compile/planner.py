@@ -152,7 +152,8 @@ def lay_out(
     verdicts: Verdicts,
     networks: Mapping[Nodes, Network],
 ) -> Layout:
-    steps, fallbacks = [], {}
+    steps: list[StepSpec] = []
+    fallbacks = {}
     cut_reasons = {after: why for (_, after), why in verdicts.cuts.items()}
     constant_outputs = [name for name in graph.outputs if name in graph.constants]
     for group in [Group(False, ()), *groups] if constant_outputs else groups:

@@ -11,11 +11,10 @@ from trt_ep import dtypes
 from trt_ep.errors import OptionError, suggest
 from trt_ep.layout import Dim, Layout, StepSpec, TensorSpec
 from trt_ep.options import Options
-from trt_ep.shapes import PartialProfile, Span, holds
+from trt_ep.shapes import LARGEST_SIZE, PartialProfile, Span, holds
 
 log = logging.getLogger("trt_ep")
 
-_LARGEST = 2**31 - 1
 Spans = tuple[Span, ...]
 
 
@@ -67,7 +66,8 @@ class GivenProfile:
         if not is_shape_tensor:
             return self.shapes.get(spec.name) or tuple(map(self._derive, spec.shape or ()))
         count = shape[0] if shape else 1
-        known = self.values.get(spec.name) or tuple(map(self._derive, spec.values or ()))
+        derived = tuple(map(self._derive, spec.values or ()))
+        known = self.values.get(spec.name, derived)
         return known if len(known) == count else (None,) * count
 
     def _derive(self, size: Dim) -> Span | None:
@@ -94,7 +94,7 @@ class GivenProfile:
         declared = (None,) * len(columns) if spec.shape is None else spec.shape
         if spec.type in dtypes.INDEX_TYPES and (declared == (len(columns),) or (declared == () and len(columns) == 1)):
             # Its shape is fixed, so the numbers are its values, as TensorRT has it for shape tensors.
-            self.values[spec.name] = tuple(_span(spec.name, column, least=-_LARGEST) for column in columns)
+            self.values[spec.name] = tuple(_span(spec.name, column, least=-LARGEST_SIZE) for column in columns)
             return
         if len(columns) != len(declared):
             raise OptionError(
@@ -128,6 +128,6 @@ def _span(name: str, triple: Any, least: int) -> Span:
         span = Span(*map(operator.index, triple))
     except TypeError:
         raise OptionError(f"The profile for {name!r} must be integers (min, opt, max), not {triple!r}") from None
-    if not least <= span.min <= span.opt <= span.max <= _LARGEST:
+    if not least <= span.min <= span.opt <= span.max <= LARGEST_SIZE:
         raise OptionError(f"The profile for {name!r} needs {least} <= min <= opt <= max < 2**31, not {tuple(span)}")
     return span

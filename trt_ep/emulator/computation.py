@@ -20,10 +20,11 @@ _MOST_SHAPES = 1024
 _CONTROL_FLOW = {"If", "Loop", "Scan"}
 _SIZED_BY_DATA = {"NonZero", "NonMaxSuppression", "Unique", "Compress"}
 # For each operator, the first operand whose values, like those of all after it, decide the result's shape.
-_FIRST_SHAPE_OPERAND = {"ConstantOfShape": 0, "Range": 0, "HannWindow": 0, "HammingWindow": 0, "BlackmanWindow": 0}
-_FIRST_SHAPE_OPERAND |= dict.fromkeys(
-    "Reshape Expand Slice Tile Pad Resize Upsample TopK Split OneHot Squeeze Unsqueeze STFT DFT AffineGrid".split(), 1
-)
+_FIRST_SHAPE_OPERAND = {
+    **dict.fromkeys(("ConstantOfShape", "Range", "HannWindow", "HammingWindow", "BlackmanWindow"), 0),
+    **dict.fromkeys(("Reshape", "Expand", "Slice", "Tile", "Pad", "Resize", "Upsample", "TopK", "Split"), 1),
+    **dict.fromkeys(("OneHot", "Squeeze", "Unsqueeze", "STFT", "DFT", "AffineGrid"), 1),
+}
 
 
 class _Loaded(NamedTuple):

@@ -6,7 +6,7 @@ import math
 import threading
 import traceback
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -107,10 +107,8 @@ class ExecutionContext:
     @tensorrt_call()
     def get_tensor_shape(self, name: str) -> Any:
         shape = self._shapes.get(name, self._engine._ports[name].shape)
-        try:
+        with suppress(_Invalid):
             shape = self._output_shapes(self._sizes()).get(name, shape)
-        except _Invalid:
-            pass
         return self._engine._trt.Dims(shape)
 
     @tensorrt_call(failure=0)

@@ -135,9 +135,9 @@ class Stream:
         if block := access.region.block:
             block.accesses = [other for other in block.accesses if other.is_pending()]
             for other in block.accesses:
-                if (access.writes or other.writes) and other.region.overlaps(access.region):
-                    if not self.follows(other.mark):
-                        self._machine.violations.append(f"{access.name} races with {other.name} on another stream")
+                conflicts = (access.writes or other.writes) and other.region.overlaps(access.region)
+                if conflicts and not self.follows(other.mark):
+                    self._machine.violations.append(f"{access.name} races with {other.name} on another stream")
             block.accesses.append(access)
 
 

@@ -113,8 +113,10 @@ def extract_canonical(graph: Graph, nodes: Sequence[int]) -> tuple[Piece, dict[s
             for body in bodies(node):
                 body.name = "body"
                 body.ClearField("value_info")
-                for named in (*body.input, *body.output, *body.initializer):
-                    named.name = rename(named.name)
+                for value in (*body.input, *body.output):
+                    value.name = rename(value.name)
+                for tensor in body.initializer:
+                    tensor.name = rename(tensor.name)
     return Piece(piece.model, {rename(name): constant for name, constant in piece.constants.items()}), names
 
 

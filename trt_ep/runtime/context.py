@@ -49,7 +49,7 @@ class Context:
             if shape == self._shapes[index]:
                 continue
             if tensor.on_host:
-                self.on_host[tensor.name].flat = shape
+                self.on_host[tensor.name].flat[:] = shape
                 self._addresses.pop(tensor.name, None)  # Binding it anew tells TensorRT to read it anew.
             elif tensor.needs_shape and not self._context.set_input_shape(tensor.name, shape):
                 self._fail(f"set_input_shape({tensor.name}, {shape})")
@@ -80,6 +80,7 @@ class Context:
         if not self._context.set_output_allocator(name, self.allocator.callbacks):
             self._fail(f"set_output_allocator({name})")
         self.allocator.names.add(name)
+        self._engine.has_data_dependent_outputs = True
         if self._graph or self._engine.captures_itself:
             self._engine.graph_problem = "the shape of an output depends on the data"
         return None

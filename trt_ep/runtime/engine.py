@@ -49,6 +49,7 @@ class Engine:
         self.profiles = origin.profiles[: len(origin.profiles) // options.engine.profile_copies]
         self.trt = gpu.cuda.device.edition.trt
         self.graph_problem: str | None = None  # Why CUDA graphs were asked for and are not used.
+        self.has_data_dependent_outputs = False  # Only a context can tell.
         self._saved_kernels = kernels
         self._save_kernels = save_kernels
         self._lock = threading.Lock()  # Nothing says that a kernel cache is safe to share.

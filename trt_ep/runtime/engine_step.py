@@ -30,7 +30,7 @@ class EngineStep:
         on_miss: Callable[[EngineStep, Shapes, Run], str | None],
         make_standby: Callable[[], FallbackStep],
     ) -> None:
-        """`on_miss` is for shapes that no profile holds. It returns None to try again, or why the standby must answer."""
+        """`on_miss` is for shapes that no profile holds. It returns None to retry, or why the standby answers."""
         assert spec.network
         self.spec = spec
         self.inputs = [tensor.name for tensor in spec.inputs]

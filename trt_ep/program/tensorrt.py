@@ -1,8 +1,7 @@
-"""A model made runnable: keeps its plan supplied with engines as new shapes arrive."""
+"""A partitioned model, whose plan is kept supplied with engines as new shapes arrive."""
 
 from __future__ import annotations
 
-import copy
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,7 +9,6 @@ from functools import partial
 from typing import Any
 
 from trt_ep import shapes as profiles_of
-from trt_ep.build_queue import Build, BuildQueue
 from trt_ep.compile.compiler import Compiler, Progress, StaleLayout, wanted_profiles
 from trt_ep.compile.ranges import GivenProfile, given_profiles
 from trt_ep.compile.records import BuiltEngine
@@ -18,16 +16,14 @@ from trt_ep.compile.source import GraphSource
 from trt_ep.device import EngineOrigin
 from trt_ep.errors import (
     BuildError,
-    CacheMiss,
     DeviceError,
-    Fail,
-    NewShapeError,
-    OptionError,
     SessionClosed,
     TrtEpError,
 )
 from trt_ep.layout import Layout, StepSpec
 from trt_ep.options import Options
+from trt_ep.program.demands import check_demands
+from trt_ep.program.misses import Misses, Unbuildable
 from trt_ep.runtime.engine import Engine, PlanRefused
 from trt_ep.runtime.engine_step import EngineStep
 from trt_ep.runtime.fallback_step import FallbackStep
@@ -35,13 +31,10 @@ from trt_ep.runtime.gpu import Gpu
 from trt_ep.runtime.plan import Plan, Step
 from trt_ep.runtime.run import Run
 from trt_ep.runtime.trace import Laps, Trace
-from trt_ep.samples import feeds_at_opt
+from trt_ep.samples import make_up_feeds
 from trt_ep.shapes import Shapes
 
 log = logging.getLogger("trt_ep")
-
-_MOST_UNBUILDABLE = 1024
-_POLL_SECONDS = 0.05
 
 
 class Replanned(Exception):
@@ -54,7 +47,7 @@ class EngineState:
     precision_note: str | None = None
 
 
-class Program:
+class TensorRtProgram:
     """Builds, loads and changes of plan happen in `open`, and from then on only on the build queue's thread."""
 
     plan: Plan
@@ -67,9 +60,8 @@ class Program:
         self._gpu = gpu
         self._trace = trace
         self._compiler = Compiler(source, options, gpu.cuda.device, on_progress)
-        self._queue = BuildQueue()
         self._given: list[GivenProfile] = []
-        self._unbuildable: dict[tuple[EngineStep, Shapes], str] = {}
+        self._misses = Misses(options, gpu, self._supply)
         self._steps: dict[object, Step] = {}  # Of the present plan, by what they compute.
         self.all_steps: list[Step] = []
         self.states: dict[EngineStep, EngineState] = {}
@@ -94,70 +86,22 @@ class Program:
         self._compiler.cancel()
 
     def close(self) -> None:
-        self._queue.close()
+        self._misses.close()
         self._compiler.close()
         for step in self.all_steps:
             step.close()
 
-    # On a run's thread
-
     def _on_miss(self, step: EngineStep, shapes: Shapes, run: Run) -> str | None:
         if step not in self.plan.steps:
             raise Replanned
-        if reason := self._unbuildable.get((step, shapes)):
-            return reason
-        described = profiles_of.describe(step.inputs, profiles_of.exactly(shapes))
-        policy = "build" if run.warming else self._options.on_new_shape
-        if policy in ("error", "fallback") and any(profile.holds(run.feeds) for profile in self._given):
-            # The inputs are within the user's profiles. It is an inner tensor whose range only runs can show.
-            policy = "build" if self._options.strict else "background"
-        if policy == "fallback":
-            return f'no profile holds {described}, and on_new_shape is "fallback"'
-        if policy == "error":
-            ranges = (
-                "; ".join(profiles_of.describe(step.inputs, profile) for profile in step.manager.profiles)
-                or "no profile"
-            )
-            raise NewShapeError(f'No profile holds {described}, and on_new_shape is "error". The engine has {ranges}.')
-
-        build = self._queue.pending(step) or self._request(step, shapes, run, watched=policy == "build")
-        if policy == "background":
-            return f"an engine for {described} is being built"
-        while not build.done.wait(_POLL_SECONDS):
-            run.check_terminate()
-        if run.laps:
-            run.laps.lap("wait", "wait for a build")
-        if build.error and build.shapes == shapes:
-            if isinstance(build.error, BuildError) and build.error.passing and not self._options.strict:
-                return str(build.error)
-            raise copy.copy(build.error) from build.error  # Several threads may be raising it.
-        return None
-
-    def _request(self, step: EngineStep, shapes: Shapes, run: Run, watched: bool) -> Build:
-        # Only a first build can lead to a new partitioning, which needs the feeds when the caller may have left.
-        feeds = None if step.manager.engine else {k: copy.deepcopy(self._gpu.to_host(v)) for k, v in run.feeds.items()}
-
-        def work() -> None:
-            try:
-                self._supply(step, shapes, feeds)
-            except Exception as error:
-                if isinstance(error, CacheMiss) and not watched:
-                    self._give_up(step, shapes, str(error))
-                if not watched and not isinstance(error, SessionClosed):
-                    log.warning("A background build failed: %s", error)
-                raise
-
-        return self._queue.request(step, Build(shapes, work))
-
-    # On the build thread
+        return self._misses.handle(step, shapes, run, self._given)
 
     def _supply(self, step: EngineStep, shapes: Shapes | None, feeds: Mapping[str, Any] | None) -> None:
         current = step.manager.profiles
         if step not in self.plan.steps or (shapes is not None and profiles_of.nearest(current, shapes) is not None):
             return
         if shapes is not None and not _admits(step.spec, shapes):
-            self._give_up(step, shapes, "a tensor's shape is not the one that ONNX's shape inference gives")
-            return
+            raise Unbuildable("a tensor's shape is not the one that ONNX's shape inference gives")
         if self._load_cached(step, shapes):
             return
         if not self._options.build:
@@ -186,16 +130,15 @@ class Program:
         if shapes is not None and (feeds is None or any(0 in shape for shape in _real_shapes(step.spec, shapes))):
             if error.passing:
                 raise error
-            self._give_up(step, shapes, f"TensorRT cannot build for these shapes: {error}")
-            return
+            raise Unbuildable(f"TensorRT cannot build for these shapes: {error}")
         whole, _ = wanted_profiles(step.spec, self._given)
-        if whole and whole != (profiles_of.exactly(opt := shapes or profiles_of.opt_shapes(whole[0])),):
-            if self._compiler.builds_for(step.spec, opt):
-                ranges = "; ".join(profiles_of.describe(step.inputs, profile) for profile in whole)
-                raise BuildError(f"TensorRT builds this model, but not for the profiles {ranges}: {error}")
+        opt = shapes or (profiles_of.opt_shapes(whole[0]) if whole else ())
+        if whole and whole != (profiles_of.exactly(opt),) and self._compiler.builds_for(step.spec, opt):
+            ranges = "; ".join(profiles_of.describe(step.inputs, profile) for profile in whole)
+            raise BuildError(f"TensorRT builds this model, but not for the profiles {ranges}: {error}")
         made_up = feeds is None
         try:
-            feeds = feeds_at_opt(self.plan.layout.signature.inputs, self._given) if feeds is None else feeds
+            feeds = make_up_feeds(self.plan.layout.signature.inputs, self._given, {}, {}) if feeds is None else feeds
             layout = self._compiler.recover(self.plan.layout, step.spec, error, feeds)
         except TrtEpError as problem:
             if not made_up or isinstance(problem, SessionClosed | DeviceError):
@@ -204,17 +147,11 @@ class Program:
         else:
             self._install(layout)
 
-    def _give_up(self, step: EngineStep, shapes: Shapes, reason: str) -> None:
-        if self._options.strict:
-            raise BuildError(f"strict=True, and {reason}")
-        if len(self._unbuildable) >= _MOST_UNBUILDABLE:
-            self._unbuildable.clear()
-        self._unbuildable[step, shapes] = reason
-
     def _install(self, layout: Layout, reuse: bool = True) -> None:
-        _check_promises(layout, self._options)
+        check_demands(layout, self._options)
         self._given = given_profiles(self._options, layout)
-        earlier, steps = self._steps if reuse else {}, {}
+        earlier = self._steps if reuse else {}
+        steps: dict[object, Step] = {}
         for index, spec in enumerate(layout.steps):
             identity = (spec.backend, spec.nodes)
             steps[identity] = earlier.get(identity) or self._new_step(layout, index)
@@ -276,48 +213,6 @@ class Program:
         if built.precision_note and not self.states[step].precision_note:
             log.warning("An engine of %d nodes is not in fp16: %s", len(step.spec.nodes), built.precision_note)
         self.states[step] = EngineState(built.learned, built.precision_note)
-
-
-class FallbackProgram:
-    """The whole model on ONNX Runtime."""
-
-    builds = cache_hits = 0
-    plan: Plan
-
-    def __init__(self, source: GraphSource, options: Options, gpu: Gpu | None, reason: str) -> None:
-        self._source, self._options, self._gpu, self._reason = source, options, gpu, reason
-        self.all_steps: list[Step] = []
-        self.states: dict[EngineStep, EngineState] = {}
-
-    def open(self) -> None:
-        from trt_ep.compile.planner import without_tensorrt
-        from trt_ep.graph.prepare import prepare_for_fallback
-
-        layout = without_tensorrt(prepare_for_fallback(self._source.file, self._source.overridden), self._reason)
-        _check_promises(layout, self._options)
-        given_profiles(self._options, layout)  # A mistake in one should show on any machine.
-        for index, spec in enumerate(layout.steps):
-            self.all_steps.append(FallbackStep(spec, layout.fallbacks[index], self._gpu, self._options, alone=True))
-        self.plan = Plan(layout, self.all_steps, self._gpu)
-
-    def cancel(self) -> None:
-        """It builds nothing."""
-
-    def close(self) -> None:
-        for step in self.all_steps:
-            step.close()
-
-
-def _check_promises(layout: Layout, options: Options) -> None:
-    reasons = [item for step in layout.steps if step.backend == "fallback" for item in step.reasons.items()]
-    if options.strict and reasons:
-        lines = (f"  {', '.join(nodes[:8])}{', ...' * (len(nodes) > 8)}: {why}" for why, nodes in reasons[:40])
-        raise Fail("strict=True, and these nodes cannot run on TensorRT:\n" + "\n".join(lines))
-    if options.expects_int8 and not any("DequantizeLinear" in step.op_types for step in layout.steps):
-        raise OptionError(
-            "trt_int8_enable needs a model with QuantizeLinear and DequantizeLinear nodes, and this one has none. "
-            "Quantize it first, for example with onnxruntime.quantization in its QDQ format."
-        )
 
 
 def _admits(spec: StepSpec, shapes: Shapes) -> bool:

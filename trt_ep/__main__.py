@@ -1,0 +1,3 @@
+from trt_ep.cli import main
+
+main()

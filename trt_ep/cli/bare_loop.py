@@ -1,0 +1,67 @@
+"""The least that a careful Python program can do to run an engine: a yardstick for benchmarks."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from trt_ep.runtime.engine import Engine
+from trt_ep.runtime.memory import Arena
+
+
+class BareLoop:
+    """For one set of shapes, with no shape tensors. The device must be current on each thread that uses it."""
+
+    def __init__(self, engine: Engine, profile: int, feed: Mapping[str, Any], outputs: list[Any]) -> None:
+        """`feed` and `outputs` are samples, in the engine's order."""
+        self._cuda = cuda = engine.gpu.cuda
+        self._lock = threading.Lock()
+        self._stream = cuda.new_stream()
+        self._context = context = engine.new_context()
+        self._arenas: list[Arena] = []
+        accepted = [not engine.has_profiles or context.set_optimization_profile_async(profile, self._stream)]
+        cuda.call("cudaStreamSynchronize", self._stream)
+        self._inputs = [(name, x.dtype, x.shape, self._allocate(x.nbytes), x.nbytes) for name, x in feed.items()]
+        self._outputs = [(y.dtype, y.shape, self._allocate(y.nbytes), y.nbytes) for y in outputs]
+        for tensor, (_, _, shape, address, _) in zip(engine.inputs, self._inputs, strict=True):
+            accepted += [context.set_input_shape(tensor.name, shape), context.set_tensor_address(tensor.name, address)]
+        for tensor, (_, _, address, _) in zip(engine.outputs, self._outputs, strict=True):
+            accepted.append(context.set_tensor_address(tensor.name, address))
+        if not all(accepted) or context.infer_shapes():
+            raise RuntimeError("TensorRT refuses the bare loop's shapes or addresses")
+        size = context.update_device_memory_size_for_shapes()
+        context.set_device_memory(self._allocate(size), size)
+
+    def run(self, feed: Mapping[str, Any]) -> list[Any]:
+        cuda, api, stream, results = self._cuda, self._cuda.api, self._stream, []
+        with self._lock:
+            for name, dtype, shape, address, size in self._inputs:
+                value = feed[name]
+                if value.dtype != dtype or value.shape != shape or not value.flags.c_contiguous:
+                    raise ValueError(name)
+                if api.cudaMemcpyAsync(address, value.ctypes.data, size, cuda.to_device, stream)[0]:
+                    raise RuntimeError("cudaMemcpyAsync failed")
+            if not self._context.execute_async_v3(stream):
+                raise RuntimeError("execute_async_v3 failed")
+            for dtype, shape, address, size in self._outputs:
+                results.append(np.empty(shape, dtype))
+                if api.cudaMemcpyAsync(results[-1].ctypes.data, address, size, cuda.to_host, stream)[0]:
+                    raise RuntimeError("cudaMemcpyAsync failed")
+            if api.cudaStreamSynchronize(stream)[0]:
+                raise RuntimeError("cudaStreamSynchronize failed")
+        return results
+
+    def close(self) -> None:
+        self._cuda.clean_up("cudaStreamSynchronize", self._stream)
+        self._context = None
+        for arena in self._arenas:
+            arena.free()
+        self._cuda.clean_up("cudaStreamDestroy", self._stream)
+
+    def _allocate(self, size: int) -> int:
+        self._arenas.append(Arena(self._cuda))
+        self._arenas[-1].reserve(max(size, 1))
+        return self._arenas[-1].address

@@ -1,0 +1,139 @@
+"""trt-ep bench"""
+
+from __future__ import annotations
+
+import re
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, closing, nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import click
+import numpy as np
+import onnxruntime
+
+from trt_ep.cli.bare_loop import BareLoop
+from trt_ep.cli.inputs import Files, input_options, only_feed
+from trt_ep.cli.output import print_json, print_table
+from trt_ep.cli.sessions import Opener, session_options
+from trt_ep.session import InferenceSession
+from trt_ep.shapes import nearest
+
+Row = dict[str, Any]
+_WARM_UP_RUNS = 3
+
+
+def _thread_counts(context: click.Context, parameter: click.Parameter, text: str) -> list[int]:
+    if not re.fullmatch(r"\s*[1-9][0-9]{0,2}\s*(,\s*[1-9][0-9]{0,2}\s*)*", text):
+        raise click.BadParameter(f"{text!r} is not a list of numbers from 1 to 999, such as 1,4,8")
+    return list(map(int, text.split(",")))
+
+
+@click.command("bench")
+@click.argument("model", type=click.Path(path_type=Path))
+@click.option("--threads", default="1,4,8", show_default=True, callback=_thread_counts, help="Thread counts to try.")
+@click.option("--seconds", type=click.FloatRange(0, 3600), default=1.0, show_default=True, help="For each line.")
+@input_options
+@session_options
+def command(
+    model: Path, threads: list[int], seconds: float, files: Files, shapes: Any, as_json: bool, **options: Any
+) -> None:
+    """Measures MODEL in each context mode, beside a bare TensorRT loop and ONNX Runtime's providers."""
+    opener = Opener(**options)
+    opener.say_if_emulated(as_json)
+
+    def rows_for(runner: str, run: Callable[[], object], around: Callable[[], Any] = nullcontext) -> Iterator[Row]:
+        for count in threads:
+            yield {"runner": runner, "threads": count, **measure(run, count, seconds, around)}
+
+    rows: list[Row] = []
+    for mode in ("shared", "per_thread"):
+        with opener.open(model, contexts=mode) as session:
+            feed = only_feed(session, files, shapes)
+            outputs = session.run(None, feed)
+            rows += rows_for(f"trt_ep {mode}", partial(session.run, None, feed))
+            assert session._core.gpu
+            cuda = session._core.gpu.cuda
+            if mode == "per_thread":
+                with cuda.current():
+                    if bare := _bare_loop(session, feed, outputs):
+                        with closing(bare):
+                            rows += rows_for("bare TensorRT loop", partial(bare.run, feed), cuda.current)
+    rows = [row | {"on": "emulator, not a GPU" if opener.emulated else cuda.device.name} for row in rows]
+    for provider, reference in _onnxruntime_sessions(model, feed, opener.fp16):
+        label = "CPU" if provider.startswith("CPU") else "its own device"
+        label += ", beside the emulator" * opener.emulated
+        name = f"onnxruntime {provider.removesuffix('ExecutionProvider')}"
+        rows += (row | {"on": label} for row in rows_for(name, partial(reference.run, None, feed)))
+
+    if as_json:
+        print_json([row | {"emulated": opener.emulated} for row in rows])
+        return
+    cells = [[f"{value:.3f}" if isinstance(value, float) else value for value in row.values()] for row in rows]
+    print_table(["runner", "threads", "p50 ms", "p90 ms", "p99 ms", "runs/s", "on"], cells)
+
+
+def measure(
+    run: Callable[[], object],
+    threads: int,
+    seconds: float,
+    around: Callable[[], AbstractContextManager[Any]] = nullcontext,
+) -> dict[str, float]:
+    """Latency percentiles and throughput, with every thread calling `run` back to back."""
+    ready = threading.Barrier(threads)
+
+    def work(_: int) -> list[float]:
+        with around():
+            try:
+                for _ in range(_WARM_UP_RUNS):
+                    run()
+            finally:
+                ready.wait()
+            stamps = [time.perf_counter()]
+            while len(stamps) == 1 or stamps[-1] - stamps[0] < seconds:
+                run()
+                stamps.append(time.perf_counter())
+            return stamps
+
+    with ThreadPoolExecutor(threads) as pool:
+        timelines = list(pool.map(work, range(threads)))
+    latencies = np.concatenate([np.diff(stamps) for stamps in timelines])
+    elapsed = max(stamps[-1] for stamps in timelines) - min(stamps[0] for stamps in timelines)
+    percentiles = {f"p{rank}_ms": float(np.percentile(latencies, rank)) * 1000 for rank in (50, 90, 99)}
+    return percentiles | {"runs_per_second": len(latencies) / elapsed}
+
+
+def _bare_loop(session: InferenceSession, feed: dict[str, Any], outputs: list[Any]) -> BareLoop | None:
+    plan = session._core.program.plan
+    step = plan.engines[0] if len(plan.steps) == len(plan.engines) == 1 else None
+    engine = step.manager.engine if step else None
+    if step and engine and not any(tensor.on_host for tensor in (*engine.inputs, *engine.outputs)):
+        ordered = {name: feed[name] for name in step.inputs}
+        by_name = dict(zip((arg.name for arg in session.get_outputs()), outputs, strict=True))
+        profile = nearest(engine.profiles, tuple(value.shape for value in ordered.values()))
+        if profile is not None and not engine.has_data_dependent_outputs:
+            return BareLoop(engine, profile, ordered, [by_name[name] for name in step.outputs])
+    click.echo("No bare loop: it needs one engine for the whole model, with shapes that no values decide.", err=True)
+    return None
+
+
+def _onnxruntime_sessions(model: Path, feed: dict[str, Any], fp16: bool) -> Iterator[tuple[str, Any]]:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    installed = [name for name in onnxruntime.get_available_providers() if name != "AzureExecutionProvider"]
+    for at, provider in enumerate(installed):
+        own = {"trt_fp16_enable": fp16} if provider == "TensorrtExecutionProvider" else {}
+        try:
+            session = onnxruntime.InferenceSession(
+                model, options, [(provider, own), *installed[at + 1 :]], enable_fallback=False
+            )
+            session.run(None, feed)
+        except Exception as error:
+            click.echo(f"ONNX Runtime's {provider} is left out: {error}", err=True)
+            continue
+        if session.get_providers()[0] == provider:
+            yield provider, session

@@ -1,0 +1,82 @@
+"""trt-ep build"""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+from pathlib import Path
+from typing import Any
+
+import click
+
+from trt_ep.cli.inputs import Files, input_options, load_feeds
+from trt_ep.cli.output import print_json
+from trt_ep.cli.sessions import Opener, session_options
+from trt_ep.device import rtx_edition
+from trt_ep.errors import NewShapeError
+
+
+def _targets(context: click.Context, parameter: click.Parameter, texts: tuple[str, ...]) -> tuple[str, ...]:
+    if not texts:
+        return ()
+    known = rtx_edition().known_targets
+    wanted = {item.strip().lower().replace("_", "") for text in texts for item in text.split(",")}
+    if unknown := wanted.difference(known):
+        raise click.BadParameter(f"TensorRT-RTX builds for {', '.join(known)}, not for {min(unknown)!r}")
+    return tuple(target for target in known if target in wanted)
+
+
+@click.command("build")
+@click.argument("models", nargs=-1, required=True, type=click.Path(path_type=Path))
+@click.option(
+    "--target",
+    "targets",
+    multiple=True,
+    callback=_targets,
+    metavar="sm89,...",
+    help="GPUs to build for with TensorRT-RTX. Default: this machine's, or with none Ampere and later.",
+)
+@input_options
+@session_options
+def command(models: tuple[Path, ...], files: Files, shapes: Any, as_json: bool, **options: Any) -> None:
+    """Builds the engines of MODELS into the cache, for sessions with build=False. Needs no GPU.
+
+    Sample inputs give the ranges that no profile can. Repeat --input for the same name to give several samples.
+    """
+    if options["targets"]:
+        options["device"] = "emulator"  # This machine's GPU may be unable to load what is built.
+    opener = Opener(**options)
+    if opener.emulated:
+        opener.targets = opener.targets or rtx_edition().portable_targets
+    reports = [_build(opener, model, files, shapes, as_json) for model in models]
+    if as_json:
+        print_json(reports)
+
+
+def _build(opener: Opener, model: Path, files: Files, shapes: Any, as_json: bool) -> dict[str, Any]:
+    started = time.monotonic()
+    with opener.open(model) as session:
+        if files or shapes:
+            session.warmup(*load_feeds(session, files, shapes))
+        explanation, stats = session.explain(), session.stats()
+    engines = [part for part in explanation.partitions if part.backend == "tensorrt"]
+    if unbuilt := next((part for part in engines if not part.profiles), None):
+        tensors = ", ".join(f"{name} {kind}" for name, kind in unbuilt.inputs.items())
+        advice = "sample inputs with --input" if opener.profiles else "--profile, or sample inputs with --input"
+        raise click.ClickException(f"{model}: an engine needs ranges for {tensors}. Give {advice}.")
+    try:
+        with opener.open(model, build=False):  # A cache that could not be written is only a warning to a session.
+            pass
+    except NewShapeError as error:
+        raise click.ClickException(f"{model} was built, but not kept: {error}") from None
+    seconds = time.monotonic() - started
+    if not as_json:
+        click.echo(f"{model}: {str(explanation).splitlines()[0]}")
+        targets = ", ".join(opener.targets) or "this GPU"
+        click.echo(
+            f"  Built {stats.engine_builds}, found {stats.cache_hits} in the cache, for {targets}, in {seconds:.1f} s."
+        )
+    return {"model": str(model), "targets": opener.targets, "seconds": seconds} | {
+        **dataclasses.asdict(stats),
+        **dataclasses.asdict(explanation),
+    }

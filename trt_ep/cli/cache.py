@@ -1,0 +1,206 @@
+"""trt-ep cache"""
+
+from __future__ import annotations
+
+import functools
+import json
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from trt_ep.cache import settings
+from trt_ep.cache.bundle import BadBundle, export_bundle, import_bundle
+from trt_ep.cache.entry import Damaged, decode
+from trt_ep.cache.settings import format_age, format_size
+from trt_ep.cache.store import Store, StoredFile
+from trt_ep.cli.output import cache_dir_option, json_option, print_json, print_table
+
+_SHORT_KEY = 12
+_dry_run_option = click.option("--dry-run", is_flag=True, help="Only say what would be done.")
+_keys_argument = click.argument("keys", nargs=-1)
+
+
+@click.group("cache")
+def command() -> None:
+    """Looks after the engine cache. Where a command takes KEYS, the start of a key will do."""
+
+
+def _subcommand(name: str) -> Callable[[Callable[..., None]], click.Command]:
+    def decorate(function: Callable[..., None]) -> click.Command:
+        @functools.wraps(function)
+        def with_store(cache_dir: Path | None, **options: Any) -> None:
+            try:
+                store = Store(settings.cache_folder(cache_dir), settings.size_limit())
+                function(store, **options)
+            except (ValueError, BadBundle) as error:
+                raise click.ClickException(str(error)) from None
+
+        return command.command(name)(cache_dir_option(json_option(with_store)))
+
+    return decorate
+
+
+@_subcommand("dir")
+def _dir(store: Store, as_json: bool) -> None:
+    """Prints the cache folder."""
+    click.echo(json.dumps({"dir": str(store.root)}) if as_json else store.root)
+
+
+@_subcommand("list")
+@_keys_argument
+def _list(store: Store, keys: Sequence[str], as_json: bool) -> None:
+    """Lists entries, most recently used first."""
+    entries = [_describe(store, file) for file in _select(store, keys)]
+    if as_json:
+        print_json(entries)
+        return
+    rows = [
+        (
+            e["key"][:_SHORT_KEY],
+            e["kind"],
+            format_size(e["size"]),
+            format_age(time.time() - e["last_used"]),
+            *_summary(e),
+        )
+        for e in entries
+    ]
+    if rows:
+        print_table(("key", "kind", "size", "used", "model", "contents"), rows)
+    total = format_size(sum(entry["size"] for entry in entries))
+    click.echo(f"{len(entries)} entries, {total} of {format_size(store.size_limit)}, in {store.root}")
+
+
+@_subcommand("show")
+@click.argument("key")
+def _show(store: Store, key: str, as_json: bool) -> None:
+    """Shows one entry, with every part of its key."""
+    entry = _describe(store, *_select(store, [key]))
+    if as_json:
+        print_json(entry)
+        return
+    stamps = {name: time.ctime(entry[name]) for name in ("created", "last_used") if name in entry}
+    fields: dict[str, Any] = entry | stamps | {"size": format_size(entry["size"])}
+    parts = fields.pop("parts", {})
+    print_table(("field", "value"), [*fields.items(), *((f"key: {name}", value) for name, value in parts.items())])
+
+
+@_subcommand("verify")
+@_keys_argument
+def _verify(store: Store, keys: Sequence[str], as_json: bool) -> None:
+    """Checks entries against their checksums, and exits with 1 if any is damaged."""
+    files = _select(store, keys)
+    damaged = {_key(file): problem for file in files if (problem := _problem(store, file))}
+    if as_json:
+        print_json({"checked": len(files), "damaged": damaged})
+    else:
+        for key, problem in damaged.items():
+            click.echo(f"{key[:_SHORT_KEY]} {problem}")
+        click.echo(
+            f"{len(files)} checked, {len(damaged)} damaged." + " Remove them with: trt-ep cache prune" * bool(damaged)
+        )
+    if damaged:
+        raise click.exceptions.Exit(1)
+
+
+@_subcommand("prune")
+@click.option("--max-size", type=settings.parse_size, metavar="SIZE", help="Such as 2GB. Default: TRT_EP_CACHE_SIZE.")
+@click.option("--older-than", type=settings.parse_age, metavar="AGE", help="Time since last use, such as 30d.")
+@_dry_run_option
+def _prune(store: Store, max_size: int | None, older_than: float | None, dry_run: bool, as_json: bool) -> None:
+    """Removes damaged entries, old ones, and the least recently used beyond a size."""
+    limits = store.size_limit if max_size is None else max_size, float("inf") if older_than is None else older_than
+    surplus = store.surplus(*limits)
+    damaged = [file for file in store.files() if file not in surplus and _problem(store, file)]
+    _remove(store, surplus + damaged, dry_run, as_json)
+
+
+@_subcommand("clear")
+@_keys_argument
+@_dry_run_option
+def _clear(store: Store, keys: Sequence[str], dry_run: bool, as_json: bool) -> None:
+    """Removes the given entries, or all of them. Other files in the folder stay."""
+    _remove(store, _select(store, keys) if keys else store.surplus(max_size=-1), dry_run, as_json)
+
+
+@_subcommand("export")
+@click.argument("bundle", type=click.Path(dir_okay=False, path_type=Path))
+@_keys_argument
+@_dry_run_option
+def _export(store: Store, bundle: Path, keys: Sequence[str], dry_run: bool, as_json: bool) -> None:
+    """Writes the given entries, or all of them, to BUNDLE."""
+    if not (files := _select(store, keys)):
+        raise click.ClickException(f"The cache in {store.root} is empty")
+    if not dry_run:
+        export_bundle(store, [file.name for file in files], bundle)
+    _report("export", "Exported", {file.name: file.size for file in files}, dry_run, as_json)
+
+
+@_subcommand("import")
+@click.argument("bundle", type=click.Path(path_type=Path))
+@_dry_run_option
+def _import(store: Store, bundle: Path, dry_run: bool, as_json: bool) -> None:
+    """Verifies BUNDLE and adds its entries. Plans are code: take bundles only from sources that you trust."""
+    _report("import", "Imported", import_bundle(store, bundle, dry_run), dry_run, as_json)
+
+
+def _key(file: StoredFile) -> str:
+    return file.name.partition(".")[0]
+
+
+def _select(store: Store, prefixes: Sequence[str]) -> list[StoredFile]:
+    files, chosen = store.files(), []
+    for prefix in prefixes:
+        matches = [file for file in files if prefix and file.name.startswith(prefix.lower())]
+        if len(matches) != 1:
+            raise click.ClickException(f"{len(matches) or 'No'} entries have a key that starts with {prefix!r}")
+        chosen += matches
+    return list(dict.fromkeys(chosen)) if prefixes else files
+
+
+def _describe(store: Store, file: StoredFile) -> dict[str, Any]:
+    known = {"key": _key(file), "kind": file.name.partition(".")[2], "size": file.size, "last_used": file.last_used}
+    try:
+        header = store.header(file.name)
+    except (Damaged, OSError) as problem:
+        return known | {"damaged": str(problem)}
+    return {**header.about, **known, "created": header.created, "parts": header.key.parts}
+
+
+def _summary(entry: dict[str, Any]) -> tuple[str, str]:
+    parts, contents = entry.get("parts", {}), entry.get("damaged", "")
+    if "nodes" in entry:
+        precision = ", fp16" * ("fp16" in parts.get("precision", ""))
+        contents = f"{entry['nodes']} nodes{precision}, for {parts.get('target')}"
+    elif "steps" in entry:
+        contents = f"{entry['steps'].count('tensorrt')} of {len(entry['steps'])} steps on TensorRT"
+    return entry.get("model", ""), contents
+
+
+def _problem(store: Store, file: StoredFile) -> str | None:
+    try:
+        decode(store.read(file.name), file.name)
+    except Damaged as problem:
+        return str(problem)
+    except FileNotFoundError:  # Evicted meanwhile.
+        pass
+    return None
+
+
+def _remove(store: Store, files: Sequence[StoredFile], dry_run: bool, as_json: bool) -> None:
+    for file in () if dry_run else files:
+        store.remove(file.name)
+    _report("remove", "Removed", {file.name: file.size for file in files}, dry_run, as_json)
+
+
+def _report(verb: str, done: str, sizes: dict[str, int], dry_run: bool, as_json: bool) -> None:
+    keys = [name.partition(".")[0] for name in sizes]
+    if as_json:
+        print_json({"dry_run": dry_run, "keys": keys, "size": sum(sizes.values())})
+    else:
+        listed = "".join(f"\n  {key[:_SHORT_KEY]}" for key in keys) * dry_run
+        click.echo(
+            f"{f'Would {verb}' if dry_run else done} {len(keys)} entries, {format_size(sum(sizes.values()))}.{listed}"
+        )

@@ -1,0 +1,40 @@
+"""trt-ep explain"""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from trt_ep.cli.inputs import Files, input_options, only_feed
+from trt_ep.cli.sessions import Opener, session_options
+from trt_ep.errors import TrtEpError
+
+
+@click.command("explain")
+@click.argument("model", type=click.Path(path_type=Path))
+@click.option("--dot", is_flag=True, help="Print a Graphviz picture. Pipe it to: dot -Tsvg")
+@input_options
+@session_options
+def command(model: Path, dot: bool, files: Files, shapes: Any, as_json: bool, **options: Any) -> None:
+    """Shows what in MODEL runs where, and why. Needs no GPU.
+
+    Only a build proves that TensorRT takes a partition, so engines are built, with made-up inputs if need be.
+    """
+    if dot and as_json:
+        raise click.UsageError("Give --dot or --json, not both")
+    with Opener(**options).open(model) as session:
+        if files or shapes:
+            session.warmup(only_feed(session, files, shapes))
+        elif any(part.backend == "tensorrt" and not part.profiles for part in session.explain().partitions):
+            try:
+                session.warmup(only_feed(session, files, shapes))
+            except TrtEpError as error:
+                if options["strict"]:
+                    raise
+                click.echo(
+                    f"Not every engine was built. Give --input or --shape, since made-up inputs gave: {error}", err=True
+                )
+        explanation = session.explain()
+    click.echo(explanation.to_dot() if dot else explanation.to_json() if as_json else str(explanation))

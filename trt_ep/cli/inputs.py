@@ -1,0 +1,87 @@
+"""Feeds from files, with whatever is not given made up."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from tokenize import TokenError
+from typing import Any
+
+import click
+import numpy as np
+
+from trt_ep.cli.sessions import SHAPE, assignments, parse_shape
+from trt_ep.compile.ranges import given_profiles
+from trt_ep.errors import InvalidArgument, suggest
+from trt_ep.samples import make_up_feeds
+from trt_ep.session import InferenceSession
+from trt_ep.shapes import Shape
+
+Files = Mapping[str, list[str]]
+
+
+def _files(context: click.Context, parameter: click.Parameter, texts: tuple[str, ...]) -> Files:
+    files: dict[str, list[str]] = {}
+    for text in texts:
+        name, _, path = text.partition("=")
+        if not name or not path:
+            raise click.BadParameter(f"{text!r} is not of the form NAME=FILE.npy")
+        files.setdefault(name, []).append(path)
+    return files
+
+
+def _shapes(context: click.Context, parameter: click.Parameter, texts: tuple[str, ...]) -> dict[str, Shape]:
+    pairs = (pair for text in texts for pair in assignments(text, SHAPE, "INPUT=1x3x224x224 or DIM=8").items())
+    shapes = {name: parse_shape(value) for name, value in pairs}
+    if negative := [name for name, shape in shapes.items() if min(shape) < 0]:
+        raise click.BadParameter(f"{negative[0]!r} has a negative size")
+    return shapes
+
+
+def input_options(command: Callable[..., None]) -> Callable[..., None]:
+    command = click.option(
+        "--shape",
+        "shapes",
+        multiple=True,
+        callback=_shapes,
+        metavar="INPUT=AxB | DIM=N",
+        help="The shape of a made-up input, or the size of a named dimension.",
+    )(command)
+    return click.option(
+        "--input", "files", multiple=True, callback=_files, metavar="NAME=FILE.npy", help="An input's values."
+    )(command)
+
+
+def load_feeds(session: InferenceSession, files: Files, shapes: Mapping[str, Shape]) -> list[dict[str, Any]]:
+    """One feed for each mention of the input that is named most often."""
+    core = session._core
+    dimensions = [size for spec in core.signature.inputs for size in spec.shape or () if isinstance(size, str)]
+    for name in shapes:
+        if name not in core.feeds.specs and (name not in dimensions or len(shapes[name]) > 1):
+            valid = suggest(name, dict.fromkeys([*core.feeds.specs, *dimensions]))
+            raise InvalidArgument(
+                f"--shape names {name!r}, which is not an input, nor a dimension with one size. {valid}"
+            )
+    for name in files:
+        core.feeds.spec(name)
+    given = given_profiles(core.options, core.program.plan.layout)
+    feeds = []
+    for sample in range(max(map(len, files.values()), default=1)):
+        loaded = {name: _load(paths[min(sample, len(paths) - 1)]) for name, paths in files.items()}
+        feeds.append(make_up_feeds(core.signature.inputs, given, shapes, loaded))
+    return feeds
+
+
+def only_feed(session: InferenceSession, files: Files, shapes: Mapping[str, Shape]) -> dict[str, Any]:
+    if repeated := [name for name, paths in files.items() if len(paths) > 1]:
+        raise click.UsageError(f"--input gives {repeated[0]!r} more than once")
+    return load_feeds(session, files, shapes)[0]
+
+
+def _load(path: str) -> Any:
+    try:
+        with open(path, "rb") as file:
+            return np.lib.format.read_array(file)
+    except OSError as error:
+        raise InvalidArgument(f"Cannot read {path}: {error.strerror}") from None
+    except (ValueError, EOFError, SyntaxError, TokenError) as error:
+        raise InvalidArgument(f"{path} is not a whole .npy file of numbers or text: {error}") from None

@@ -1,0 +1,130 @@
+"""trt-ep run"""
+
+from __future__ import annotations
+
+import dataclasses
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import click
+import numpy as np
+import onnxruntime
+
+from trt_ep.cache.store import replacing
+from trt_ep.cli.inputs import Files, input_options, only_feed
+from trt_ep.cli.output import print_json
+from trt_ep.cli.sessions import Opener, session_options
+from trt_ep.errors import from_onnxruntime
+from trt_ep.ort_model import CPU
+
+
+@click.command("run")
+@click.argument("model", type=click.Path(path_type=Path))
+@input_options
+@click.option("--threads", type=click.IntRange(1, 1024), default=1, help="Run from this many threads at once.")
+@click.option("--check", is_flag=True, help="Compare with ONNX Runtime on the CPU, and exit with 1 if they differ.")
+@click.option(
+    "--tolerance",
+    type=click.FloatRange(0),
+    default=1e-2,
+    show_default=True,
+    help="For --check: the largest error, as a share of an output's largest value.",
+)
+@click.option("--output", type=click.Path(dir_okay=False, path_type=Path), metavar="FILE.npz", help="Save the outputs.")
+@session_options
+def command(
+    model: Path,
+    files: Files,
+    shapes: Any,
+    threads: int,
+    check: bool,
+    tolerance: float,
+    output: Path | None,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Runs MODEL once. Inputs that are not given are made up."""
+    opener = Opener(**options)
+    opener.say_if_emulated(as_json)
+    with opener.open(model) as session, ThreadPoolExecutor(threads) as pool:
+        feed = only_feed(session, files, shapes)
+        try:
+            runs = list(pool.map(lambda _: session.run(None, feed), range(threads)))
+        except KeyboardInterrupt:
+            session.close()  # Or the pool would wait for a build.
+            raise
+        names = [arg.name for arg in session.get_outputs()]
+        explanation, stats = session.explain(), session.stats()
+    errors = {}
+    if check:
+        for name, expected, *results in zip(names, _reference(model, feed), *runs, strict=True):
+            errors[name] = max(relative_error(result, expected) for result in results)
+    differing = [name for name, error in errors.items() if error > tolerance]
+
+    described = {name: _describe(value) for name, value in zip(names, runs[0], strict=True)}
+    if as_json:
+        report = {"emulated": opener.emulated, **dataclasses.asdict(explanation), "stats": dataclasses.asdict(stats)}
+        finite = {name: error if np.isfinite(error) else None for name, error in errors.items()}
+        print_json(report | {"outputs": described} | ({"errors": finite, "matches": not differing} if check else {}))
+    else:
+        click.echo(f"\n{explanation}\n")
+        for name, value in feed.items():
+            click.echo(f"Input   {name} {_describe(value)}{'' if name in files else ', made up'}")
+        for name, description in described.items():
+            click.echo(f"Output  {name} {description}" + (f", relative error {errors[name]:.2g}" if check else ""))
+        click.echo(f"Engines built: {stats.engine_builds}. Cache hits: {stats.cache_hits}.")
+        if check and not differing:
+            click.echo(f"Matches ONNX Runtime within {tolerance:g}.")
+    if output:
+        _save(output, dict(zip(names, runs[0], strict=True)))
+    if differing:
+        is_random = any(op.startswith("Random") for part in explanation.partitions for op in part.op_types)
+        hint = " The model draws random numbers, so they may differ on any run." * is_random
+        raise click.ClickException(f"Outputs differ from ONNX Runtime's: {', '.join(differing)}.{hint}")
+
+
+def relative_error(result: Any, expected: Any) -> float:
+    """Infinite for any difference that rounding cannot explain."""
+    if isinstance(expected, dict):
+        result, expected = (np.array(list(side.values())) for side in (result, expected))
+    if isinstance(expected, list):
+        return max(map(relative_error, result, expected), default=0.0) if len(result) == len(expected) else np.inf
+    result, expected = np.asarray(result), np.asarray(expected)
+    if (result.shape, result.dtype) != (expected.shape, expected.dtype):
+        return np.inf
+    if expected.dtype.kind != "f":
+        return 0.0 if np.array_equal(result, expected) else np.inf
+    finite = np.isfinite(expected)
+    if not np.array_equal(result[~finite], expected[~finite], equal_nan=True) or not np.isfinite(result[finite]).all():
+        return np.inf
+    error = np.abs(result[finite].astype(float) - expected[finite]).max(initial=0)
+    return float(error / (float(np.abs(expected[finite]).max(initial=0)) or 1))
+
+
+def _reference(model: Path, feed: dict[str, Any]) -> list[Any]:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    native = {name: value.astype(value.dtype.newbyteorder("=")) for name, value in feed.items()}
+    try:
+        return onnxruntime.InferenceSession(model, options, [CPU]).run(None, native)  # type: ignore[no-any-return]
+    except Exception as error:
+        raise click.ClickException(f"ONNX Runtime cannot check {model}: {from_onnxruntime(error)}") from None
+
+
+def _describe(value: Any) -> str:
+    return f"{value.dtype}{list(value.shape)}" if isinstance(value, np.ndarray) else type(value).__name__
+
+
+def _save(path: Path, outputs: dict[str, Any]) -> None:
+    """Not `np.savez`, whose own parameters collide with outputs of the same name."""
+    if others := [name for name, value in outputs.items() if not isinstance(value, np.ndarray)]:
+        raise click.ClickException(f"Cannot save the output {others[0]!r} in {path}: it is not a tensor")
+    try:
+        with replacing(path) as temporary, zipfile.ZipFile(temporary, "w") as archive:
+            for name, value in outputs.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
+                    np.save(file, value.astype(str) if value.dtype == object else value, allow_pickle=False)
+    except OSError as error:
+        raise click.ClickException(f"Cannot write {path}: {error.strerror}") from None

@@ -1,0 +1,165 @@
+"""Opens a session from command-line options."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import click
+from tqdm import tqdm
+
+from trt_ep.arguments import TENSORRT_PROVIDERS, get_available_providers
+from trt_ep.cli.output import cache_dir_option, json_option
+from trt_ep.device_choice import choose_device
+from trt_ep.ort_model import CPU, CUDA
+from trt_ep.session import InferenceSession
+
+
+def assignments(text: str, value_pattern: str, example: str) -> dict[str, str]:
+    """Reads `name=value,name=value`, where a name may itself hold commas."""
+    entry = rf"\s*(.+?)\s*=\s*({value_pattern})\s*(?:,|$)"
+    found = re.findall(entry, text)
+    if not found or re.sub(entry, "", text) or any("=" in name for name, _ in found):
+        raise click.BadParameter(f"{text!r} is not of the form {example}")
+    return dict(found)
+
+
+SHAPE = r"-?\d+(?:\s*x\s*-?\d+)*"
+
+
+def parse_shape(text: str) -> tuple[int, ...]:
+    return tuple(map(int, text.split("x")))
+
+
+def _profiles(context: click.Context, parameter: click.Parameter, texts: tuple[str, ...]) -> list[dict[str, Any]]:
+    def bounds(value: str) -> tuple[Any, ...]:
+        shapes = [parse_shape(part) for part in value.split(":")]
+        ranges = zip(*shapes, strict=False)
+        if len(set(map(len, shapes))) > 1 or any(list(sizes) != sorted(sizes) for sizes in ranges):
+            raise click.BadParameter(f"{value!r} is not min:opt:max, in that order")
+        return tuple(shape if "x" in value else shape[0] for shape in shapes * (3 // len(shapes)))
+
+    pattern = rf"{SHAPE}(?:\s*:\s*{SHAPE}\s*:\s*{SHAPE})?"
+    return [
+        {name: bounds(v) for name, v in assignments(text, pattern, "dim=min:opt:max,...").items()} for text in texts
+    ]
+
+
+def _pairs(context: click.Context, parameter: click.Parameter, texts: tuple[str, ...]) -> dict[str, str]:
+    if malformed := [text for text in texts if "=" not in text]:
+        raise click.BadParameter(f"{malformed[0]!r} is not of the form NAME=VALUE")
+    return dict(text.split("=", 1) for text in texts)
+
+
+_OPTIONS = (
+    click.option(
+        "--profile",
+        "profiles",
+        multiple=True,
+        callback=_profiles,
+        metavar="DIM=MIN:OPT:MAX,...",
+        help="Ranges to build for. Repeat it for more profiles.",
+    ),
+    click.option("--fp16", is_flag=True, help="Convert engines to fp16."),
+    click.option("--min-engine-nodes", type=click.IntRange(1), help="Keep every engine of at least this many nodes."),
+    click.option("--exclude-ops", default="", metavar="OP,...", help="Operator types to keep on the fallback."),
+    click.option("--strict", is_flag=True, help="Fail if any node is on the fallback."),
+    click.option(
+        "--provider-option",
+        "provider_options",
+        multiple=True,
+        callback=_pairs,
+        metavar="NAME=VALUE",
+        help="An option of ONNX Runtime's TensorRT provider.",
+    ),
+    click.option("--device", help="cuda:N or emulator. Default: TRT_EP_DEVICE, else GPU 0, else the emulator."),
+    cache_dir_option,
+    json_option,
+)
+
+
+def session_options(command: Callable[..., None]) -> Callable[..., None]:
+    for option in reversed(_OPTIONS):
+        command = option(command)
+    return command
+
+
+@dataclass
+class Opener:
+    profiles: list[dict[str, Any]]
+    fp16: bool
+    min_engine_nodes: int | None
+    exclude_ops: str
+    strict: bool
+    provider_options: dict[str, str]
+    device: str | None
+    cache_dir: Path | None
+    targets: tuple[str, ...] = ()
+    why_emulated: str = ""
+
+    def __post_init__(self) -> None:
+        self.device = self.device or os.environ.get("TRT_EP_DEVICE") or "auto"
+        if self.device == "auto" and (reason := choose_device("auto", None)[1]):
+            self.device, self.why_emulated = "emulator", f"{reason}. "
+
+    @property
+    def emulated(self) -> bool:
+        return self.device == "emulator"
+
+    def say_if_emulated(self, as_json: bool) -> None:
+        if self.emulated:
+            notice = f"Using the emulator, not a GPU. {self.why_emulated}TensorRT builds the engines; the CPU computes."
+            click.echo(notice, err=as_json)
+
+    @contextmanager
+    def open(self, model: Path, **keywords: Any) -> Iterator[InferenceSession]:
+        fallbacks = [name for name in (CUDA, CPU) if name in get_available_providers()]
+        progress = _Progress()
+
+        class Session(InferenceSession):
+            _on_progress = progress.show
+            _targets = self.targets
+
+        try:
+            with Session(
+                model,
+                providers=[(TENSORRT_PROVIDERS[0], self.provider_options), *fallbacks],
+                device=self.device,
+                profiles=self.profiles or None,
+                precision="fp16" if self.fp16 else None,
+                min_engine_nodes=self.min_engine_nodes,
+                exclude_ops=re.findall(r"[^,\s]+", self.exclude_ops) or None,
+                strict=self.strict,
+                cache_dir=self.cache_dir,
+                **keywords,
+            ) as session:
+                yield session
+        finally:
+            progress.show("", "")
+
+
+class _Progress:
+    """On a terminal, one line that follows TensorRT's phases. Elsewhere, a line for each build."""
+
+    def __init__(self) -> None:
+        self._activity = ""
+        self._bar: tqdm[Any] | None = None
+
+    def show(self, activity: str, phase: str) -> None:
+        if activity != self._activity:
+            self._activity = activity
+            if self._bar is not None:
+                self._bar.close()
+            self._bar = None
+            if activity and sys.stderr.isatty():
+                self._bar = tqdm(desc=activity, bar_format="{desc} [{elapsed}{postfix}]", leave=False)
+            elif activity:
+                click.echo(f"{activity}...", err=True)
+        if self._bar is not None:
+            self._bar.set_postfix_str(phase)

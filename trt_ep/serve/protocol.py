@@ -1,0 +1,151 @@
+"""Tensors in the Open Inference Protocol: as JSON, or in its binary extension."""
+
+from __future__ import annotations
+
+import io
+import json
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from trt_ep import dtypes
+from trt_ep.dtypes import Array
+from trt_ep.errors import InvalidArgument, suggest
+from trt_ep.session import NodeArg
+from trt_ep.shapes import LARGEST_SIZE
+
+_SPECIAL_NAMES = {"object": "BYTES", "bfloat16": "BF16"}
+_DATATYPES = {name: _SPECIAL_NAMES.get(name, name.upper().replace("FLOAT", "FP")) for name in dtypes.BY_NUMPY}
+_ELEMENTS = {datatype: dtypes.BY_NUMPY[name] for name, datatype in _DATATYPES.items()}
+_JSON_TYPES: dict[str, set[type]] = {
+    "b": {bool},
+    "i": {int},
+    "u": {int},
+    "f": {int, float},
+    "V": {int, float},
+    "O": {str},
+}
+_MAX_RANK = 32
+
+
+@dataclass(frozen=True)
+class InferRequest:
+    id: str | None
+    feeds: dict[str, Array]
+    outputs: dict[str, bool]  # Those that were named, and whether each is wanted in binary.
+    binary_by_default: bool
+
+
+def describe(args: Sequence[NodeArg]) -> list[dict[str, Any]]:
+    return [
+        {
+            "name": arg.name,
+            "datatype": _DATATYPES[dtypes.BY_NAME[arg.type].numpy_name] if arg.type in dtypes.BY_NAME else arg.type,
+            "shape": [size if isinstance(size, int) else -1 for size in arg.shape],
+        }
+        for arg in args
+    ]
+
+
+def read_request(body: bytes, json_length: str | None) -> InferRequest:
+    stream = io.BytesIO(body)
+    try:
+        fields = json.loads(stream.read(int(json_length or -1)))
+    except (ValueError, RecursionError, OverflowError) as error:
+        raise InvalidArgument(f"The request is not valid JSON of the stated length: {error}") from None
+    feeds = {}
+    for tensor in _field(fields, "inputs", list, "The request"):
+        name = _field(tensor, "name", str, "An input")
+        if name in feeds:
+            raise InvalidArgument(f"The input {name!r} is given twice")
+        feeds[name] = _read_tensor(tensor, f"The input {name!r}", stream)
+    if extra := len(body) - stream.tell():
+        raise InvalidArgument(f"The request has {extra} bytes that belong to no input")
+    binary = _parameter(fields, "binary_data_output", False, "The request")
+    outputs = {
+        _field(output, "name", str, "An output"): _parameter(output, "binary_data", binary, "An output")
+        for output in _field(fields, "outputs", list, "The request", [])
+    }
+    return InferRequest(_field(fields, "id", str, "The request", "") or None, feeds, outputs, binary)
+
+
+def write_response(model: str, request: InferRequest, outputs: Mapping[str, Any]) -> tuple[bytes, bytes | None]:
+    """The JSON, and the binary data that follows it, if any."""
+    described, blobs = [], []
+    for name, value in outputs.items():
+        if not isinstance(value, np.ndarray):
+            raise InvalidArgument(f"The output {name!r} is not a tensor, so HTTP cannot carry it. Ask for the others.")
+        tensor: dict[str, Any] = {"name": name, "datatype": _DATATYPES[value.dtype.name], "shape": value.shape}
+        if request.outputs.get(name, request.binary_by_default):
+            texts = [item.encode() for item in value.flat] if value.dtype == object else None
+            blobs.append(
+                value.tobytes() if texts is None else b"".join(len(t).to_bytes(4, "little") + t for t in texts)
+            )
+            tensor["parameters"] = {"binary_data_size": len(blobs[-1])}
+        else:
+            tensor["data"] = value.ravel().tolist()
+        described.append(tensor)
+    fields = {"model_name": model, "model_version": "1", "outputs": described} | (
+        {"id": request.id} if request.id else {}
+    )
+    return json.dumps(fields).encode(), b"".join(blobs) if blobs else None
+
+
+def _field(parent: Any, name: str, kind: type, owner: str, default: Any = None) -> Any:
+    if not isinstance(parent, dict):
+        raise InvalidArgument(f"{owner} must be a JSON object")
+    value = default if parent.get(name) is None else parent[name]
+    if type(value) is not kind:
+        raise InvalidArgument(f"{owner} needs {name!r} as a {'JSON object' if kind is dict else kind.__name__}")
+    return value
+
+
+def _parameter(parent: Any, name: str, default: Any, owner: str) -> Any:
+    return _field(_field(parent, "parameters", dict, owner, {}), name, type(default), owner, default)
+
+
+def _read_tensor(tensor: Any, owner: str, stream: io.BytesIO) -> Array:
+    datatype, shape = _field(tensor, "datatype", str, owner), _field(tensor, "shape", list, owner)
+    if datatype not in _ELEMENTS:
+        raise InvalidArgument(f"{owner} has the unknown datatype {datatype!r}. {suggest(datatype, _ELEMENTS)}")
+    if len(shape) > _MAX_RANK or not all(type(size) is int and size >= 0 for size in shape):
+        raise InvalidArgument(f"{owner} needs a shape of at most {_MAX_RANK} whole numbers, none negative")
+    if math.prod(max(size, 1) for size in shape) > LARGEST_SIZE:
+        raise InvalidArgument(f"{owner} has a shape that is too large: {shape}")
+    dtype, size = _ELEMENTS[datatype].dtype, _parameter(tensor, "binary_data_size", -1, owner)
+    try:
+        if size < 0:
+            flat = _from_json(_field(tensor, "data", list, owner), dtype)
+        elif len(data := stream.read(min(size, LARGEST_SIZE))) != size:
+            raise ValueError(f"the request ends before its {size} bytes do")
+        else:
+            flat = _from_binary(data, dtype)
+    except (ValueError, ArithmeticError) as error:
+        raise InvalidArgument(f"{owner} does not hold {datatype} values: {error}") from None
+    if flat.size != math.prod(shape):
+        raise InvalidArgument(f"{owner} has {flat.size} values, but its shape {shape} needs {math.prod(shape)}")
+    return flat.reshape(shape)
+
+
+def _from_json(data: list[Any], dtype: np.dtype[Any]) -> Array:
+    while data and all(type(item) is list for item in data):
+        data = [item for row in data for item in row]
+    if wrong := set(map(type, data)) - _JSON_TYPES[dtype.kind]:  # NumPy would convert them without a word.
+        raise ValueError(f"one is a {wrong.pop().__name__}")
+    with np.errstate(over="raise"):
+        return np.array(data, dtype)
+
+
+def _from_binary(data: bytes, dtype: np.dtype[Any]) -> Array:
+    if dtype.kind != "O":
+        return np.frombuffer(data, np.uint8) != 0 if dtype.kind == "b" else np.frombuffer(data, dtype)
+    texts, at = [], 0
+    while at < len(data):
+        start, at = at + 4, at + 4 + int.from_bytes(data[at : at + 4], "little")
+        if at > len(data):
+            raise ValueError("the last one is cut short")
+        texts.append(data[start:at].decode())
+    return np.array(texts, dtype)

@@ -1,0 +1,91 @@
+"""One replica: a warm session behind a handle and HTTP."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ray import serve
+from starlette.requests import Request
+from starlette.responses import Response
+
+from trt_ep.errors import DeviceLost, InvalidArgument, OptionError, suggest
+from trt_ep.serve import batching, routes
+from trt_ep.session import InferenceSession
+
+Tensors = Mapping[str, Any]
+
+
+class Replica:
+    def __init__(
+        self,
+        model: Any,
+        *,
+        name: str | None = None,
+        warmup: Sequence[Tensors] = (),
+        max_batch_size: int = 1,
+        batch_wait_timeout_s: float = 0.005,
+        max_request_bytes: int = 64 << 20,
+        **session_options: Any,
+    ) -> None:
+        self.name = name or (Path(model).stem if isinstance(model, str | os.PathLike) else "model")
+        self.max_request_bytes = max_request_bytes
+        # Not "auto": a replica that has lost its GPU should fail, not serve from the CPU.
+        session_options.setdefault("device", os.environ.get("TRT_EP_DEVICE") or "cuda:0")
+        self.session = InferenceSession(model, **session_options)
+        self.session.warmup(*warmup)
+        if any(part.backend == "tensorrt" and not part.profiles for part in self.session.explain().partitions):
+            raise OptionError(
+                "An engine has no ranges yet, so the replica cannot be warmed. Give `profiles` or `warmup`."
+            )
+        self._lost: DeviceLost | None = None
+        self._batches = max_batch_size > 1
+        if self._batches:
+            batching.check_batchable(self.session)
+            batcher: Any = self._run_batch
+            batcher.set_max_batch_size(max_batch_size)
+            batcher.set_batch_wait_timeout_s(batch_wait_timeout_s)
+
+    async def infer(self, feeds: Tensors, output_names: Sequence[str] | None = None) -> dict[str, Any]:
+        """The outputs by name."""
+        known = [arg.name for arg in self.session.get_outputs()]
+        for name in output_names or ():
+            if name not in known:
+                raise InvalidArgument(f"The model has no output {name!r}. {suggest(name, known)}")
+        names = list(output_names or known)
+        try:
+            if not self._batches:
+                return dict(zip(names, await self.session.arun(names, feeds), strict=True))
+            outcome = await self._run_batch(self.session._core.feeds.check(feeds))
+            if isinstance(outcome, Exception):
+                raise outcome
+            return {name: outcome[known.index(name)] for name in names}
+        except DeviceLost as error:
+            self._lost = error
+            raise
+
+    def stats(self) -> Any:
+        return self.session.stats()
+
+    def check_health(self) -> None:
+        """Ray replaces a replica for which this raises, and a new process is the one cure for a sticky error."""
+        if self._lost:
+            raise self._lost
+
+    async def __call__(self, request: Request) -> Response:
+        return await routes.answer(self, request)
+
+    @serve.batch(max_batch_size=1)
+    async def _run_batch(self, requests: list[Tensors]) -> list[Any]:
+        """A request's error is returned as its result: one that was raised would fail them all."""
+        groups = batching.group(requests)
+        results = await asyncio.gather(*(batching.run_together(self.session, [requests[i] for i in g]) for g in groups))
+        by_position = {
+            i: result
+            for group, each in zip(groups, results, strict=True)
+            for i, result in zip(group, each, strict=True)
+        }
+        return [by_position[position] for position in range(len(requests))]
