@@ -8,8 +8,10 @@ from functools import cached_property
 from pathlib import Path, PurePath
 from typing import Any
 
+from trt_ep.buffers import read_file
 from trt_ep.digest import digest
 from trt_ep.errors import Fail, InvalidProtobuf, NoSuchFile, OptionError
+from trt_ep.layout import Bytes
 
 
 class ModelFile:
@@ -19,7 +21,7 @@ class ModelFile:
         self.path: Path | None = None
         if isinstance(model, str | os.PathLike):
             self.path = Path(os.path.abspath(model))
-            self.data = _read(self.path)
+            self.data: Bytes = _read(self.path)
         elif isinstance(model, bytes | bytearray | memoryview):
             self.data = bytes(model)
         elif hasattr(model, "SerializeToString"):
@@ -32,7 +34,7 @@ class ModelFile:
             raise _NotAModel(f"The model must be a path, bytes, a ModelProto or a file, not {type(model).__name__}")
         self.label = str(self.path) if self.path else "The model in memory"
         self._external: dict[str, _DataFile] = {}
-        if problem := _recognise_mistake(self.data):
+        if problem := _recognise_mistake(bytes(self.data[:256])):
             raise InvalidProtobuf(f"{self.label} {problem}")
 
     @cached_property
@@ -103,9 +105,9 @@ def _stamp(status: os.stat_result) -> tuple[int, ...]:
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def _read(path: Path) -> bytes:
+def _read(path: Path) -> Bytes:
     try:
-        return path.read_bytes()
+        return read_file(path)
     except OSError as error:
         raise NoSuchFile(f"Cannot read the model {path}: {error.strerror}") from None
 
@@ -124,6 +126,6 @@ def _recognise_mistake(data: bytes) -> str | None:
         return "is empty"
     if data.startswith(_LFS):
         return "is a Git LFS pointer, not the file itself. Run: git lfs pull"
-    if data[:256].lstrip().lower().startswith((b"<!doctype", b"<html", b"<?xml")):
+    if data.lstrip().lower().startswith((b"<!doctype", b"<html", b"<?xml")):
         return "is a web page, not an ONNX model. Download the raw file."
     return None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import mmap
 import os
 import resource
 import sys
@@ -11,8 +10,9 @@ import time
 from multiprocessing.connection import Connection
 from typing import Any
 
+from trt_ep.buffers import allocate
 from trt_ep.builder.jobs import Toolchain
-from trt_ep.builder.messages import Job, Progress
+from trt_ep.builder.messages import Job, Progress, receive_block, send_block
 from trt_ep.edition import load_edition
 
 _IDLE_SECONDS = 30  # Then the process ends, to give back the builder's host and GPU memory.
@@ -30,10 +30,10 @@ def serve(connection: Connection[Any, Any]) -> None:
     while connection.poll(_IDLE_SECONDS):
         job: Job = connection.recv()
         # For a query the pages stay untouched, so they cost nothing.
-        weights = {name: mmap.mmap(-1, size, mmap.MAP_PRIVATE) for name, size in job.weight_sizes.items()}
+        weights = {name: allocate(size) for name, size in job.weight_sizes.items()}
         if job.profiles:
             for data in weights.values():
-                connection.recv_bytes_into(data)
+                receive_block(connection, data)
         if toolchain is None:
             if load_edition(job.edition).times_kernels or job.gpu:
                 _select_gpu(job.gpu)
@@ -42,7 +42,7 @@ def serve(connection: Connection[Any, Any]) -> None:
         with sending:
             connection.send(outcome)
             if plan is not None:
-                connection.send_bytes(memoryview(plan))
+                send_block(connection, plan)
         del weights, plan
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import logging
-import mmap
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -36,7 +35,7 @@ class Toolchain:
         self._builder = self._trt.Builder(self._logger)
         self._monitor = _make_monitor(self._trt, report_phase)
 
-    def perform(self, job: Job, weights: Mapping[str, mmap.mmap]) -> tuple[Outcome, Any]:
+    def perform(self, job: Job, weights: Mapping[str, memoryview]) -> tuple[Outcome, Any]:
         """The outcome, and for a build that succeeds the plan."""
         self._logger.least_level = logging.DEBUG if job.verbose else logging.WARNING
         outcome, plan = Outcome(), None
@@ -119,6 +118,7 @@ class Toolchain:
         plan = self._builder.build_serialized_network(network, config)
         if plan is None:
             raise _Refused
+        outcome.plan_size = plan.nbytes
         if timings is not None:
             outcome.timing_cache = bytes(timings.serialize())
         return plan
@@ -135,7 +135,7 @@ class Toolchain:
             raise _Refused
 
 
-def _parse(parser: Any, model: bytes, weights: Mapping[str, mmap.mmap]) -> None:
+def _parse(parser: Any, model: bytes, weights: Mapping[str, memoryview]) -> None:
     parsed = (
         parser.load_model_proto(model)
         and all(

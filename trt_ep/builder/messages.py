@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
+from typing import Any
 
-from trt_ep.layout import Network
+from trt_ep.buffers import fill
+from trt_ep.layout import Bytes, Network
 from trt_ep.options import BuildOptions
 from trt_ep.shapes import Profile
 
@@ -38,5 +42,17 @@ class Outcome:
     bad_option: bool = False
     network: Network | None = None
     inner_shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    plan_size: int = 0
     timing_cache: bytes = b""
     log: list[tuple[int, str]] = field(default_factory=list)
+
+
+def send_block(connection: Connection[Any, Any], data: Bytes) -> None:
+    """Without the framing of `Connection.send_bytes`, whose receiver copies everything twice."""
+    view = memoryview(data).cast("B")
+    while view:
+        view = view[os.write(connection.fileno(), view) :]
+
+
+def receive_block(connection: Connection[Any, Any], block: memoryview) -> memoryview:
+    return fill(block, lambda rest: os.readv(connection.fileno(), [rest]))

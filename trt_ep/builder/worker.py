@@ -16,7 +16,8 @@ from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
-from trt_ep.builder.messages import Job, Outcome, Progress
+from trt_ep.buffers import allocate
+from trt_ep.builder.messages import Job, Outcome, Progress, receive_block, send_block
 from trt_ep.errors import BuildError, DeviceError, OptionError, SessionClosed
 from trt_ep.layout import Bytes, Subgraph
 from trt_ep.options import Options
@@ -65,7 +66,7 @@ class Worker:
 
     def build(
         self, subgraph: Subgraph, profiles: tuple[Profile, ...], targets: tuple[str, ...], timing_cache: bytes = b""
-    ) -> tuple[Outcome, bytes]:
+    ) -> tuple[Outcome, Bytes]:
         job = self._job_for(subgraph, profiles=profiles, targets=targets, timing_cache=timing_cache)
         while not _one_build_at_a_time.acquire(timeout=_TICK_SECONDS):
             self.check_open()
@@ -120,7 +121,7 @@ class Worker:
         sizes = {name: len(data) for name, data in subgraph.weights.items()}
         return dataclasses.replace(self._job, model=subgraph.model, weight_sizes=sizes, **fields)
 
-    def _perform(self, job: Job, weights: Sequence[Bytes]) -> tuple[Outcome, bytes]:
+    def _perform(self, job: Job, weights: Sequence[Bytes]) -> tuple[Outcome, Bytes]:
         try:
             outcome, plan = self._exchange(job, weights)
         except _Gone:
@@ -137,15 +138,15 @@ class Worker:
             raise BuildError(outcome.error, passing=bool(_LACK_OF_RESOURCES.search(outcome.error)))
         return outcome, plan
 
-    def _exchange(self, job: Job, weights: Sequence[Bytes]) -> tuple[Outcome, bytes]:
+    def _exchange(self, job: Job, weights: Sequence[Bytes]) -> tuple[Outcome, Bytes]:
         self.start()
         self._last_words = b""
         try:
             self._connection.send(job)
             for data in weights:
-                self._connection.send_bytes(data)
+                send_block(self._connection, data)
             outcome = self._await_outcome(building=bool(job.profiles))
-            return outcome, self._connection.recv_bytes() if job.profiles and not outcome.error else b""
+            return outcome, receive_block(self._connection, allocate(0 if outcome.error else outcome.plan_size))
         except (EOFError, OSError):
             raise self._explain_death() from None
         except BaseException:

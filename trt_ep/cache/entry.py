@@ -78,8 +78,9 @@ def read_header(file: IO[bytes], name: str) -> Header:
     return header
 
 
-def decode(data: bytes, name: str) -> Entry:
-    file = io.BytesIO(data)
+def decode(data: Bytes, name: str) -> Entry:
+    header_length = _PREFIX.unpack_from(data)[2] if len(data) >= _PREFIX.size else 0
+    file = io.BytesIO(data[: _PREFIX.size + header_length])
     header = read_header(file, name)
     start, payloads = file.tell(), []
     for size in header.sizes:

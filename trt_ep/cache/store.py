@@ -15,6 +15,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from trt_ep.buffers import read_file
 from trt_ep.cache import entry as entries
 from trt_ep.cache.entry import Damaged, Entry, Header
 from trt_ep.cache.key import FORMAT_VERSION, KINDS, Key
@@ -128,8 +129,8 @@ class Store:
         with (self._folder / name).open("rb") as file:
             return entries.read_header(file, name)
 
-    def read(self, name: str) -> bytes:
-        return (self._folder / name).read_bytes()
+    def read(self, name: str) -> memoryview:
+        return read_file(self._folder / name)
 
     def write(self, name: str, chunks: Sequence[Bytes]) -> None:
         """No fsync: a file that a power cut tears fails its checksum, and is built again."""

@@ -12,7 +12,7 @@ from trt_ep.compile.records import BuiltEngine, Records
 from trt_ep.compile.source import GraphSource
 from trt_ep.device import Device
 from trt_ep.errors import BuildError, DeviceError, SessionClosed
-from trt_ep.layout import Layout, StepSpec
+from trt_ep.layout import Bytes, Layout, StepSpec
 from trt_ep.options import Options
 from trt_ep.shapes import PartialProfile, Profile, Shapes
 
@@ -168,7 +168,7 @@ class Compiler:
         self._activity = f"Looking for what does not build: trying {len(nodes)} of the nodes"
         self._plan(self._source.canonical(nodes)[0], (profile,))
 
-    def _plan(self, piece: Piece, profiles: Profiles) -> bytes:
+    def _plan(self, piece: Piece, profiles: Profiles) -> Bytes:
         timing_key = self.records.timing_key()
         timings = self.records.load_blob(timing_key)
         try:

@@ -14,6 +14,7 @@ from trt_ep.compile.blame import Verdicts, assign_blame
 from trt_ep.errors import BuildError
 from trt_ep.graph import cost
 from trt_ep.graph.extract import boundary, extract, extract_canonical, named_positions
+from trt_ep.graph.infer import refine
 from trt_ep.graph.model import Graph
 from trt_ep.graph.partition import Group, bad_crossings, partition
 from trt_ep.graph.probe import Observed
@@ -40,7 +41,11 @@ class Planner:
 
     def plan(self) -> Layout:
         """A layout whose every engine parses as the model means it."""
+        everything = tuple(range(len(self._graph.nodes)))
         screened = screen(self._graph, self._options.exclude_ops)
+        if screened or self._verdicts != Verdicts() or (everything and self._parse_error(everything)):
+            refine(self._graph)
+            screened = screen(self._graph, self._options.exclude_ops)
         unwanted: dict[int, str] = {}
         while True:
             groups, reasons = partition(self._graph, screened | self._verdicts.rejected | unwanted, self._verdicts.cuts)
@@ -58,6 +63,8 @@ class Planner:
         self, nodes: Nodes, error: BuildError, observed: Observed, build: Callable[[Nodes, Profile], object]
     ) -> None:
         """Finds, by trial builds, the least part of a failed engine to leave out or to split at."""
+
+        refine(self._graph)
 
         def trial(part: Nodes) -> BuildError | None:
             network = self._parse(part)

@@ -44,8 +44,11 @@ class GraphSource:
         """The nodes as TensorRT gets them, and the reason if they were wanted in fp16 and are not."""
         from trt_ep.graph.extract import extract_canonical
         from trt_ep.graph.half import to_half
+        from trt_ep.graph.infer import refine
 
         graph = self.graph()
+        if len(nodes) < len(graph.nodes):
+            refine(graph)
         piece, names = extract_canonical(graph, nodes)
         if not half:
             return piece, None

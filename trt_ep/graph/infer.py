@@ -13,7 +13,6 @@ from typing import Any
 
 import onnx
 import onnx_ir as ir
-import onnx_shape_inference
 
 from trt_ep import dtypes
 from trt_ep.errors import TrtEpError
@@ -29,29 +28,49 @@ def infer(graph: Graph, session_options: Any) -> None:
     """Fills `graph.types` and `graph.specs`. Shapes in the file count only where no rule gives one."""
     opaque = [name for node in graph.nodes if "." in node.op for name in node.outputs]
     hints = {name: _rank_only(graph.declared[name]) for name in opaque if name in graph.declared}
-    model = _infer_with_onnx(graph, hints)
+    _infer_with_onnx(graph, hints)
     if untyped := [name for name in graph.producer if name not in graph.types]:
         hints |= {name: without_shape(graph.declared[name]) for name in untyped if name in graph.declared} | hints
         hints |= _ask_onnxruntime(graph, untyped, session_options)
-        model = _infer_with_onnx(graph, hints)
-    specs = {name: spec_of(name, proto) for name, proto in graph.types.items()}
-    if any(spec.shape is None or not all(isinstance(size, int) for size in spec.shape) for spec in specs.values()):
-        for value in _infer_symbolically(model):
-            if value.name in specs and value.shape is not None and specs[value.name].type.startswith("tensor("):
-                shape = tuple(_dim(graph, size if isinstance(size, int) else size.value) for size in value.shape)
-                known = value.metadata_props.get(onnx_shape_inference.SYM_DATA_KEY)
-                values = tuple(_dim(graph, item) for item in json.loads(known)) if known else None
-                specs[value.name] = dataclasses.replace(specs[value.name], shape=shape, values=values)
-    graph.specs = specs
+        _infer_with_onnx(graph, hints)
+    graph.specs = {name: spec_of(name, proto) for name, proto in graph.types.items()}
 
 
-def _infer_with_onnx(graph: Graph, hints: dict[str, onnx.TypeProto]) -> onnx.ModelProto:
+def refine(graph: Graph) -> None:
+    """Adds the ranks and formulas that cuts need. It is slow, and a model that stays whole does without."""
+    shapes = (spec.shape for spec in graph.specs.values())
+    if graph.refined or all(shape is not None and all(isinstance(size, int) for size in shape) for shape in shapes):
+        return
+    import onnx_shape_inference
+
+    model = ir.from_proto(_model(graph, {name: graph.types[name] for name in graph.producer if name in graph.types}))
+    try:
+        onnx_shape_inference.infer_symbolic_shapes(model, warn_on_missing=False)
+    except Exception as error:  # What it found before the node that it failed on still holds.
+        log.debug("Symbolic shape inference stopped early: %s", error)
+    specs = dict(graph.specs)
+    for value in (value for node in model.graph for value in node.outputs):
+        if value.name in specs and value.shape is not None and specs[value.name].type.startswith("tensor("):
+            shape = tuple(_dim(graph, size if isinstance(size, int) else size.value) for size in value.shape)
+            known = value.metadata_props.get(onnx_shape_inference.SYM_DATA_KEY)
+            values = tuple(_dim(graph, item) for item in json.loads(known)) if known else None
+            specs[value.name] = dataclasses.replace(specs[value.name], shape=shape, values=values)
+    graph.specs, graph.refined = specs, True
+
+
+def _model(graph: Graph, known: dict[str, onnx.TypeProto]) -> onnx.ModelProto:
     model = graph.empty_model()
     model.graph.node.extend(node.proto for node in graph.nodes)
     model.graph.input.extend(onnx.ValueInfoProto(name=name, type=graph.types[name]) for name in graph.inputs)
-    model.graph.value_info.extend(onnx.ValueInfoProto(name=name, type=proto) for name, proto in hints.items())
+    model.graph.value_info.extend(onnx.ValueInfoProto(name=name, type=proto) for name, proto in known.items())
     for name, constant in graph.constants.items():
         constant.write(model.graph.initializer.add(), name, location="unread")
+    return model
+
+
+def _infer_with_onnx(graph: Graph, hints: dict[str, onnx.TypeProto]) -> None:
+    model = _model(graph, hints)
+    for name, constant in graph.constants.items():
         graph.types[name] = onnx.helper.make_tensor_type_proto(constant.header.data_type, constant.header.dims)
     try:
         model = onnx.shape_inference.infer_shapes(model, data_prop=True)
@@ -63,16 +82,6 @@ def _infer_with_onnx(graph: Graph, hints: dict[str, onnx.TypeProto]) -> onnx.Mod
                 dim.Clear()  # A made-up name would keep the symbolic pass from finding the formula.
         if type_name(value.type):
             graph.types[value.name] = value.type
-    return model
-
-
-def _infer_symbolically(proto: onnx.ModelProto) -> list[ir.Value]:
-    model = ir.from_proto(proto)
-    try:
-        onnx_shape_inference.infer_symbolic_shapes(model, warn_on_missing=False)
-    except Exception as error:  # What it found before the node that it failed on still holds.
-        log.debug("Symbolic shape inference stopped early: %s", error)
-    return [value for node in model.graph for value in node.outputs]
 
 
 def _ask_onnxruntime(graph: Graph, names: list[str], session_options: Any) -> dict[str, onnx.TypeProto]:

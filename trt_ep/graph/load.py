@@ -15,24 +15,25 @@ from onnx_ir.passes import common as passes
 from trt_ep.errors import InvalidGraph, InvalidProtobuf
 from trt_ep.graph.limits import check_limits
 from trt_ep.graph.model import STANDARD_DOMAINS, Constant, Graph, Node, bodies, spec_of, walk
+from trt_ep.graph.wire import split_weights
 from trt_ep.layout import Signature
 from trt_ep.model_file import ModelFile
 
 
 def load(file: ModelFile, overridden: Collection[str]) -> Graph:
     """Initializers that are also inputs become constants, except those named in `overridden`."""
-    model = _parse(file)
+    model, raw_weights = _parse(file)
     check_limits(model, file.label)
     signature = _signature(model)
     initialized = {tensor.name for tensor in model.graph.initializer} - set(overridden)
     inputs = [value for value in model.graph.input if value.name not in initialized]
     types, symbols = _name_dimensions(inputs)
     try:
-        weights = _detach_weights(model, file, overridden)
+        weights = _detach_weights(model, raw_weights, file, overridden)
         del model.graph.input[:]
         model.graph.input.extend(onnx.ValueInfoProto(name=name, type=proto) for name, proto in types.items())
         model = _flatten(model)
-    except (ValueError, ir.serde.SerdeError, ir.passes.PassError) as error:
+    except (ValueError, TypeError, IndexError, ir.serde.SerdeError, ir.passes.PassError) as error:
         cause: BaseException = error
         while cause.__cause__:
             cause = cause.__cause__
@@ -60,17 +61,18 @@ def load(file: ModelFile, overridden: Collection[str]) -> Graph:
     return graph
 
 
-def _parse(file: ModelFile) -> onnx.ModelProto:
+def _parse(file: ModelFile) -> tuple[onnx.ModelProto, dict[int, memoryview]]:
     try:
-        model = onnx.load_model_from_string(file.data)
-    except DecodeError:
+        structure, raw_weights = split_weights(memoryview(file.data))
+        model = onnx.load_model_from_string(structure)
+    except (ValueError, DecodeError):
         model = onnx.ModelProto()
     if not (model.graph.output and model.opset_import):
         raise InvalidProtobuf(f"{file.label} is not a whole ONNX model: it is truncated, or another kind of file")
     for sparse in model.graph.sparse_initializer:
         model.graph.initializer.append(_densify(sparse))
     del model.graph.sparse_initializer[:]
-    return model
+    return model, raw_weights
 
 
 def _signature(model: onnx.ModelProto) -> Signature:
@@ -111,7 +113,9 @@ def _name_dimensions(
     return types, symbols
 
 
-def _detach_weights(model: onnx.ModelProto, file: ModelFile, overridden: Collection[str]) -> dict[str, Constant]:
+def _detach_weights(
+    model: onnx.ModelProto, raw_weights: dict[int, memoryview], file: ModelFile, overridden: Collection[str]
+) -> dict[str, Constant]:
     """Leaves references in place of large initializers, and values in place of all other external data."""
     for node in (*model.graph.node, *(node for function in model.functions for node in function.node)):
         for tensor in _inner_tensors(node):
@@ -119,12 +123,13 @@ def _detach_weights(model: onnx.ModelProto, file: ModelFile, overridden: Collect
                 tensor.raw_data = bytes(_external_bytes(tensor, file))
                 tensor.ClearField("data_location")
                 tensor.ClearField("external_data")
-    constants = {
-        tensor.name: Constant.from_bytes(tensor, _external_bytes(tensor, file))
-        if tensor.data_location == onnx.TensorProto.EXTERNAL
-        else Constant.of(tensor)
-        for tensor in model.graph.initializer
-    }
+    constants = {}
+    for index, tensor in enumerate(model.graph.initializer):
+        external = tensor.data_location == onnx.TensorProto.EXTERNAL
+        data = _external_bytes(tensor, file) if external else raw_weights.get(index)
+        if data is not None and len(data) != _size_in_bytes(tensor):
+            raise ValueError(f"the tensor {tensor.name!r} has {len(data)} bytes, which does not suit its shape")
+        constants[tensor.name] = Constant.of(tensor) if data is None else Constant.from_bytes(tensor, data)
     del model.graph.initializer[:]
     weights = {}
     for index, (name, constant) in enumerate(constants.items()):
@@ -149,11 +154,15 @@ def _inner_tensors(outer: onnx.NodeProto) -> Iterator[onnx.TensorProto]:
 def _external_bytes(tensor: onnx.TensorProto, file: ModelFile) -> memoryview:
     where = {entry.key: entry.value for entry in tensor.external_data}
     location, start = where.get("location", ""), int(where.get("offset", 0))
-    size = math.ceil(math.prod(tensor.dims) * ir.DataType(tensor.data_type).itemsize)
+    size = _size_in_bytes(tensor)
     data = file.external(location)[start : start + size]
     if start < 0 or len(data) != size:
         raise InvalidProtobuf(f"{file.label}: {location!r} is truncated, and lacks part of the tensor {tensor.name!r}")
     return data
+
+
+def _size_in_bytes(tensor: onnx.TensorProto) -> int:
+    return math.ceil(math.prod(tensor.dims) * ir.DataType(tensor.data_type).itemsize)
 
 
 def _densify(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:

@@ -122,6 +122,7 @@ class Graph:
     declared: dict[str, onnx.TypeProto]  # What the file says of computed values, which may be wrong.
     symbols: dict[str, tuple[str, int]]
     specs: dict[str, TensorSpec] = field(default_factory=dict)
+    refined: bool = False
     producer: dict[str, int] = field(default_factory=dict)
     consumers: dict[str, list[int]] = field(default_factory=dict)
 

@@ -38,6 +38,8 @@ def _objection(graph: Graph, outer: Node, exclude_ops: Collection[str]) -> str |
     for node in walk(outer.proto):
         if node.op_type in exclude_ops or f"{node.domain}.{node.op_type}" in exclude_ops:
             return f"exclude_ops lists {node.op_type}"
+        if node.op_type == "TensorScatter":
+            return "TensorRT would write the result over its input"
         if reason := _foreign(node) or _loop(graph, node) or _pooling(graph, node) or _recurrent(node):
             return reason
     specs = [graph.spec(name) for name in (*outer.inputs, *outer.outputs)]

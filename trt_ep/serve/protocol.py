@@ -20,14 +20,7 @@ from trt_ep.shapes import LARGEST_SIZE
 _SPECIAL_NAMES = {"object": "BYTES", "bfloat16": "BF16"}
 _DATATYPES = {name: _SPECIAL_NAMES.get(name, name.upper().replace("FLOAT", "FP")) for name in dtypes.BY_NUMPY}
 _ELEMENTS = {datatype: dtypes.BY_NUMPY[name] for name, datatype in _DATATYPES.items()}
-_JSON_TYPES: dict[str, set[type]] = {
-    "b": {bool},
-    "i": {int},
-    "u": {int},
-    "f": {int, float},
-    "V": {int, float},
-    "O": {str},
-}
+_JSON_TYPES: dict[str, set[type]] = {"b": {bool}, "i": {int}, "u": {int}, "O": {str}}
 _MAX_RANK = 32
 
 
@@ -133,7 +126,9 @@ def _read_tensor(tensor: Any, owner: str, stream: io.BytesIO) -> Array:
 def _from_json(data: list[Any], dtype: np.dtype[Any]) -> Array:
     while data and all(type(item) is list for item in data):
         data = [item for row in data for item in row]
-    if wrong := set(map(type, data)) - _JSON_TYPES[dtype.kind]:  # NumPy would convert them without a word.
+    if wrong := set(map(type, data)) - _JSON_TYPES.get(
+        dtype.kind, {int, float}
+    ):  # NumPy would convert them without a word.
         raise ValueError(f"one is a {wrong.pop().__name__}")
     with np.errstate(over="raise"):
         return np.array(data, dtype)

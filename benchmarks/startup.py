@@ -1,0 +1,90 @@
+"""MiniLM's cold and warm start beside TensorRT's own parse and build, each in a fresh process, imports aside.
+
+The builds are real. The engine is loaded into the emulator, so a GPU's time to deserialize it is not included.
+"""
+
+from __future__ import annotations
+
+import json
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+
+ROUNDS = 5
+RANGES = {"batch_size": (1, 8, 32), "sequence_length": (1, 128, 512)}
+
+
+def tensorrt_alone(model: str, cache: str) -> float:
+    import tensorrt_rtx as trt
+
+    started, logger = time.perf_counter(), trt.Logger(trt.Logger.INTERNAL_ERROR)
+    builder = trt.Builder(logger)
+    network, config, profile = (
+        builder.create_network(0),
+        builder.create_builder_config(),
+        builder.create_optimization_profile(),
+    )
+    parser = trt.OnnxParser(network, logger)
+    assert parser.parse_from_file(model)
+    for index in range(network.num_inputs):
+        profile.set_shape(network.get_input(index).name, *zip(*RANGES.values(), strict=True))
+    config.add_optimization_profile(profile)
+    assert builder.build_serialized_network(network, config) is not None
+    return time.perf_counter() - started
+
+
+def cold(model: str, cache: str) -> float:
+    import trt_ep.compile.planner
+    import trt_ep.graph.prepare  # noqa: F401
+
+    return warm(model, cache)
+
+
+def warm(model: str, cache: str) -> float:
+    import tensorrt_rtx  # noqa: F401
+
+    from trt_ep import InferenceSession
+    from trt_ep.emulator import Emulator
+
+    started = time.perf_counter()
+    with InferenceSession(model, device=Emulator(), cache_dir=cache, profiles=[RANGES]):
+        return time.perf_counter() - started
+
+
+def import_seconds(module: str) -> float:
+    code = f"import time; t = time.perf_counter(); import {module}; print(time.perf_counter() - t)"
+    return min(float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(ROUNDS))
+
+
+def main() -> None:
+    from real_models import MINILM
+
+    model, results = MINILM.download(), {"tensorrt_alone": [], "cold": [], "warm": []}
+    for _ in range(ROUNDS):
+        with tempfile.TemporaryDirectory() as cache:
+            for name, rounds in results.items():
+                rounds.append(json.loads(subprocess.check_output([sys.executable, __file__, name, model, cache])))
+    best = {name: min(rounds) for name, rounds in results.items()}
+    for name, (seconds, own, builder) in best.items():
+        builder *= name == "cold"  # Any other child process is one that an import started.
+        ratio = seconds / best["tensorrt_alone"][0]
+        print(
+            f"{name:<16}{seconds:6.2f} s {ratio:6.2f} x   peak memory {own:5.0f} MB, and {builder:4.0f} MB in the builder"
+        )
+    print("Targets: cold at most 1.5 x, warm at most 0.1 x.")
+    print(
+        ", ".join(
+            f"import {name} {import_seconds(name) * 1000:.0f} ms" for name in ("numpy", "trt_ep", "trt_ep.session")
+        )
+    )
+
+
+if __name__ == "__main__":
+    if len(sys.argv) == 1:
+        main()
+    else:
+        seconds = globals()[sys.argv[1]](*sys.argv[2:])
+        peaks = (resource.getrusage(who).ru_maxrss / 1000 for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+        print(json.dumps([seconds, *peaks]))
