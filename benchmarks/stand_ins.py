@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import tensorrt_rtx as trt
+from cuda.bindings import driver
 from cuda.bindings import runtime as cudart
 
 from trt_ep.device import EngineOrigin, rtx_edition
@@ -19,6 +20,7 @@ from trt_ep.layout import Network
 
 OK = cudart.cudaError_t.cudaSuccess
 DONE = (OK,)
+CONTEXT = driver.CUcontext(1)
 
 
 class NullCudart:
@@ -36,8 +38,8 @@ class NullCudart:
 
     cudaSetDevice = cudaMemcpyAsync = cudaStreamSynchronize = cudaStreamDestroy = cudaFree = cudaFreeHost = nothing
 
-    def cudaGetDevice(self) -> tuple[Any, int]:
-        return OK, 0
+    def cuCtxGetCurrent(self) -> tuple[Any, Any]:
+        return OK, CONTEXT
 
     def cudaMalloc(self, size: int) -> tuple[Any, int]:
         return OK, next(self._addresses)
@@ -146,7 +148,7 @@ class NullDevice:
     edition = rtx_edition()
 
     def __init__(self) -> None:
-        self.cudart = NullCudart()
+        self.cudart = self.driver = NullCudart()
 
     def load_plugins(self, paths: Sequence[str]) -> None:
         pass

@@ -70,9 +70,7 @@ def main() -> None:
     for name, (seconds, own, builder) in best.items():
         builder *= name == "cold"  # Any other child process is one that an import started.
         ratio = seconds / best["tensorrt_alone"][0]
-        print(
-            f"{name:<16}{seconds:6.2f} s {ratio:6.2f} x   peak memory {own:5.0f} MB, and {builder:4.0f} MB in the builder"
-        )
+        print(f"{name:<16}{seconds:6.2f} s {ratio:6.2f} x   peak {own:4.0f} MB, builder {builder:4.0f} MB")
     print("Targets: cold at most 1.5 x, warm at most 0.1 x.")
     print(
         ", ".join(

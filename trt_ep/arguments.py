@@ -101,7 +101,9 @@ def _on_device(fallbacks: list[Provider], device: Device | None) -> list[Provide
         return [entry for entry in fallbacks if entry[0] != CUDA]
     if any(name == CUDA and int(given.get("device_id", device.ordinal)) != device.ordinal for name, given in fallbacks):
         raise OptionError(f"{CUDA} must have the device_id of the session's GPU, {device.ordinal}")
-    return [(name, {**given, "device_id": device.ordinal} if name == CUDA else given) for name, given in fallbacks]
+    # A CUDA graph would replay the addresses of its first run, and each run binds new ones.
+    forced = {"device_id": device.ordinal, "enable_cuda_graph": 0}
+    return [(name, {**given, **forced} if name == CUDA else given) for name, given in fallbacks]
 
 
 def _merge(provider_options: Mapping[str, Any], keywords: Mapping[str, Any]) -> dict[str, Any]:

@@ -69,8 +69,12 @@ class IOBinding:
         self._bind_output(name, ortvalue)
 
     def synchronize_inputs(self) -> None:
-        """Inputs are read when the binding is run, so this only waits for `user_compute_stream`."""
-        self.synchronize_outputs()
+        """Waits for the whole GPU, as ONNX Runtime does, if an input may be written on a stream that is unknown."""
+        gpu = self._core.gpu
+        values = self._inputs.values()
+        if gpu and any(type(v) is DeviceTensor or (isinstance(v, OrtValue) and v._is_exported()) for v in values):
+            with gpu.cuda.current():
+                gpu.cuda.call("cudaDeviceSynchronize")
 
     def synchronize_outputs(self) -> None:
         if gpu := self._core.gpu:

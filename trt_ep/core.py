@@ -30,6 +30,7 @@ Program = TensorRtProgram | FallbackProgram
 Result = TypeVar("Result")
 
 _MOST_DISPATCH_THREADS = 8
+_CLOSED = "The session is closed"
 
 _open_cores: weakref.WeakSet[Core] = weakref.WeakSet()
 
@@ -59,7 +60,8 @@ class Core:
         self._pid = os.getpid()
         self._opening = threading.Lock()
         self._being_opened: Program | None = None
-        self._closing = threading.Lock()
+        self._freeing = threading.Lock()
+        self._closers: set[int] = set()
         self._unusable: str | None = None
         self._active: dict[Run, int] = {}  # With the thread of each.
         _open_cores.add(self)
@@ -111,19 +113,39 @@ class Core:
         if self._unusable:
             raise SessionClosed(self._unusable)
 
-    def close(self, wait_for_callbacks: bool = True) -> None:
-        if self._pid != os.getpid():
+    def close(self, abort: bool = False, wait_for_callbacks: bool = True) -> None:
+        """With `abort`, work that is queued or waiting for a build fails, rather than being finished."""
+        thread = threading.get_ident()
+        if self._pid != os.getpid() or thread in self._closers:  # The second: a signal handler, inside this method.
             return
-        if threading.get_ident() in list(self._active.values()):  # A signal handler, inside a run that cannot end yet.
-            self._unusable = "The session is closed"
-            janitor.defer(self.close_unattended)
+        if thread in list(self._active.values()):  # A signal handler, inside a run that cannot end before it does.
+            self._unusable = _CLOSED
+            threading.Thread(target=self.close, name="trt_ep-close").start()
             return
-        self.dispatcher.drain()
-        with self._closing:
-            self._unusable = "The session is closed"
-            for program in (*self.programs.values(), self._being_opened):
-                if program:
-                    program.cancel()
+        try:
+            self._closers.add(thread)
+            if abort:
+                self._stop_builds()
+            self.dispatcher.drain(cancel=abort)
+            self._free()
+        finally:
+            self._closers.discard(thread)
+        if wait_for_callbacks:
+            self.dispatcher.join()
+        janitor.flush()
+
+    def close_unattended(self) -> None:
+        self.close(abort=True, wait_for_callbacks=False)
+
+    def _stop_builds(self) -> None:
+        for program in (*self.programs.values(), self._being_opened):
+            if program:
+                program.cancel()
+
+    def _free(self) -> None:
+        with self._freeing:
+            self._unusable = _CLOSED
+            self._stop_builds()
             while self._active:  # Polled, so that runs pay nothing to be waited for.
                 time.sleep(0.001)
             for program in self.programs.values():
@@ -131,11 +153,6 @@ class Core:
             if self.gpu:
                 self.gpu.close()
             _open_cores.discard(self)
-        self.dispatcher.stop(wait_for_callbacks)
-        janitor.flush()
-
-    def close_unattended(self) -> None:
-        self.close(wait_for_callbacks=False)
 
     def _open_program(self, overridden: tuple[str, ...]) -> Program:
         with self._opening:
@@ -165,8 +182,6 @@ class Core:
 def _close_all() -> None:
     """While CUDA and TensorRT are still loaded, and in the order that they need."""
     for core in list(_open_cores):
-        for program in core.programs.values():
-            program.cancel()
         core.close_unattended()
     janitor.flush()
 

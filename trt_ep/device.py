@@ -29,6 +29,7 @@ class EngineOrigin:
 
 class Device(Protocol):
     cudart: Any
+    driver: Any  # Only to save and restore a thread's CUDA context.
     ordinal: int
     name: str
     architecture: str | None  # Such as "sm89". None for a device that loads plans for any.
@@ -44,9 +45,10 @@ class Device(Protocol):
 
 class CudaDevice:
     def __init__(self, ordinal: int) -> None:
+        from cuda.bindings import driver
         from cuda.bindings import runtime as cudart
 
-        self.cudart = cudart
+        self.cudart, self.driver = cudart, driver
         self.ordinal = ordinal
         self.name, self.architecture = identify(cudart, ordinal)
         self._runtime: Any = None

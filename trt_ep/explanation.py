@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import re
 import textwrap
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from trt_ep import shapes
-from trt_ep.layout import TensorSpec
+from trt_ep.layout import Dim, TensorSpec
 from trt_ep.options import Options
 from trt_ep.program.fallback import FallbackProgram
 from trt_ep.program.tensorrt import EngineState, TensorRtProgram
@@ -126,7 +127,9 @@ def _engine_notes(step: EngineStep, state: EngineState, options: Options) -> lis
     if engine is None:
         notes.append("not built yet: a run will show its shapes, and it is split if it then fails to build")
     elif options.cuda_graph:
-        notes.append(f"no CUDA graph: {engine.graph_problem}" if engine.graph_problem else "uses CUDA graphs")
+        branches = not step.spec.op_types.keys().isdisjoint(("If", "Loop", "Scan"))
+        problem = engine.graph_problem or ("it has loops or branches" if branches else None)
+        notes.append(f"no CUDA graph: {problem}" if problem else "CUDA graphs are on")
     if engine and options.engine.precision:
         notes.append(f"not in fp16: {state.precision_note}" if state.precision_note else "in fp16")
     if step.standby_reason:
@@ -143,8 +146,14 @@ def _title(part: Partition) -> str:
 
 def _kind(tensor: TensorSpec) -> str:
     element = tensor.type[len("tensor(") : -1] if tensor.type.startswith("tensor(") else tensor.type
-    sizes = ("?" if size is None else str(size) for size in tensor.shape or ())
+    sizes = map(_size, tensor.shape or ())
     return element if tensor.shape is None else f"{element}[{','.join(sizes)}]"
+
+
+def _size(size: Dim) -> str:
+    text = "?" if size is None else str(size)
+    variables = dict.fromkeys(re.findall(r"[A-Za-z_]\w*\b(?!\()", text))
+    return f"f({','.join(variables)})" if "(" in text else text
 
 
 def _percent(share: float) -> str:

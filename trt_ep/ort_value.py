@@ -25,6 +25,7 @@ class OrtValue:
     def __init__(self, value: Any, gpu: Gpu | None = None) -> None:
         self._value = value
         self._gpu = gpu if type(value) is DeviceTensor else None
+        self._producer: Any = None  # The tensor of another library whose memory this shares.
 
     @classmethod
     def ortvalue_from_numpy(cls, numpy_obj: Array, /, device_type: Any = "cpu", device_id: int = 0) -> OrtValue:
@@ -59,7 +60,9 @@ class OrtValue:
             return cls(adopt(data, None, "OrtValue"))
         gpu = _sessionless_gpu(device_for_tensors("cuda", data.__dlpack_device__()[1]))
         with gpu.cuda.current():
-            return cls(adopt(data, gpu, "OrtValue"), gpu)
+            value = cls(adopt(data, gpu, "OrtValue"), gpu)
+        value._producer = data
+        return value
 
     def data_ptr(self) -> int:
         return int(self._value.address if self._gpu else self._value.ctypes.data)
@@ -96,7 +99,7 @@ class OrtValue:
         if not self._gpu:
             return self._value
         with self._gpu.cuda.current():
-            return self._gpu.to_host(self._value)
+            return self._gpu.to_host(self._for_session(self._gpu, "OrtValue"))
 
     def update_inplace(self, data: Array | OrtValue) -> None:
         source = data._value if isinstance(data, OrtValue) else data
@@ -109,7 +112,10 @@ class OrtValue:
             self._value[...] = data.numpy() if isinstance(data, OrtValue) else data
             return
         with self._gpu.cuda.current():
-            self._gpu.assign(self._value, data._for_session(self._gpu, "data") if isinstance(data, OrtValue) else data)
+            self._gpu.assign(
+                self._for_session(self._gpu, "OrtValue"),
+                data._for_session(self._gpu, "data") if isinstance(data, OrtValue) else data,
+            )
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.array(self.numpy(), dtype, copy=copy)
@@ -155,8 +161,12 @@ class OrtValue:
             self._value.owner.exported = True
         return self._gpu.user_stream if self._gpu else None
 
+    def _is_exported(self) -> bool:
+        return bool(self._gpu and getattr(self._value.owner, "exported", False))
+
     def _for_session(self, gpu: Gpu | None, name: str) -> Any:
-        if not self._gpu or self._gpu is gpu:
+        """The tensor, ready for work on `gpu`, which must be current."""
+        if not self._gpu:
             return self._value
         if gpu is None or (gpu.cuda.api, gpu.cuda.ordinal) != (self._gpu.cuda.api, self._gpu.cuda.ordinal):
             ours = f"GPU {gpu.cuda.ordinal} ({gpu.cuda.device.name})" if gpu else "no GPU"
@@ -165,6 +175,10 @@ class OrtValue:
                 f"and the session is on another device: {ours}"
             )
         gpu.wait_for(self._gpu.user_stream)
+        if self._producer is not None:
+            return adopt(self._producer, gpu, name)  # It may have been written to since.
+        if self._is_exported():
+            gpu.wait_for(LEGACY_STREAM)
         return self._value
 
     def _element(self) -> dtypes.ElementType:

@@ -125,6 +125,7 @@ class InferenceSession:
         return self._submit(output_names, input_feed, run_options, block=True)
 
     async def arun(self, output_names: Names, input_feed: Feed, run_options: Any = None) -> list[Any]:
+        """Copies the inputs when it starts, and waits its turn without blocking the event loop."""
         import asyncio  # Slow to import, and whoever awaits this has it already.
 
         return await asyncio.wrap_future(self._submit(output_names, input_feed, run_options, block=False))
@@ -182,7 +183,9 @@ class InferenceSession:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        if kind is KeyboardInterrupt:
+            self._core.close(abort=True)
         self.close()
 
     def get_inputs(self) -> list[NodeArg]:

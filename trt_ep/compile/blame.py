@@ -16,7 +16,8 @@ _LONGEST_QUOTE = 200
 _NO_IMPORTER = re.compile(r"Plugin not found|plugin creator version \d+ was not found")
 # Where in TensorRT's source an error arose, and names that mean nothing outside a partition.
 _NOISE = re.compile(
-    r"node_\d+_\d+: |^:|\S+::\w+: |Error Code \d+: |(Internal|API Usage) Error \(|"
+    r"node_[\d_]+: |^:|\[\w+\.cpp:[^\]]*\]|Assertion \S+ failed\.|"
+    r"\S+::\w+: |Error Code \d+: |(Internal|API Usage) Error \(|"
     r"\s?In \w+ at \S+:\d+\)?|\S+\.cpp:\d+:?|Assertion failed: .*?: (?=[A-Z])"
 )
 
@@ -66,4 +67,6 @@ def quote(error: BuildError) -> str:
     text = " ".join(_NOISE.sub("", str(error)).split())
     if text == "false" or _NO_IMPORTER.search(text):
         return "the operator is not implemented"
+    if "has no runners" in text:
+        return "this edition has no kernel for it"
     return text if len(text) <= _LONGEST_QUOTE else text[: _LONGEST_QUOTE - 3] + "..."

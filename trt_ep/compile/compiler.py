@@ -67,6 +67,7 @@ class Compiler:
                 return cached  # Another process got there first.
             observed = probe(self._source.graph(), feeds, self._options.session_options)
             log.info("An engine of %d nodes does not build, and is split: %s", len(step.nodes), error)
+            self._activity = "Checking that the builder works"
             self._check_builder_works()
             planner = self._planner(layout)
             planner.blame_build(step.nodes, error, observed, self._trial)
@@ -165,7 +166,7 @@ class Compiler:
             ) from None
 
     def _trial(self, nodes: tuple[int, ...], profile: Profile) -> None:
-        self._activity = f"Looking for what does not build: trying {len(nodes)} of the nodes"
+        self._activity = f"Looking for what does not build, in a part of size {len(nodes)}"
         self._plan(self._source.canonical(nodes)[0], (profile,))
 
     def _plan(self, piece: Piece, profiles: Profiles) -> Bytes:

@@ -33,6 +33,9 @@ class GraphSource:
                 self._graph = prepare(self.file, self.overridden, self._session_options)
             return self._graph
 
+    def close(self) -> None:
+        self._graph = None
+
     def still_yields(self, layout: Layout, step: StepSpec) -> bool:
         """False if the layout came from another version of trt_ep or onnx, which prepared the graph differently."""
         return self.graph().fingerprint() == layout.fingerprint and self.canonical(step.nodes)[0].digests() == (

@@ -125,10 +125,6 @@ class ExecutionContext:
         self._modify("set_device_memory")
         self._scratch = (memory, size) if memory % ALIGNMENT == 0 else (0, 0)
 
-    @tensorrt_call(failure=False)
-    def is_stream_capturable(self, stream: int) -> bool:
-        return self._engine._computation.capturable
-
     @tensorrt_call(failure=False, releases_gil=True)
     def execute_async_v3(self, stream_handle: int) -> bool:
         self._machine.require_device(self._engine._device, "execute_async_v3")
@@ -232,11 +228,13 @@ class ExecutionContext:
             self._laid_out_for or largest
         ):
             raise _Invalid("the scratch memory is too small, or was laid out for other shapes")
-        return [self._region(*self._scratch, self._engine._device, "scratch memory")]
+        if not self._scratch[0] and self._scratch_needed(largest):
+            raise _Invalid("an engine that needs scratch memory for any shape has none")
+        return [self._region(*self._scratch, self._engine._device, "scratch memory")] if self._scratch[0] else []
 
     def _scratch_needed(self, sizes: Shapes) -> int:
         pairs = zip(self._network.inputs, sizes, strict=True)
-        return ALIGNMENT + sum(4 * math.prod(shape) for port, shape in pairs if not port.is_shape_tensor)
+        return sum(4 * math.prod(shape) for port, shape in pairs if not port.is_shape_tensor)
 
     def _size_of(self, port: Port) -> Shape | None:
         if port.is_shape_tensor:

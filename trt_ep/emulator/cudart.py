@@ -91,6 +91,7 @@ class CudaRuntime:
     def cudaSetDevice(self, device: int) -> None:
         self._check_ordinal(device)
         self._machine.thread.device = device
+        self._machine.initialized.add(device)
 
     def cudaGetLastError(self) -> tuple[Any]:
         error = self._machine.enter("cudaGetLastError", UNKNOWN_ERROR, releases_gil=True)

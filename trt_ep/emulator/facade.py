@@ -10,6 +10,7 @@ from trt_ep import janitor
 from trt_ep.device import EngineOrigin, identify, rtx_edition
 from trt_ep.edition import Edition
 from trt_ep.emulator.cudart import CudaRuntime
+from trt_ep.emulator.driver import CudaDriver
 from trt_ep.emulator.engine import Runtime
 from trt_ep.emulator.machine import VENDOR_FUNCTIONS, Machine
 from trt_ep.errors import OptionError, suggest
@@ -58,6 +59,7 @@ class EmulatedDevice:
 
     def __init__(self, emulator: Emulator, ordinal: int) -> None:
         self.cudart: Any = emulator.cudart
+        self.driver: Any = CudaDriver(emulator._machine)
         self.ordinal = ordinal
         self.name, _ = identify(self.cudart, ordinal)
         self._machine = emulator._machine

@@ -177,5 +177,7 @@ def _flatten(proto: onnx.ModelProto) -> onnx.ModelProto:
     passes.TopologicalSortPass()(model)
     if model.functions:
         passes.InlinePass()(model)
+    for node in model.graph:  # So that `explain()` can call a node by something that the user knows.
+        node.name = node.name or next((value.name for value in node.outputs if value.name), None)
     passes.NameFixPass()(model)
     return ir.to_proto(model)

@@ -82,6 +82,8 @@ def export(view: View, device: tuple[int, int], max_version: tuple[int, int] | N
     capsule = array.__dlpack__(max_version=max_version)
     tensor, _ = _open(capsule)
     tensor.device_type, tensor.device_id = device
+    if 0 in view.shape and device[0] != CPU:
+        tensor.data = None  # Or it would be NumPy's host pointer.
     tensor.code = dtypes.BY_NUMPY[view.dtype.name].dlpack_code
     return capsule
 

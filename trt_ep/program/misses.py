@@ -12,6 +12,7 @@ from trt_ep.compile.ranges import GivenProfile
 from trt_ep.errors import BuildError, CacheMiss, NewShapeError, SessionClosed
 from trt_ep.options import Options
 from trt_ep.program.build_queue import Build, BuildQueue
+from trt_ep.runtime.dispatch import stepping_aside
 from trt_ep.runtime.engine_step import EngineStep
 from trt_ep.runtime.gpu import Gpu
 from trt_ep.runtime.run import Run
@@ -56,8 +57,9 @@ class Misses:
         build = self._queue.pending(step) or self._request(step, shapes, run, awaited=policy == "build")
         if policy == "background":
             return f"an engine for {described} is being built"
-        while not build.done.wait(_POLL_SECONDS):
-            run.check_terminate()
+        with stepping_aside():
+            while not build.done.wait(_POLL_SECONDS):
+                run.check_terminate()
         if run.laps:
             run.laps.lap("wait", "wait for a build")
         if build.error is None or build.shapes != shapes:

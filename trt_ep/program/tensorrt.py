@@ -16,6 +16,7 @@ from trt_ep.compile.source import GraphSource
 from trt_ep.device import EngineOrigin
 from trt_ep.errors import (
     BuildError,
+    CacheMiss,
     DeviceError,
     SessionClosed,
     TrtEpError,
@@ -90,6 +91,7 @@ class TensorRtProgram:
         self._compiler.close()
         for step in self.all_steps:
             step.close()
+        self._source.close()
 
     def _on_miss(self, step: EngineStep, shapes: Shapes, run: Run) -> str | None:
         if step not in self.plan.steps:
@@ -160,7 +162,7 @@ class TensorRtProgram:
         self.plan = Plan(layout, list(steps.values()), self._gpu)
         for step in replaced:
             if isinstance(step, EngineStep):  # A fallback step stays usable for the runs that are on the old plan.
-                step.close()
+                step.retire()
 
     def _new_step(self, layout: Layout, index: int) -> Step:
         spec = layout.steps[index]
@@ -185,6 +187,10 @@ class TensorRtProgram:
             try:
                 self._load(step, built, layout)
             except PlanRefused as error:
+                if not self._options.build:
+                    raise CacheMiss(
+                        f"build=False, and the cached engine {built.key.id[:12]} does not load: {error}"
+                    ) from None
                 log.warning("The cached engine %s cannot be used, and is built again: %s", built.key.id[:12], error)
                 self._compiler.records.pass_over(built)
             else:

@@ -30,7 +30,6 @@ class Context:
         self._shapes: list[Shape | None] = []
         self._addresses: dict[str, int] = {}
         self._changed = True
-        self._ask_if_capturable = engine.captures_itself
         # TensorRT reads and writes shape tensors in host memory, and keeps no reference to it.
         self.on_host = {
             tensor.name: aligned_host_array(tensor.shape, tensor.dtype)
@@ -39,6 +38,10 @@ class Context:
         }
         self.allocator: OutputAllocator | None = None
         self._context = engine.new_context()
+
+    @property
+    def allocated_outputs(self) -> int:
+        return len(self.allocator.names) if self.allocator else 0
 
     def set_shapes(self, profile: int, shapes: Shapes) -> None:
         self._changed = True
@@ -59,7 +62,8 @@ class Context:
         if (problem := self._infer_shapes()) is not None:
             raise ShapesRefused(f"TensorRT refuses these shapes{vendor_log.report() or problem}")
         # This call lays out the scratch memory anew, so it is needed even for shapes seen before.
-        self._scratch.reserve(self._context.update_device_memory_size_for_shapes())
+        # It may say 0 for an empty input, yet an engine that ever needs scratch memory refuses a null pointer.
+        self._scratch.reserve(max(self._context.update_device_memory_size_for_shapes(), 1))
         self._context.set_device_memory(self._scratch.address, self._scratch.size)
 
     def set_address(self, name: str, address: int) -> None:
@@ -81,8 +85,7 @@ class Context:
             self._fail(f"set_output_allocator({name})")
         self.allocator.names.add(name)
         self._engine.has_data_dependent_outputs = True
-        if self._graph or self._engine.captures_itself:
-            self._engine.graph_problem = "the shape of an output depends on the data"
+        self._engine.graph_problem = "the shape of an output depends on the data"
         return None
 
     def enqueue(self) -> None:
@@ -94,10 +97,6 @@ class Context:
             if self.allocator:
                 self.allocator.raise_any_error()
             self._fail("execute_async_v3")
-        if self._ask_if_capturable:
-            self._ask_if_capturable = False
-            if not self._context.is_stream_capturable(self._stream):
-                self._engine.graph_problem = self._engine.graph_problem or "TensorRT cannot capture this engine"
 
     def close(self) -> None:
         """The stream must be drained."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from trt_ep.device import Device
@@ -31,6 +31,8 @@ class Cuda:
         self.to_device = self.api.cudaMemcpyKind.cudaMemcpyHostToDevice
         self.to_host = self.api.cudaMemcpyKind.cudaMemcpyDeviceToHost
         self.within_device = self.api.cudaMemcpyKind.cudaMemcpyDeviceToDevice
+        self._driver = device.driver
+        self._own_context: int | None = None
         self._native = get_cuda_native_handle
 
     def call(self, function: str, *arguments: Any) -> Any:
@@ -52,15 +54,22 @@ class Cuda:
             else:
                 return
 
-    def enter(self) -> int:
-        """Makes this GPU current, and returns the thread's device before, for `leave`."""
-        previous: int = self.call("cudaGetDevice")
-        self.call("cudaSetDevice", self.ordinal)  # Even if equal: a new thread has no CUDA context until this.
-        return previous
+    def enter(self) -> int | None:
+        """Makes this GPU current, and returns the CUDA context that `leave` must put back, if any.
 
-    def leave(self, previous: int) -> None:
-        if previous != self.ordinal:
-            self.clean_up("cudaSetDevice", previous)
+        A context, not a device: a thread that has none is said to be on GPU 0, and
+        cudaSetDevice(0) would create one there, which takes hundreds of megabytes.
+        """
+        previous = self._current_context()
+        self.call("cudaSetDevice", self.ordinal)
+        if self._own_context is None:
+            self._own_context = self._current_context()
+        return None if previous == self._own_context or not (previous or self.ordinal) else previous
+
+    def leave(self, previous: int | None) -> None:
+        # A second try, as in `clean_up`.
+        if previous is not None and all(self._driver.cuCtxSetCurrent(previous)[0] for _ in range(2)):
+            log.warning("The thread's CUDA context could not be put back")
 
     @contextmanager
     def current(self) -> Iterator[None]:
@@ -73,13 +82,22 @@ class Cuda:
     @contextmanager
     def current_to_free(self) -> Iterator[None]:
         """As `current`, but the block runs even when the GPU no longer answers."""
-        status, previous = self.api.cudaGetDevice()
-        self.clean_up("cudaSetDevice", self.ordinal)
-        try:
+        with ExitStack() as stack:
+            for _ in range(2):
+                with suppress(DeviceError):
+                    stack.enter_context(self.current())
+                    break
             yield
-        finally:
-            if not status:
-                self.leave(previous)
+
+    def _current_context(self) -> int:
+        status, context = self._driver.cuCtxGetCurrent()
+        if status:
+            raise self._error("cuCtxGetCurrent", status)
+        return self._native(context)  # type: ignore[no-any-return]
+
+    def check_alive(self) -> None:
+        """TensorRT reports a lost GPU as it does any other failure. This raises if that was the cause."""
+        self.call("cudaFree", 0)
 
     def new_stream(self) -> int:
         return int(self._native(self.call("cudaStreamCreateWithFlags", self.api.cudaStreamNonBlocking)))

@@ -48,7 +48,7 @@ class Engine:
         self.gpu = gpu
         self.profiles = origin.profiles[: len(origin.profiles) // options.engine.profile_copies]
         self.trt = gpu.cuda.device.edition.trt
-        self.graph_problem: str | None = None  # Why CUDA graphs were asked for and are not used.
+        self.graph_problem: str | None = None  # Why it cannot use CUDA graphs.
         self.has_data_dependent_outputs = False  # Only a context can tell.
         self._saved_kernels = kernels
         self._save_kernels = save_kernels
@@ -57,6 +57,7 @@ class Engine:
         self._kernels: Any = None
         self._engine = gpu.cuda.device.load_engine(plan, origin)
         if self._engine is None:
+            gpu.cuda.check_alive()
             raise PlanRefused(f"TensorRT refuses the plan{vendor_log.report()}")
         try:
             self.inputs = tuple(self._describe(port, is_input=True) for port in origin.network.inputs)
@@ -73,6 +74,7 @@ class Engine:
             context = self._engine.create_execution_context(self._config)
         reason = vendor_log.report()
         if context is None:  # TensorRT does not say why, and memory is the usual cause.
+            self.gpu.cuda.check_alive()
             raise OutOfMemory(f"create_execution_context failed{reason}")
         return context
 
@@ -107,11 +109,11 @@ class Engine:
     def _configure(self, cuda_graph: bool) -> None:
         self._config = self._engine.create_runtime_config()
         if self._config is None:
+            self.gpu.cuda.check_alive()
             raise DeviceError(f"create_runtime_config failed{vendor_log.report()}")
         self._config.set_execution_context_allocation_strategy(self.trt.ExecutionContextAllocationStrategy.USER_MANAGED)
         if cuda_graph and self.gpu.user_stream is not None:
             cuda_graph, self.graph_problem = False, "a capture on user_compute_stream would take in other work"
         edition = self.gpu.cuda.device.edition
-        self.captures_itself = edition.use_own_cuda_graphs(self._config, cuda_graph)
-        self.needs_capturing = cuda_graph and not self.captures_itself
+        self.needs_capturing = not edition.use_own_cuda_graphs(self._config, cuda_graph) and cuda_graph
         self._kernels = edition.attach_kernel_cache(self._config, self._saved_kernels)

@@ -37,7 +37,7 @@ class EngineStep:
         self.outputs = [tensor.name for tensor in spec.outputs]
         self._shape_tensors = [index for index, port in enumerate(spec.network.inputs) if port.is_shape_tensor]
         self.device_inputs = set(self.inputs) - {self.inputs[index] for index in self._shape_tensors}
-        self.manager = ProfileManager(self.outputs, options.contexts, options.per_thread)
+        self.manager = ProfileManager(gpu, self.outputs, options.contexts, options.per_thread)
         self.standby_reason: str | None = None  # Why the fallback last answered in this engine's place.
         self._gpu = gpu
         self._strict = options.strict
@@ -93,9 +93,15 @@ class EngineStep:
             self._standby = self._standby or self._make_standby()
             return self._standby
 
-    def close(self) -> None:
+    def retire(self) -> None:
         """Runs that hold a slot finish first, and free it as they leave."""
         self.manager.publish(None)
+
+    def close(self) -> None:
+        """No run may be under way."""
+        self.retire()
+        if self._standby:
+            self._standby.close()
 
     def _stand_in(self, reason: str, values: dict[str, Any], places: Places, run: Run) -> None:
         self.standby().run(values, places, run)  # If the shapes are wrong for the model, this says how.

@@ -13,6 +13,7 @@ from trt_ep.ort_model import CUDA, OrtModel, unwrap
 from trt_ep.runtime.gpu import DeviceTensor, Gpu
 from trt_ep.runtime.run import DEVICE, Places, Run
 
+_NO_SYNC = "disable_synchronize_execution_providers"
 _WORTH_THREADS = 1e6  # Operations. Each session with more than one thread starts a pool of its own.
 
 
@@ -64,6 +65,8 @@ class FallbackStep:
             for name, place in zip(self.outputs, places, strict=True):
                 binding.bind_output(name, *(("cuda", gpu.cuda.ordinal) if place & DEVICE else ("cpu", 0)))
             self._model.session.run_with_iobinding(binding, run.options)
+            if _skips_synchronizing(run.options):
+                binding.synchronize_outputs()
             results = binding.get_outputs()
         except Exception as error:
             raise from_onnxruntime(error) from None
@@ -75,3 +78,10 @@ class FallbackStep:
             else unwrap(value).copy()
             for value, place in zip(results, places, strict=True)
         ]
+
+
+def _skips_synchronizing(run_options: Any) -> bool:
+    try:
+        return run_options is not None and run_options.get_run_config_entry(_NO_SYNC) == "1"
+    except RuntimeError:  # How it says that an entry is not set.
+        return False

@@ -41,6 +41,7 @@ class Gpu:
         self.cuda = Cuda(device)
         self.pool = Pool(self.cuda)
         self.user_stream = user_stream
+        self.managers: list[Any] = []  # Of the session's engines, which make room for each other.
         self._idle_streams: deque[int] = deque()
         self._closed = False
 

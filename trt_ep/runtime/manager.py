@@ -11,64 +11,34 @@ import os
 import threading
 import time
 import weakref
-from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
+from queue import Empty, SimpleQueue
 
 from trt_ep import janitor
 from trt_ep.errors import OutOfMemory
 from trt_ep.runtime.engine import Engine
+from trt_ep.runtime.generation import ANY_THREAD, CLOSING, Generation, Lease, give_up
+from trt_ep.runtime.gpu import Gpu
 from trt_ep.runtime.run import Run
-from trt_ep.runtime.slot import Slot
-from trt_ep.shapes import Profile, Shapes, nearest
+from trt_ep.shapes import Profile, Shapes
 
-_MOST_CHOICES = 4096
 _POLL_SECONDS = 0.05  # How soon a waiting run notices `RunOptions.terminate`.
-_SHORTAGE_SECONDS = 30  # How long after running out of memory no context is added.
-_ANY_THREAD = 0
-_CLOSING = object()
-
-
-class Lease:
-    """A slot, and who may use it."""
-
-    def __init__(self, generation: Generation, slot: Slot) -> None:
-        self.generation = generation
-        self.slot = slot
-        self.holder: object = None
-        self.thread = _ANY_THREAD
-        self.lane: int = min(set(range(len(generation.leases) + 1)) - {lease.lane for lease in generation.leases})
-        self.shortages_before = generation.shortages
-        self.unwanted = False
-        self.choose(0)
-
-    def choose(self, choice: int) -> None:
-        """With exclusive profiles the engine has a copy of each for every lane."""
-        engine = self.generation.engine
-        self.choice = choice
-        self.profile = choice + self.lane * len(engine.profiles) * engine.has_lanes
-
-
-class Generation:
-    def __init__(self, engine: Engine) -> None:
-        self.engine = engine
-        self.leases: list[Lease] = []
-        self.choices: dict[Shapes, int] = {}
-        self.shortages = 0
-        self.short_until = 0.0
 
 
 class ProfileManager:
-    def __init__(self, output_names: Sequence[str], capacity: int, per_thread: bool) -> None:
+    def __init__(self, gpu: Gpu, output_names: Sequence[str], capacity: int, per_thread: bool) -> None:
+        self._gpu = gpu
         self._output_names = output_names
         self._capacity = capacity
         self._threads = threading.local() if per_thread else None
         self._lock = threading.Lock()
-        self._changed = threading.Condition(self._lock)
-        self._waiting: deque[Run] = deque()
+        self._waiting: dict[Run, SimpleQueue[None]] = {}  # In order of arrival.
         self._current: Generation | None = None
         self._generations: list[Generation] = []  # The current one, and those that are draining.
         self.runs = 0
+        gpu.managers.append(self)
 
     @property
     def engine(self) -> Engine | None:
@@ -83,77 +53,93 @@ class ProfileManager:
     @property
     def contexts(self) -> int:
         with self._lock:
-            return sum(lease.slot.context is not None for each in self._generations for lease in each.leases)
+            return sum(lease.slot.context is not None for lease in self._leases())
 
     def acquire(self, shapes: Shapes, run: Run) -> Lease | None:
         """Waits its turn for a slot. None if no profile holds the shapes. If this raises, call `abandon`."""
-        thread = _ANY_THREAD if self._threads is None else self._thread_id(self._threads)
-        with self._lock:
-            lease = None
-            while generation := self._current:
-                choice = generation.choices.get(shapes)
-                if choice is None and (choice := _choose(generation, shapes)) is None:
-                    break
-                if not self._waiting or self._waiting[0] is run:
+        thread = ANY_THREAD if self._threads is None else self._thread_id(self._threads)
+        while True:
+            with self._lock:
+                generation, lease = self._current, None
+                choice = generation.choices.get(shapes) if generation else None
+                if not generation or (choice is None and (choice := generation.choose(shapes)) is None):
+                    self._stop_waiting(run)
+                    return None
+                if not self._waiting or next(iter(self._waiting)) is run:
                     for lease in generation.leases:
                         if lease.holder is None and lease.thread == thread and lease.choice == choice:
                             break
                     else:
-                        lease = self._next_best(generation, thread, choice)
-                    if lease:
-                        lease.holder = run
-                        break
-                if run not in self._waiting:
-                    self._waiting.append(run)
-                self._changed.wait(_POLL_SECONDS)
-                run.check_terminate()
-            if self._waiting:
-                self._stop_waiting(run)
-            return lease
+                        lease = generation.next_best(thread, choice)
+                if lease:
+                    lease.holder = run
+                    if self._waiting:
+                        self._stop_waiting(run)
+                    return lease
+                bell = self._waiting.setdefault(run, SimpleQueue())
+            with suppress(Empty):  # Not a Condition, which a Ctrl-C can leave with its lock in the wrong state.
+                bell.get(timeout=_POLL_SECONDS)
+            run.check_terminate()
 
     def release(self, lease: Lease, ran: bool = True) -> None:
         with self._lock:
             self.runs += ran
             if lease.unwanted:
-                lease.holder = _CLOSING
                 janitor.defer(partial(self._dispose, lease))  # Freeing can stall, and the caller has its answer.
-            else:
-                lease.holder = None
+            lease.holder = CLOSING if lease.unwanted else None
             if self._waiting:
-                self._changed.notify_all()
+                self._wake_first()
 
     def abandon(self, run: Run) -> None:
         """Destroys the slot that a failed run holds, if any: nothing is known of its state."""
         with self._lock:
             self._stop_waiting(run)
-            held = [lease for each in self._generations for lease in each.leases if lease.holder is run]
+            held = [lease for lease in self._leases() if lease.holder is run]
         for lease in held:
             self._dispose(lease)
 
     def shed(self, lease: Lease) -> bool:
-        """Destroys a slot that ran out of memory. True if its run can wait for another, or for the room it left."""
-        generation = lease.generation
+        """Destroys a slot that ran out of memory. True if its run can wait for another, or room has been made."""
+        generation, peers = lease.generation, list(self._gpu.managers)
         with self._lock:
-            crowded = len(generation.leases) > 1
-            retry = crowded or generation.shortages != lease.shortages_before or generation is not self._current
-            if crowded:
-                generation.shortages += 1
-                generation.short_until = time.monotonic() + _SHORTAGE_SECONDS
+            if crowded := len(generation.leases) > 1:
+                generation.note_shortage()
         self._dispose(lease)
-        generation.engine.gpu.pool.trim()
-        return retry
+        self._gpu.pool.trim()
+        if crowded or generation.shortages != lease.shortages_before or generation is not self._current:
+            return True
+        if sum(peer._make_room() for peer in peers):
+            return True
+        for peer in peers:  # The run is too large by itself, so other runs need not be held back.
+            if peer._current:
+                peer._current.short_until = 0
+        return False
+
+    def _make_room(self) -> bool:
+        """Frees every slot but one, and every old generation, as their runs end. False if there were none."""
+        with self._lock:
+            kept = self._current.leases[:1] if self._current else []
+            surplus = [lease for lease in self._leases() if lease not in kept]
+            if self._current and surplus:
+                self._current.note_shortage()
+            idle, old = give_up(surplus), [each for each in self._generations if each is not self._current]
+        for lease in idle:
+            self._dispose(lease)
+        while any(lease in lease.generation.leases for lease in surplus) or not all(each.freed for each in old):
+            time.sleep(0.001)
+        return bool(surplus or old)
 
     def publish(self, engine: Engine | None) -> None:
         """Makes `engine` the one that new runs get. The one before is freed when its last run ends."""
-        generation = Generation(engine) if engine else None
+        generation = Generation(engine, self._output_names, self._capacity) if engine else None
         if generation and self._current:
             self._open_first(generation)
         with self._lock:
             old, self._current = self._current, generation
             if generation:
                 self._generations.append(generation)
-            idle = self._give_up(old.leases if old else [])
-            self._changed.notify_all()
+            idle = give_up(old.leases if old else [])
+            self._wake_first()
         for lease in idle:
             self._dispose(lease)
         if old:
@@ -166,9 +152,9 @@ class ProfileManager:
             while True:
                 with self._lock:
                     generation = self._current
-                    if not generation or len(generation.leases) >= (1 if self._threads else self._limit(generation)):
+                    if not generation or not generation.has_room or (self._threads and generation.leases):
                         return
-                    lease = self._add(generation)
+                    lease = generation.add()
                     lease.holder = run
                 try:
                     lease.slot.open()
@@ -183,7 +169,7 @@ class ProfileManager:
 
     def _open_first(self, generation: Generation) -> None:
         """A context can take seconds to create, which no run that the old generation serves should wait for."""
-        lease = self._add(generation)
+        lease = generation.add()
         try:
             lease.slot.open()
         except BaseException as error:
@@ -193,52 +179,25 @@ class ProfileManager:
                 generation.engine.close()
                 raise
 
-    def _next_best(self, generation: Generation, thread: int, choice: int) -> Lease | None:
-        idle = [lease for lease in generation.leases if lease.holder is None]
-        ours = [lease for lease in idle if thread != _ANY_THREAD and lease.thread == thread]
-        spare = [lease for lease in idle if thread != _ANY_THREAD and lease.thread == _ANY_THREAD]
-        if ours or spare:
-            lease = (ours or spare)[0]
-            lease.thread = thread
-        elif len(generation.leases) < self._limit(generation):
-            lease = self._add(generation)
-            lease.thread = thread
-        elif idle:
-            lease = idle[0]
-        else:
-            return None
-        lease.choose(choice)
-        return lease
-
-    def _limit(self, generation: Generation) -> int:
-        return 1 if time.monotonic() < generation.short_until else self._capacity
-
-    def _add(self, generation: Generation) -> Lease:
-        lease = Lease(generation, Slot(generation.engine, self._output_names))
-        generation.leases.append(lease)
-        return lease
-
     def _stop_waiting(self, run: Run) -> None:
-        if run in self._waiting:
-            self._waiting.remove(run)
-            self._changed.notify_all()
+        if self._waiting.pop(run, None):
+            self._wake_first()
 
-    def _give_up(self, leases: Sequence[Lease]) -> list[Lease]:
-        """Marks slots to be destroyed, and returns the idle ones, which the caller must dispose of."""
-        idle = [lease for lease in leases if lease.holder is None]
-        for lease in leases:
-            lease.unwanted = True
-        for lease in idle:
-            lease.holder = _CLOSING
-        return idle
+    def _wake_first(self) -> None:
+        if self._waiting:
+            next(iter(self._waiting.values())).put(None)
+
+    def _leases(self) -> list[Lease]:
+        return [lease for generation in self._generations for lease in generation.leases]
 
     def _dispose(self, lease: Lease) -> None:
         generation = lease.generation
-        with generation.engine.gpu.cuda.current_to_free():
+        with self._gpu.cuda.current_to_free():
             lease.slot.close()
         with self._lock:
-            generation.leases.remove(lease)
-            self._changed.notify_all()
+            if lease in generation.leases:  # After a Ctrl-C, two may come to dispose of it.
+                generation.leases.remove(lease)
+            self._wake_first()
         self._close_if_drained(generation)
 
     def _close_if_drained(self, generation: Generation) -> None:
@@ -246,8 +205,11 @@ class ProfileManager:
             if generation is self._current or generation.leases or generation not in self._generations:
                 return
             self._generations.remove(generation)
-        with generation.engine.gpu.cuda.current_to_free():
-            generation.engine.close()
+        try:
+            with self._gpu.cuda.current_to_free():
+                generation.engine.close()
+        finally:
+            generation.freed = True
 
     def _thread_id(self, threads: threading.local) -> int:
         try:
@@ -258,7 +220,7 @@ class ProfileManager:
 
     def reclaim(self, thread: int) -> None:
         with self._lock:
-            idle = self._give_up([one for each in self._generations for one in each.leases if one.thread == thread])
+            idle = give_up([lease for lease in self._leases() if lease.thread == thread])
         for lease in idle:
             self._dispose(lease)
 
@@ -266,7 +228,7 @@ class ProfileManager:
 class _ThreadMark:
     """Lives in a thread's local storage, and so dies with the thread."""
 
-    _ids = itertools.count(_ANY_THREAD + 1)
+    _ids = itertools.count(ANY_THREAD + 1)
 
     def __init__(self, manager: ProfileManager) -> None:
         self.id = next(self._ids)
@@ -276,12 +238,3 @@ class _ThreadMark:
     def __del__(self) -> None:
         if (manager := self._manager()) and self._pid == os.getpid():
             janitor.defer(partial(manager.reclaim, self.id))
-
-
-def _choose(generation: Generation, shapes: Shapes) -> int | None:
-    choice = nearest(generation.engine.profiles, shapes)
-    if choice is not None:
-        if len(generation.choices) >= _MOST_CHOICES:
-            generation.choices.clear()
-        generation.choices[shapes] = choice
-    return choice

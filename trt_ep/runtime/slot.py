@@ -119,9 +119,11 @@ class Slot:
         context.set_shapes(profile, shapes)
         frame = self._frames.get(key)
         if frame is None:
+            allocated = context.allocated_outputs
             frame = Frame(self._engine, context, inputs, places)
             moved = self._pinned.reserve(frame.size) | self._staging.reserve(frame.size)
-            if moved or len(self._frames) >= _MOST_FRAMES:
+            # An output that the allocator has just taken over is no longer where older frames look for it.
+            if moved or context.allocated_outputs != allocated or len(self._frames) >= _MOST_FRAMES:
                 self._frames.clear()
             frame.attach(self._pinned, self._staging)
             self._frames[key] = frame

@@ -1,0 +1,33 @@
+PYTHON ?= python3
+PYTEST = -m pytest -n 2
+
+.PHONY: demo test lint test-slow test-models test-ray
+
+demo: .venv-demo/ready
+	.venv-demo/bin/python examples/demo.py
+
+test: .venv-test/ready
+	.venv-test/bin/python $(PYTEST) $(ARGS)
+
+lint: .venv-dev/ready
+	.venv-dev/bin/ruff check .
+	.venv-dev/bin/ruff format --check .
+	.venv-dev/bin/mypy
+	.venv-dev/bin/lint-imports
+
+test-slow: .venv-dev/ready
+	.venv-dev/bin/python $(PYTEST) -m "conformance or large or install"
+
+test-models: .venv-dev/ready
+	.venv-dev/bin/python $(PYTEST) -m models
+
+# Ray probes outside addresses as it starts, so it gets a network with nothing but loopback.
+test-ray: .venv-dev/ready
+	RAY_USAGE_STATS_ENABLED=0 unshare --net $(if $(filter 0,$(shell id -u)),,--map-root-user) \
+		sh -c 'ip link set lo up && .venv-dev/bin/python -m pytest -m ray'
+
+.PRECIOUS: .venv-%/ready
+.venv-%/ready: pyproject.toml
+	$(PYTHON) -m venv .venv-$*
+	.venv-$*/bin/pip install --quiet --editable ".$(if $(filter demo,$*),,[$*])"
+	touch $@

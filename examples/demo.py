@@ -1,0 +1,34 @@
+"""Partitions a detector, builds it, runs it from 8 threads, checks it, and opens it again from the cache."""
+
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import onnxruntime
+from detector import make_detector, make_image
+from machine import use_emulator_if_no_gpu
+
+import trt_ep
+
+use_emulator_if_no_gpu()
+model = make_detector()
+images = [make_image(size, seed) for seed, size in enumerate([64, 96, 48, 128] * 8)]
+reference = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
+
+with tempfile.TemporaryDirectory() as cache:
+    with trt_ep.InferenceSession(model, contexts="per_thread", cache_dir=cache) as session:
+        print("Building...")
+        session.warmup(images[0])
+        with ThreadPoolExecutor(8) as pool:
+            results = list(pool.map(lambda image: session.run(None, image), images))
+        print(f"\n{session.explain()}\n")
+        print(f"First session: {session.stats().engine_builds} engines built.")
+
+    for image, outputs in zip(images, results, strict=True):
+        for output, expected in zip(outputs, reference.run(None, image), strict=True):
+            np.testing.assert_allclose(output, expected, atol=1e-2)
+    print(f"{len(images)} runs from 8 threads match ONNX Runtime.")
+
+    with trt_ep.InferenceSession(model, cache_dir=cache) as session:
+        session.run(None, images[0])
+        print(f"Reopened: {session.stats().engine_builds} engines built, {session.stats().cache_hits} cache hits.")

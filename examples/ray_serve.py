@@ -1,0 +1,29 @@
+"""Serves the detector from two replicas on a local Ray cluster, and checks their answers. Needs the extra "ray"."""
+
+import os
+
+import numpy as np
+import onnxruntime
+import ray
+from detector import make_detector, make_image
+from machine import use_emulator_if_no_gpu
+
+import trt_ep.serve
+
+use_emulator_if_no_gpu()
+os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+gpu_share = 0 if os.environ.get("TRT_EP_DEVICE") == "emulator" else 0.5
+model, images = make_detector(), [make_image(64, seed) for seed in range(32)]
+reference = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
+
+ray.init(address="local", include_dashboard=False, logging_level="error", log_to_driver=False)
+try:
+    replicas = trt_ep.serve.Model.options(num_replicas=2, ray_actor_options={"num_gpus": gpu_share, "num_cpus": 0.5})
+    handle = trt_ep.serve.start(replicas.bind(model, name="detector", warmup=images[:1], contexts=2))
+    pending = [handle.infer.remote(image) for image in images]
+    for image, answer in zip(images, pending, strict=True):
+        np.testing.assert_allclose(answer.result()["boxes"], reference.run(["boxes"], image)[0], atol=1e-2)
+    print(f"2 replicas answered {len(images)} concurrent requests, and all match ONNX Runtime.")
+finally:
+    ray.serve.shutdown()
+    ray.shutdown()

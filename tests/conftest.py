@@ -1,0 +1,81 @@
+import gc
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import trt_ep
+from trt_ep.emulator import Emulator
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", choices=("emulator", "cuda"), default="emulator", help="Where runtime tests run.")
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    for name in list(os.environ):
+        if name.startswith(("TRT_EP_", "ORT_TENSORRT_")):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("TRT_EP_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")  # So that a GPU can be held to float32's tolerances.
+
+
+@pytest.fixture
+def on_gpu(request):
+    return request.config.getoption("--device") == "cuda"
+
+
+@pytest.fixture
+def emulator():
+    """For tests that need the emulator's own powers, whatever --device says. It must end clean."""
+    device = Emulator()
+    yield device
+    if device.allocated_bytes:
+        gc.collect()  # Tensors that a caught exception's traceback still holds.
+    assert device.violations == []
+    assert device.allocated_bytes == 0
+
+
+@pytest.fixture
+def device(on_gpu, emulator):
+    return "cuda:0" if on_gpu else emulator
+
+
+@pytest.fixture
+def cudart(on_gpu, emulator):
+    from cuda.bindings import runtime
+
+    return runtime if on_gpu else emulator.cudart
+
+
+@pytest.fixture
+def open_session(device):
+    """Opens sessions on the device under test, with all that TensorRT can take on TensorRT, and closes them."""
+    sessions = []
+
+    def opener(model, *arguments, **keywords):
+        sessions.append(
+            trt_ep.InferenceSession(model, *arguments, **{"device": device, "min_engine_nodes": 1} | keywords)
+        )
+        return sessions[-1]
+
+    yield opener
+    while sessions:
+        sessions.pop().close()
+
+
+@pytest.fixture
+def open_emulated(open_session, emulator):
+    return lambda model, *arguments, **keywords: open_session(model, *arguments, **{"device": emulator} | keywords)
+
+
+@pytest.fixture
+def no_gpu():
+    if trt_ep.get_device() == "GPU":
+        pytest.skip("needs a machine without a GPU")

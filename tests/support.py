@@ -1,0 +1,160 @@
+"""Small models, and ways to check and steer a session."""
+
+import os
+import subprocess
+import sys
+import textwrap
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+
+from trt_ep.builder.worker import Worker
+
+ROOT = Path(__file__).parents[1]
+PATIENCE = 120  # Seconds. Only a test that has already failed waits this long.
+
+
+def floats(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(np.float32)
+
+
+def make_model(graph, opset=17, domains="", **constants):
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": {opset}{domains}]> test {graph}')
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(np.asarray(v), k) for k, v in constants.items())
+    return model
+
+
+ONE_ENGINE = make_model("(float[N,8] x) => (float[N,8] y) { p = MatMul(x, w) y = Tanh(p) }", w=floats(8, 8))
+STATIC = make_model("(float[2,8] x) => (float[2,8] y) { p = MatMul(x, w) y = Tanh(p) }", w=floats(8, 8))
+# Det is not TensorRT's. `early` goes round it, from one engine to the next.
+TWO_ENGINES = make_model(
+    """(float[N,8] x) => (float[N,8] y, float[N,8] early) {
+        p = MatMul(x, w)  early = Tanh(p)  q = Slice(early, start, stop, axis)  m = Reshape(q, square)
+        d = Det(m)  column = Unsqueeze(d, axis)  y = Add(early, column) }""",
+    w=floats(8, 8),
+    start=[0],
+    stop=[4],
+    axis=[1],
+    square=[0, 2, 2],
+)
+
+
+def rows(count, seed=0):
+    return {"x": floats(count, 8, seed=seed)}
+
+
+def reference(model, options=None):
+    source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
+    return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+
+
+def assert_same(got, want, tolerance=1e-4):
+    if isinstance(want, list | tuple):
+        for got_item, want_item in zip(got, want, strict=True):
+            assert_same(got_item, want_item, tolerance)
+    elif isinstance(want, np.ndarray) and want.dtype in (np.float32, np.float16):
+        np.testing.assert_allclose(got, want, rtol=tolerance, atol=tolerance, strict=True)
+    elif isinstance(want, np.ndarray):
+        np.testing.assert_array_equal(got, want, strict=True)
+    else:
+        assert got == want
+
+
+def assert_runs_right(session, model, *feeds, tolerance=1e-4):
+    expected = reference(model)
+    for feed in feeds:
+        assert_same(session.run(None, feed), expected.run(None, feed), tolerance)
+
+
+def ops_on(session, backend):
+    return {op for part in session.explain().partitions if part.backend == backend for op in part.op_types}
+
+
+def engines(session):
+    return [part for part in session.explain().partitions if part.backend == "tensorrt"]
+
+
+def in_threads(count, work):
+    """Calls `work(index)` on that many threads, started together."""
+    barrier = threading.Barrier(count)
+
+    def start(index):
+        barrier.wait(PATIENCE)
+        return work(index)
+
+    with ThreadPoolExecutor(count) as pool:
+        return list(pool.map(start, range(count)))
+
+
+class Gate:
+    """Holds each call of a function at its start, until opened."""
+
+    def __init__(self, monkeypatch, owner, name):
+        self.opened = threading.Event()
+        self.arrivals = threading.Semaphore(0)
+        original = getattr(owner, name)
+
+        def gated(*arguments, **keywords):
+            self.arrivals.release()
+            while not self.opened.wait(0.01):
+                if owner is Worker:
+                    arguments[0].check_open()  # A real build can be stopped too.
+            return original(*arguments, **keywords)
+
+        monkeypatch.setattr(owner, name, gated)
+
+    def await_arrivals(self, count=1):
+        assert all(self.arrivals.acquire(timeout=PATIENCE) for _ in range(count))
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.opened.set()
+
+
+def start_python(code, *arguments, **environment):
+    """In a new process, which can import this module."""
+    return subprocess.Popen(
+        [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)],
+        env={**os.environ, "PYTHONPATH": f"{ROOT}:{ROOT / 'tests'}", **environment},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+
+
+def finish(process, status=0):
+    try:
+        out, err = process.communicate(timeout=PATIENCE)
+    finally:
+        process.kill()
+    assert process.returncode == status, err
+    return out, err
+
+
+def run_python(code, *arguments, **environment):
+    return finish(start_python(code, *arguments, **environment))[0].strip()
+
+
+def builder_processes(parent=None):
+    found = []
+    for folder in Path("/proc").glob("[0-9]*"):
+        try:
+            words = (folder / "cmdline").read_bytes().split(b"\0")
+        except OSError:
+            continue
+        if b"trt_ep.builder.child" in words and int(words[-2]) == (parent or os.getpid()):
+            found.append(int(folder.name))
+    return found
+
+
+def call(function, *arguments):
+    """A checked CUDA call."""
+    status, *results = function(*arguments)
+    assert not status, status
+    return results[0] if results else None
