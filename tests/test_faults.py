@@ -40,7 +40,7 @@ def test_any_one_failed_call_spoils_one_step_at_most_and_leaks_nothing():
     assert len(survey.calls) > 25
     for function, count in survey.calls.items():
         for position in sorted({0, count // 2, count - 1}):
-            device, enter = Emulator(), None
+            device = Emulator()
             machine, enter = device._machine, device._machine.enter
 
             def fail_one(

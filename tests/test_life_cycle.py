@@ -196,8 +196,8 @@ def open_run_close(session, device):
         another.submit(None, rows(2)).result()
 
 
-def one_run(session, device, feeds=(rows(2), rows(3))):
-    session.run(None, feeds[device.calls["execute_async_v3"] // 50 % 2])
+def one_run(session, device):
+    session.run(None, rows(2 + device.calls["execute_async_v3"] // 50 % 2))
 
 
 @pytest.mark.large

@@ -103,7 +103,7 @@ def test_a_failed_rebuild_leaves_the_old_engine_serving_and_is_not_repeated(open
     assert_runs_right(session, ONE_ENGINE, rows(500))
     assert (len(attempts), session.stats().engine_runs, session.stats().fallback_runs) == (tried, 2, 2)
     assert "no kernel" in caplog.text
-    assert "no kernel" in str(session.explain())
+    assert "no kernel" in engines(session)[0].notes[0]
 
 
 def test_a_first_feed_that_is_wrong_for_the_model_condemns_no_node(open_session):

@@ -127,9 +127,9 @@ def test_exclusive_profiles():
     ) as session:
         hammer(session, ONE_ENGINE, lengths=(1, 9, 200, 4, 60))
     assert (device.violations, device.allocated_bytes) == ([], 0)
-    with trt_ep.InferenceSession(ONE_ENGINE, device=device, contexts=3, profiles=PROFILES) as session:
-        with pytest.raises(trt_ep.TrtEpError, match="set_optimization_profile_async"):
-            hammer(session, ONE_ENGINE)
+    sharing = trt_ep.InferenceSession(ONE_ENGINE, device=device, contexts=3, profiles=PROFILES)
+    with sharing, pytest.raises(trt_ep.TrtEpError, match="set_optimization_profile_async"):
+        hammer(sharing, ONE_ENGINE)
 
 
 def test_the_old_generation_drains_and_is_then_freed(open_emulated, emulator, monkeypatch):
@@ -144,11 +144,11 @@ def test_the_old_generation_drains_and_is_then_freed(open_emulated, emulator, mo
         inside.wait(PATIENCE)
         assert_runs_right(session, ONE_ENGINE, rows(50))
         assert session.stats().contexts == 2
-        during = emulator.allocated_bytes
+        assert len(emulator._machine.memory.held) == 4  # Two engines, each with a context.
         leave.set()
     assert_same(held.result(), reference(ONE_ENGINE).run(None, rows(2)))
     assert session.stats().contexts == 1
-    assert emulator.allocated_bytes < 0.6 * during
+    assert len(emulator._machine.memory.held) == 2
 
 
 @pytest.mark.parametrize("model", [ONE_ENGINE, TWO_ENGINES], ids=["one engine", "two engines"])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import ctypes
 import os
 import threading
 import time
@@ -192,9 +193,9 @@ def _disown_all() -> None:
             "This session was opened before the process forked, and CUDA cannot be used across a fork. "
             "Open sessions after forking, or use multiprocessing's spawn method."
         )
-        _inherited.append(core)  # Destroying its engines here would call into CUDA.
+        # Never destroyed, not even at exit: that would call into CUDA, and wait for threads that were left behind.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(core))
     _open_cores.clear()
 
 
-_inherited: list[Core] = []
 os.register_at_fork(after_in_child=_disown_all)

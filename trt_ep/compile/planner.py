@@ -142,7 +142,7 @@ class Planner:
 
     def _noted(self, error: BuildError) -> BuildError:
         self.met_passing_fault |= error.passing
-        return error
+        return error.with_traceback(None)  # Its frames would hold the session in a cycle.
 
 
 def observed_shapes(inputs: Sequence[str], network: Network, observed: Observed) -> Shapes:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import operator
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from trt_ep import dtypes
@@ -51,9 +51,10 @@ class GivenProfile:
                     f"A profile gives no range for dimension {spec.shape[axis] or axis!r} of the input {spec.name!r}"
                 )
 
-    def holds(self, feeds: Mapping[str, Any]) -> bool:
-        fed = tuple(feeds[name].shape for name in self.shapes)
-        return holds(tuple(self.shapes.values()), fed)
+    def holds(self, feeds: Mapping[str, Any], to_host: Callable[[Any], Any]) -> bool:
+        fed = [feeds[name].shape for name in self.shapes]
+        fed += [tuple(to_host(feeds[name]).ravel().tolist()) for name in self.values]
+        return holds((*self.shapes.values(), *self.values.values()), tuple(fed))
 
     def for_step(self, step: StepSpec) -> PartialProfile:
         assert step.network

@@ -82,18 +82,17 @@ class Records:
         if files := self._store.get(self._files_key()):
             for location in files.header.about["locations"]:
                 self._file.external(location)
+        elif locations := self._file.external_locations:  # Once the model has been parsed.
+            self._store.put(self._files_key(), {"model": self._model_name, "locations": locations})
         for header in self._usable(self.layout_key()):
             if entry := self._store.get(header.key):
                 return _decode_layout(entry.payloads)
         return None
 
     def save_layout(self, layout: Layout) -> None:
-        if not self._store:
-            return
-        if locations := self._file.external_locations:
-            self._store.put(self._files_key(), {"model": self._model_name, "locations": locations})
         about = {"model": self._model_name, "steps": [step.backend for step in layout.steps]}
-        self._store.put(self.layout_key(), about, _encode_layout(layout))
+        if self._store:
+            self._store.put(self.layout_key(), about, _encode_layout(layout))
 
     def _files_key(self) -> Key:
         return Key("files", {"model": self._file.digest})

@@ -55,7 +55,10 @@ class GraphSource:
         piece, names = extract_canonical(graph, nodes)
         if not half:
             return piece, None
-        converted = to_half(piece, {new for old, new in names.items() if graph.spec(old).type == dtypes.FLOAT})
+        types = {new: graph.spec(old).type for old, new in names.items()}
+        converted = to_half(piece, {name for name, kind in types.items() if kind == dtypes.FLOAT})
+        if isinstance(converted, str) and "tensor(float16)" in types.values():
+            return piece, None  # Its author has already chosen what is in fp16.
         return (piece, converted) if isinstance(converted, str) else (converted, None)
 
     def as_built(self, fingerprint: str, step: StepSpec, half: bool) -> Subgraph:

@@ -138,8 +138,7 @@ class ExecutionContext:
                 return False
             self._enqueue(stream, stream_handle)
         except (_Invalid, TrtEpError) as error:
-            log.error("execute_async_v3 failed: %s", error)
-            traceback.clear_frames(error.__traceback__)  # A log handler may keep the error.
+            log.error("execute_async_v3 failed: %s", str(error))  # A handler may keep what it is given.
             return False
         return True
 

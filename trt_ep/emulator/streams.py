@@ -118,7 +118,7 @@ class Stream:
         try:
             work.perform()
         except Exception as error:
-            log.error("%s failed: %s", work.name, error)
+            log.error("%s failed: %s", work.name, str(error))
             self.error = UNKNOWN_ERROR
         if (remaining := mark.due - time.monotonic()) > 0:
             time.sleep(remaining)

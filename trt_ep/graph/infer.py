@@ -12,12 +12,12 @@ import re
 from typing import Any
 
 import onnx
-import onnx_ir as ir
 
 from trt_ep import dtypes
 from trt_ep.errors import TrtEpError
 from trt_ep.graph.extract import extract
 from trt_ep.graph.model import Graph, spec_of, type_name, without_shape
+from trt_ep.graph.to_ir import to_ir
 from trt_ep.layout import Dim
 from trt_ep.ort_model import one_off
 
@@ -43,7 +43,7 @@ def refine(graph: Graph) -> None:
         return
     import onnx_shape_inference
 
-    model = ir.from_proto(_model(graph, {name: graph.types[name] for name in graph.producer if name in graph.types}))
+    model = to_ir(_model(graph, {name: graph.types[name] for name in graph.producer if name in graph.types}))
     try:
         onnx_shape_inference.infer_symbolic_shapes(model, warn_on_missing=False)
     except Exception as error:  # What it found before the node that it failed on still holds.

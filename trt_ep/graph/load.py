@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import re
 from collections.abc import Collection, Iterable, Iterator
@@ -15,6 +16,7 @@ from onnx_ir.passes import common as passes
 from trt_ep.errors import InvalidGraph, InvalidProtobuf
 from trt_ep.graph.limits import check_limits
 from trt_ep.graph.model import STANDARD_DOMAINS, Constant, Graph, Node, bodies, spec_of, walk
+from trt_ep.graph.to_ir import to_ir
 from trt_ep.graph.wire import split_weights
 from trt_ep.layout import Signature
 from trt_ep.model_file import ModelFile
@@ -28,6 +30,7 @@ def load(file: ModelFile, overridden: Collection[str]) -> Graph:
     initialized = {tensor.name for tensor in model.graph.initializer} - set(overridden)
     inputs = [value for value in model.graph.input if value.name not in initialized]
     types, symbols = _name_dimensions(inputs)
+    declared = {value.name: copy.deepcopy(value.type) for value in (*model.graph.value_info, *model.graph.output)}
     try:
         weights = _detach_weights(model, raw_weights, file, overridden)
         del model.graph.input[:]
@@ -51,7 +54,7 @@ def load(file: ModelFile, overridden: Collection[str]) -> Graph:
             for tensor in model.graph.initializer
         },
         types=types,
-        declared={value.name: value.type for value in (*model.graph.value_info, *model.graph.output)},
+        declared=declared,
         symbols=symbols,
     )
     graph.prune()
@@ -173,7 +176,7 @@ def _densify(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
 
 
 def _flatten(proto: onnx.ModelProto) -> onnx.ModelProto:
-    model = ir.from_proto(proto)
+    model = to_ir(proto)
     passes.TopologicalSortPass()(model)
     if model.functions:
         passes.InlinePass()(model)

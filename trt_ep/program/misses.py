@@ -44,7 +44,7 @@ class Misses:
             return reason
         described = profiles_of.describe(step.inputs, profiles_of.exactly(shapes))
         policy = "build" if run.warming else self._options.on_new_shape
-        if policy in ("error", "fallback") and any(profile.holds(run.feeds) for profile in given):
+        if policy in ("error", "fallback") and any(profile.holds(run.feeds, self._gpu.to_host) for profile in given):
             # The inputs are within the user's profiles. It is an inner tensor whose range only runs can show.
             policy = "build" if self._options.strict or not self._options.build else "background"
         if policy == "fallback":
