@@ -12,7 +12,7 @@ import sys
 import tempfile
 import time
 
-ROUNDS = 5
+ROUNDS = 7
 RANGES = {"batch_size": (1, 8, 32), "sequence_length": (1, 128, 512)}
 
 
@@ -58,6 +58,11 @@ def import_seconds(module: str) -> float:
     return min(float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(ROUNDS))
 
 
+def touch_free_memory() -> None:
+    """A virtual machine hands idle memory back to its host, and whoever needs it next pays. So all start alike."""
+    subprocess.run([sys.executable, "-c", "b'x' * (2 << 30)"], check=True)
+
+
 def main() -> None:
     from real_models import MINILM
 
@@ -65,6 +70,7 @@ def main() -> None:
     for _ in range(ROUNDS):
         with tempfile.TemporaryDirectory() as cache:
             for name, rounds in results.items():
+                touch_free_memory()
                 rounds.append(json.loads(subprocess.check_output([sys.executable, __file__, name, model, cache])))
     best = {name: min(rounds) for name, rounds in results.items()}
     for name, (seconds, own, builder) in best.items():

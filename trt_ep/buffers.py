@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import mmap
 import os
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,15 +14,6 @@ def allocate(size: int) -> memoryview:
     with suppress(OSError):  # The kernel may lack them.
         block.madvise(mmap.MADV_HUGEPAGE)
     return memoryview(block)[:size]
-
-
-def fill(block: memoryview, read_into: Callable[[memoryview], int | None]) -> memoryview:
-    at = 0
-    while at < len(block):
-        if not (count := read_into(block[at:])):
-            raise EOFError
-        at += count
-    return block
 
 
 def read_file(path: Path) -> memoryview:

@@ -1,4 +1,4 @@
-"""The builder process: `python -m trt_ep.builder.child SOCKET PARENT_PID`."""
+"""The builder process: `python -m trt_ep.builder.child EDITION GPU SOCKET PARENT_PID`."""
 
 from __future__ import annotations
 
@@ -12,38 +12,40 @@ from typing import Any
 
 from trt_ep.buffers import allocate
 from trt_ep.builder.jobs import Toolchain
-from trt_ep.builder.messages import Job, Progress, receive_block, send_block
-from trt_ep.edition import load_edition
+from trt_ep.builder.messages import Job, Progress, receive_blocks, send_blocks
+from trt_ep.edition import Edition, load_edition
 
 _IDLE_SECONDS = 30  # Then the process ends, to give back the builder's host and GPU memory.
 _STACK_BYTES = 1 << 30  # The builder recurses along the graph, and overflows a usual stack on a long one.
 
 
-def serve(connection: Connection[Any, Any]) -> None:
+def serve(connection: Connection[Any, Any], edition: Edition, gpu: int) -> None:
     sending = threading.Lock()
 
     def report_phase(phase: str) -> None:
         with sending:
             connection.send(Progress(phase))
 
-    toolchain = None
+    if edition.times_kernels or gpu:
+        _select_gpu(gpu)
+    toolchain = Toolchain(edition, report_phase)
     while connection.poll(_IDLE_SECONDS):
         job: Job = connection.recv()
-        # For a query the pages stay untouched, so they cost nothing.
-        weights = {name: allocate(size) for name, size in job.weight_sizes.items()}
-        if job.profiles:
-            for data in weights.values():
-                receive_block(connection, data)
-        if toolchain is None:
-            if load_edition(job.edition).times_kernels or job.gpu:
-                _select_gpu(job.gpu)
-            toolchain = Toolchain(load_edition(job.edition), report_phase)
+        weights = _weights(connection, job)
         outcome, plan = toolchain.perform(job, weights)
+        del weights  # Before the session takes as much again for the plan.
         with sending:
             connection.send(outcome)
             if plan is not None:
-                send_block(connection, plan)
-        del weights, plan
+                send_blocks(connection, [memoryview(plan).cast("B")])
+        del plan
+
+
+def _weights(connection: Connection[Any, Any], job: Job) -> dict[str, memoryview]:
+    """For a query, zeros that stay untouched and so cost nothing."""
+    sizes = job.weight_sizes.values()
+    blocks = receive_blocks(connection, sizes) if job.profiles else map(allocate, sizes)
+    return dict(zip(job.weight_sizes, blocks, strict=True))
 
 
 def _select_gpu(ordinal: int) -> None:
@@ -54,10 +56,10 @@ def _select_gpu(ordinal: int) -> None:
         raise RuntimeError(f"cudaSetDevice({ordinal}) failed: {status.name}")
 
 
-def main(descriptor: int, parent: int) -> None:
+def main(edition: str, gpu: int, descriptor: int, parent: int) -> None:
     def work() -> None:
         try:
-            serve(Connection(descriptor))
+            serve(Connection(descriptor), load_edition(edition), gpu)
         except (EOFError, ConnectionError):
             pass
         except BaseException as error:
@@ -74,4 +76,4 @@ def main(descriptor: int, parent: int) -> None:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), int(sys.argv[2]))
+    main(sys.argv[1], *map(int, sys.argv[2:]))

@@ -118,9 +118,9 @@ class Toolchain:
         plan = self._builder.build_serialized_network(network, config)
         if plan is None:
             raise _Refused
-        outcome.plan_size = plan.nbytes
         if timings is not None:
             outcome.timing_cache = bytes(timings.serialize())
+        outcome.plan_size = plan.nbytes
         return plan
 
     def _add_profile(self, config: Any, ports: tuple[Port, ...], profile: Profile) -> None:

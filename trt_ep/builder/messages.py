@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import mmap
 import os
-from collections.abc import Mapping
+import tempfile
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from multiprocessing import reduction
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import IO, Any
 
-from trt_ep.buffers import fill
 from trt_ep.layout import Bytes, Network
 from trt_ep.options import BuildOptions
 from trt_ep.shapes import Profile
@@ -18,13 +20,11 @@ from trt_ep.shapes import Profile
 class Job:
     """A build is followed on the wire by each weight's bytes. A query, which has no profiles, is not."""
 
-    edition: str
     model: bytes
     weight_sizes: Mapping[str, int]
     options: BuildOptions
     profiles: tuple[Profile, ...] = ()
     targets: tuple[str, ...] = ()
-    gpu: int = 0
     timing_cache: bytes = b""
     verbose: bool = False
 
@@ -47,12 +47,26 @@ class Outcome:
     log: list[tuple[int, str]] = field(default_factory=list)
 
 
-def send_block(connection: Connection[Any, Any], data: Bytes) -> None:
-    """Without the framing of `Connection.send_bytes`, whose receiver copies everything twice."""
-    view = memoryview(data).cast("B")
-    while view:
-        view = view[os.write(connection.fileno(), view) :]
+def send_blocks(connection: Connection[Any, Any], blocks: Sequence[Bytes]) -> None:
+    """As a file in memory for the receiver to map, which takes one copy where a socket takes two."""
+    with _unnamed_file() as file:
+        for block in blocks:
+            file.write(block)
+            file.seek(-len(block) % mmap.PAGESIZE, os.SEEK_CUR)
+        file.truncate(file.tell() + 1)  # An empty file cannot be mapped.
+        reduction.send_handle(connection, file.fileno(), 0)
 
 
-def receive_block(connection: Connection[Any, Any], block: memoryview) -> memoryview:
-    return fill(block, lambda rest: os.readv(connection.fileno(), [rest]))
+def receive_blocks(connection: Connection[Any, Any], sizes: Iterable[int]) -> list[memoryview]:
+    with open(reduction.recv_handle(connection), "r+b") as file:
+        rest = memoryview(mmap.mmap(file.fileno(), 0, mmap.MAP_SHARED | mmap.MAP_POPULATE))
+    blocks = []
+    for size in sizes:
+        blocks.append(rest[:size])
+        rest = rest[size + -size % mmap.PAGESIZE :]
+    return blocks
+
+
+def _unnamed_file() -> IO[bytes]:
+    # A Python that was compiled against an old C library lacks the call.
+    return open(os.memfd_create("trt_ep"), "w+b") if hasattr(os, "memfd_create") else tempfile.TemporaryFile()

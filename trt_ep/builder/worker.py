@@ -16,8 +16,7 @@ from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
-from trt_ep.buffers import allocate
-from trt_ep.builder.messages import Job, Outcome, Progress, receive_block, send_block
+from trt_ep.builder.messages import Job, Outcome, Progress, receive_blocks, send_blocks
 from trt_ep.errors import BuildError, DeviceError, OptionError, SessionClosed
 from trt_ep.layout import Bytes, Subgraph
 from trt_ep.options import Options
@@ -51,7 +50,8 @@ class Worker:
     """Starts its process when first needed, and again after each crash. One caller at a time, but for `close`."""
 
     def __init__(self, edition: str, options: Options, gpu: int, on_progress: Callable[[str], None]) -> None:
-        self._job = Job(edition, b"", {}, options.engine, gpu=gpu, verbose=options.verbose_builds)
+        self._job = Job(b"", {}, options.engine, verbose=options.verbose_builds)
+        self._command = [sys.executable, "-P", "-m", "trt_ep.builder.child", edition, str(gpu)]
         self._timeout = options.placement.build_timeout
         self._on_progress = on_progress
         self._process: subprocess.Popen[bytes] | None = None
@@ -105,7 +105,7 @@ class Worker:
             try:
                 # Not multiprocessing, which would run the caller's script again.
                 self._process = subprocess.Popen(
-                    [sys.executable, "-P", "-m", "trt_ep.builder.child", str(theirs.fileno()), str(os.getpid())],
+                    [*self._command, str(theirs.fileno()), str(os.getpid())],
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.DEVNULL,
                     stderr=subprocess.PIPE,
@@ -143,12 +143,15 @@ class Worker:
         self._last_words = b""
         try:
             self._connection.send(job)
-            for data in weights:
-                send_block(self._connection, data)
+            if job.profiles:
+                send_blocks(self._connection, weights)
             outcome = self._await_outcome(building=bool(job.profiles))
-            return outcome, receive_block(self._connection, allocate(0 if outcome.error else outcome.plan_size))
-        except (EOFError, OSError):
+            return outcome, receive_blocks(self._connection, [outcome.plan_size])[0] if outcome.plan_size else b""
+        except (EOFError, ConnectionError):
             raise self._explain_death() from None
+        except OSError as error:
+            self.stop()
+            raise BuildError(f"the model could not be passed to the builder: {error}", passing=True) from None
         except BaseException:
             self.stop()
             raise

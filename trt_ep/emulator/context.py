@@ -7,6 +7,7 @@ import threading
 import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -23,6 +24,8 @@ from trt_ep.shapes import Shape, Shapes, holds
 
 if TYPE_CHECKING:
     from trt_ep.emulator.engine import CudaEngine
+
+_holds = lru_cache(holds)  # Asked at every enqueue.
 
 
 class _Invalid(Exception):
@@ -244,7 +247,7 @@ class ExecutionContext:
         sizes = tuple(size for port in self._network.inputs if (size := self._size_of(port)) is not None)
         if len(sizes) < len(self._network.inputs) or self._profile is None:
             raise _Invalid("the profile or a shape is not set")
-        if not holds(self._engine._origin.profiles[self._profile], sizes):
+        if not _holds(self._engine._origin.profiles[self._profile], sizes):
             raise _Invalid(f"{sizes} is outside the profile")
         return sizes
 
@@ -281,6 +284,7 @@ class _Progress:
         self.last_enqueue = mark
 
 
+@lru_cache
 def _dtype(port: Port) -> np.dtype[Any]:
     return dtypes.BY_TENSORRT[port.dtype].dtype
 
