@@ -138,7 +138,8 @@ def test_new_weights_in_one_partition_rebuild_only_that_one(open_session):
 
 OPEN = """
 import sys, trt_ep
-with trt_ep.InferenceSession(sys.argv[1], device="emulator", min_engine_nodes=1, profiles=[{"N": (1, 2, 4)}]) as session:
+profiles = [{"N": (1, 2, 4)}]
+with trt_ep.InferenceSession(sys.argv[1], device="emulator", min_engine_nodes=1, profiles=profiles) as session:
     print(session.stats().engine_builds, *(name in sys.modules for name in ("onnx", "trt_ep.builder.worker")))
 """
 
@@ -315,7 +316,8 @@ def test_format_1_has_not_changed(open_emulated, cache, monkeypatch):
         data = b"".join(entry.encode(stored, {"e": 1}, records._encode_layout(layout)))
     assert struct.unpack_from("<6sH", data) == (b"TRTEPC", 1)
     assert records._decode_layout(entry.decode(data, entry.file_name(stored)).payloads) == layout
-    assert (stored.id, hashlib.sha256(data).hexdigest()) == ("GOLDEN_ID", "GOLDEN_DATA")
+    assert stored.id == "e39b35e25ca2ebefd78d3b4ce358602a160bf66b1ed99ce4f62c2ec794f9d351"
+    assert hashlib.sha256(data).hexdigest() == "15af11b18a19e81a3dc587e7ba8a357b6aa028908c66cfe0047af856d7efa657"
 
     open_emulated(TWO_ENGINES, profiles=PROFILES).close()
     headers = [entry.decode(file.read_bytes(), file.name).header for file in entries(cache)]
@@ -325,4 +327,5 @@ def test_format_1_has_not_changed(open_emulated, cache, monkeypatch):
         for header in headers
     ]
     text = json.dumps(sorted(described, key=json.dumps), sort_keys=True)
-    assert hashlib.sha256(text.encode()).hexdigest() == "GOLDEN_KEYS", text
+    released = "ffd226b325df46a7a3e1d100494e9817c86d9127b67579564c978364fc41b36b"
+    assert hashlib.sha256(text.encode()).hexdigest() == released, text

@@ -181,7 +181,7 @@ def test_use_after_fork_is_an_error_and_spares_the_parent():
         with pytest.raises(trt_ep.TrtEpError, match="forked"):
             session.run(None, rows(2))
         session.close()
-        sys.exit(7)
+        os._exit(7)  # As multiprocessing does. With onnxruntime merely imported, a forked child hangs at exit.
     print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), session.run(None, rows(50))[0].shape)
     """
     assert run_python(script(code)) == "7 (50, 8)"

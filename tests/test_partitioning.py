@@ -192,7 +192,8 @@ CASES = [
     case(
         "zeros added after a convolution",
         make_model(
-            "(float[1,4,L] x) => (float[1,4,M] y) { c = Conv(x, w, b) s = Shape(c) z = ConstantOfShape(s) y = Add(z, c) }",
+            """(float[1,4,L] x) => (float[1,4,M] y) {
+            c = Conv(x, w, b) s = Shape(c) z = ConstantOfShape(s) y = Add(z, c) }""",
             w=floats(4, 4, 3),
             b=floats(4),
         ),
@@ -213,7 +214,8 @@ CASES = [
     case(
         "maps out",
         make_model(
-            "(float[N,2] x) => (seq(map(int64, float)) y) { p = Softmax(x) y = ai.onnx.ml.ZipMap<classlabels_int64s=[4,7]>(p) }",
+            """(float[N,2] x) => (seq(map(int64, float)) y) {
+            p = Softmax(x) y = ai.onnx.ml.ZipMap<classlabels_int64s=[4,7]>(p) }""",
             domains=', "ai.onnx.ml": 3',
         ),
         [{"x": np.zeros((2, 2), np.float32)}],

@@ -1,6 +1,8 @@
 """What a steady run does not do. How long it takes is for benchmarks/."""
 
 import sys
+import traceback
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -33,18 +35,20 @@ def test_a_steady_run_makes_six_vendor_calls(open_emulated, emulator):
 
 
 def test_a_steady_run_makes_at_most_30_python_calls(open_emulated):
-    session, files = open_emulated(THREE_INPUTS), []
+    session, ours = open_emulated(THREE_INPUTS), []
+
+    def count(frame, event, _):
+        files = [Path(each.f_code.co_filename) for each, _ in traceback.walk_stack(frame)]
+        in_emulator = any(file.is_relative_to(ROOT / "trt_ep/emulator") for file in files)
+        if event == "call" and files[0].is_relative_to(ROOT / "trt_ep") and not in_emulator:
+            ours.append(frame.f_code.co_name)
+
     session.run(None, FEED)
-    sys.setprofile(
-        lambda frame, event, _: (
-            event == "call" and files.append((frame.f_code.co_filename, frame.f_back.f_code.co_filename))
-        )
-    )
+    sys.setprofile(count)
     try:
         session.run(None, FEED)
     finally:
         sys.setprofile(None)
-    ours = [own for own, caller in files if own.startswith(str(ROOT / "trt_ep")) and "emulator" not in own + caller]
     assert 5 < len(ours) <= 30
 
 
