@@ -90,6 +90,17 @@ def in_threads(count, work):
         return list(pool.map(start, range(count)))
 
 
+def hammer(session, model, lengths=(1, 9, 30, 4, 60), threads=8):
+    expected = reference(model)
+
+    def work(thread):
+        for turn, length in enumerate(lengths):
+            feed = rows(length + thread % 4, seed=100 * thread + turn)
+            assert_same(session.run(None, feed), expected.run(None, feed))
+
+    in_threads(threads, work)
+
+
 class Gate:
     """Holds each call of a function at its start, until opened."""
 

@@ -248,6 +248,12 @@ def test_matches_onnxruntime(open_session, model, feeds, tensorrt, fallback):
         assert part.reason if part.backend == "fallback" else not part.notes
 
 
+def test_a_reason_is_free_of_tensorrts_noise(open_session):
+    session = open_session(make_model("(float[16] x) => (int64[1] y) { y = ArgMax(x) }"))
+    (part,) = session.explain().partitions
+    assert part.reason == "TensorRT refuses it: at least 2 dimensions are required for input."
+
+
 def test_a_wrong_inner_shape_in_the_file_does_not_bind_the_engine(open_session):
     session, x = open_session(with_wrong_inner_shape()), floats(5, 3, 3)
     assert_same(session.run(None, {"x": x})[0], np.exp(np.linalg.det(np.tanh(x))))

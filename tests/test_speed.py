@@ -6,8 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import ONE_ENGINE, ROOT, STATIC, TWO_ENGINES, assert_runs_right, engines, floats, make_model, rows
-from test_threads import hammer
+from support import ONE_ENGINE, ROOT, STATIC, TWO_ENGINES, assert_runs_right, engines, floats, hammer, make_model, rows
 
 from trt_ep.edition import Edition
 

@@ -13,6 +13,7 @@ from support import (
     Gate,
     assert_runs_right,
     assert_same,
+    hammer,
     in_threads,
     reference,
     rows,
@@ -25,17 +26,6 @@ from trt_ep.runtime.cuda import Cuda
 from trt_ep.runtime.manager import ProfileManager
 
 PROFILES = [{"N": (1, 4, 64)}]
-
-
-def hammer(session, model, lengths=(1, 9, 30, 4, 60), threads=8):
-    expected = reference(model)
-
-    def work(thread):
-        for turn, length in enumerate(lengths):
-            feed = rows(length + thread % 4, seed=100 * thread + turn)
-            assert_same(session.run(None, feed), expected.run(None, feed))
-
-    in_threads(threads, work)
 
 
 @pytest.mark.parametrize("policy", ["build", "background"])

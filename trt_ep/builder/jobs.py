@@ -16,7 +16,7 @@ from trt_ep.options import BuildOptions
 from trt_ep.shapes import Profile
 
 # TensorRT-RTX logs this on a machine without a GPU, and builds all the same.
-_NO_GPU = re.compile(r"cudaError (35|100):")
+_NO_GPU = re.compile(r"\n?.*cudaError (35|100):.*")
 
 
 class _Refused(Exception):
@@ -147,7 +147,7 @@ def _parse(parser: Any, model: bytes, weights: Mapping[str, memoryview]) -> None
     if not parsed:
         # Later errors follow from the first.
         error = parser.get_error(0) if parser.num_errors else None
-        raise _Refused(f"{error.node_name()}: {error.desc()}" if error else "")
+        raise _Refused(f"{error.node_name()}: {_NO_GPU.sub('', error.desc())}" if error else "")
 
 
 def _name_and_describe(network: Any) -> Network:

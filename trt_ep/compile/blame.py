@@ -16,7 +16,7 @@ _LONGEST_QUOTE = 200
 _NO_IMPORTER = re.compile(r"Plugin not found|plugin creator version \d+ was not found")
 # Where in TensorRT's source an error arose, and names that mean nothing outside a partition.
 _NOISE = re.compile(
-    r"node_[\d_]+: |^:|\[\w+\.cpp:[^\]]*\]|Assertion \S+ failed\.|"
+    r"Invalid Node - \S*|node_[\d_]+: |^:|\[\w+\.cpp:[^\]]*\]|Assertion \S+ failed\.|"
     r"\S+::\w+: |Error Code \d+: |(Internal|API Usage) Error \(|"
     r"\s?In \w+ at \S+:\d+\)?|\S+\.cpp:\d+:?|Assertion failed: .*?: (?=[A-Z])"
 )

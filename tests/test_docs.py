@@ -1,0 +1,61 @@
+"""The manual's snippets run, and what it points to exists."""
+
+import ast
+import inspect
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support import ROOT
+
+import trt_ep
+
+PAGES = {page.stem: page for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
+# These set up or test the project, or take minutes.
+NOT_RUN = ("make ", "pip ", "python -m ", "python benchmarks/")
+WITH_SNIPPETS = [name for name, page in PAGES.items() if re.search("^(```python|trt-ep )", page.read_text(), re.M)]
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.ray] * (name == "serving")) for name in WITH_SNIPPETS]
+)
+def test_snippets_run(name, tmp_path, on_gpu):
+    """A page's commands run first, and then its Python as one program."""
+    environment = os.environ | {
+        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+        "TRT_EP_DEVICE": "cuda:0" if on_gpu else "emulator",
+        "RAY_ADDRESS": "local",
+        "RAY_OVERRIDE_RESOURCES": '{"GPU": 1, "CPU": 4}',
+    }
+    blocks = re.findall(r"^```(sh|python)\n(.*?)^```", PAGES[name].read_text(), re.MULTILINE | re.DOTALL)
+    lines = [line for kind, text in blocks if kind == "sh" for line in text.splitlines()]
+    lines = [line for line in lines if not line.startswith(NOT_RUN) and (shutil.which("dot") or "| dot" not in line)]
+    (tmp_path / "page.py").write_text("\n".join(text for kind, text in blocks if kind == "python"))
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    script = "\n".join(["python examples/detector.py detector.onnx", *lines, "python page.py"])
+    subprocess.run(["bash", "-e", "-o", "pipefail", "-c", script], cwd=tmp_path, env=environment, check=True)
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_links_lead_somewhere(name):
+    for file, anchor in re.findall(r"\]\(([^:#)]*)#?([^:)]*)\)", PAGES[name].read_text()):
+        text = (PAGES[name].parent / file if file else PAGES[name]).read_text()
+        headings = [re.sub(r"[^\w -]", "", line).strip().lower() for line in text.splitlines() if line.startswith("#")]
+        assert not anchor or anchor in [heading.replace(" ", "-") for heading in headings], (file, anchor)
+
+
+def test_every_keyword_is_described():
+    parameters = inspect.signature(trt_ep.InferenceSession).parameters.values()
+    section = PAGES["api"].read_text().split("## ")[1]
+    assert re.findall(r"^\| `(\w+)`", section, re.M) == [p.name for p in parameters if p.kind is p.KEYWORD_ONLY]
+
+
+def test_each_assumption_about_hardware_has_its_test():
+    module = ast.parse((ROOT / "tests/test_hardware.py").read_text())
+    tests = [node.name for node in module.body if isinstance(node, ast.FunctionDef) and node.name.startswith("test_")]
+    listed = re.findall(r"\| `(\w+)` \|$", PAGES["hardware"].read_text(), re.MULTILINE)
+    assert [[name for name in tests if word in name] for word in listed] == [[name] for name in tests]
