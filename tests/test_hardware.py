@@ -184,10 +184,10 @@ def test_shape_tensors_are_where_the_parser_says_and_are_read_anew(open_session)
 
 
 def test_data_dependent_outputs_come_through_the_allocator(open_session):
-    graph = "(float[2] x) => (int64[K] y) { s = ReduceSum<keepdims=0>(x) n = Cast<to=7>(s) y = Range(zero, n, one) }"
-    model = make_model(graph, zero=np.int64(0), one=np.int64(1))
+    graph = "(float[N] x) => (float[K] y) { a = Abs(x) s = ReduceSum(a) n = Cast<to=7>(s) y = Slice(x, start, n) }"
+    model = make_model(graph, start=[0])
     session = open_session(model, strict=True)
-    assert_runs_right(session, model, *({"x": np.float32(x)} for x in ([1, 2], [0, 0], [400, 3])))
+    assert_runs_right(session, model, *({"x": np.float32(x)} for x in ([1, 0], [0, 0], [400, 3])))
     assert session._core.program.plan.engines[0].manager.engine.has_data_dependent_outputs
 
 

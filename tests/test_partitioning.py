@@ -248,10 +248,16 @@ def test_matches_onnxruntime(open_session, model, feeds, tensorrt, fallback):
         assert part.reason if part.backend == "fallback" else not part.notes
 
 
-def test_a_reason_is_free_of_tensorrts_noise(open_session):
-    session = open_session(make_model("(float[16] x) => (int64[1] y) { y = ArgMax(x) }"))
-    (part,) = session.explain().partitions
-    assert part.reason == "TensorRT refuses it: at least 2 dimensions are required for input."
+@pytest.mark.parametrize(
+    ("body", "reason"),
+    [
+        ("y = ArgMax(x)", "at least 2 dimensions are required for input."),
+        ("s = ReduceSum<keepdims=0>(x) n = Cast<to=7>(s) y = Range(one, n, one)", "one of its own assertions fails"),
+    ],
+)
+def test_a_reason_is_free_of_tensorrts_noise(open_emulated, body, reason):
+    session = open_emulated(make_model(f"(float[2] x) => (int64[K] y) {{ {body} }}", one=np.int64(1)))
+    assert session.explain().partitions[-1].reason == f"TensorRT refuses it: {reason}"
 
 
 def test_a_wrong_inner_shape_in_the_file_does_not_bind_the_engine(open_session):

@@ -67,6 +67,8 @@ def quote(error: BuildError) -> str:
     text = " ".join(_NOISE.sub("", str(error)).split())
     if text == "false" or _NO_IMPORTER.search(text):
         return "the operator is not implemented"
+    if not text:
+        return "one of its own assertions fails"
     if "has no runners" in text:
         return "this edition has no kernel for it"
     return text if len(text) <= _LONGEST_QUOTE else text[: _LONGEST_QUOTE - 3] + "..."
