@@ -10,6 +10,7 @@ from onnx.backend import base
 
 from trt_ep.errors import InvalidArgument
 from trt_ep.session import InferenceSession
+from trt_ep.wording import counted
 
 __all__ = ["Backend", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 
@@ -24,7 +25,7 @@ class _Prepared(base.BackendRep):
             values = inputs if isinstance(inputs, list | tuple) else [inputs]
             names = [arg.name for arg in self.session.get_inputs()]
             if len(values) > len(names):
-                raise InvalidArgument(f"The model takes {len(names)} inputs, but was given {len(values)}")
+                raise InvalidArgument(f"The model takes {counted(len(names), 'input')}, but was given {len(values)}")
             inputs = dict(zip(names, values, strict=False))
         outputs = base.namedtupledict("Outputs", [arg.name for arg in self.session.get_outputs()])
         return outputs(*self.session.run(None, inputs))

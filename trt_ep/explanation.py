@@ -15,6 +15,7 @@ from trt_ep.options import Options
 from trt_ep.program.fallback import FallbackProgram
 from trt_ep.program.tensorrt import EngineState, TensorRtProgram
 from trt_ep.runtime.engine_step import EngineStep
+from trt_ep.wording import counted
 
 _MOST_NAMES = 4
 _WIDTH = 100
@@ -43,7 +44,7 @@ class Explanation:
     def __str__(self) -> str:
         engines = sum(part.backend == "tensorrt" for part in self.partitions)
         lines = [
-            f"{_count(engines, 'TensorRT engine')}, {_count(len(self.partitions) - engines, 'fallback step')}. "
+            f"{counted(engines, 'TensorRT engine')}, {counted(len(self.partitions) - engines, 'fallback step')}. "
             f"On TensorRT: {_percent(self.node_share)} of nodes, {_percent(self.flop_share)} of arithmetic."
         ]
         for number, part in enumerate(self.partitions, 1):
@@ -134,14 +135,14 @@ def _engine_notes(step: EngineStep, state: EngineState, options: Options) -> lis
         notes.append(f"not in fp16: {state.precision_note}" if state.precision_note else "in fp16")
     if step.standby_reason:
         notes.append(
-            f"the fallback has answered {_count(step.fallback_runs, 'run')} in its place: {step.standby_reason}"
+            f"the fallback has answered {counted(step.fallback_runs, 'run')} in its place: {step.standby_reason}"
         )
     return notes
 
 
 def _title(part: Partition) -> str:
     backend = "TensorRT" if part.backend == "tensorrt" else "Fallback"
-    return f"{backend}: {_count(part.nodes, 'node')}, {_percent(part.flop_share)} of arithmetic"
+    return f"{backend}: {counted(part.nodes, 'node')}, {_percent(part.flop_share)} of arithmetic"
 
 
 def _kind(tensor: TensorSpec) -> str:
@@ -159,10 +160,6 @@ def _size(size: Dim) -> str:
 def _percent(share: float) -> str:
     """Never rounds a part up to the whole."""
     return f"{min(share, 0.999) if share < 1 else share:.1%}"
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
 
 
 def _some(items: Iterable[str], most: int = _MOST_NAMES) -> str:

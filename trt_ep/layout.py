@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from trt_ep.wording import counted
+
 # A size, a formula over the model's input dimensions, or None where only a run can tell.
 Dim = int | str | None
 Bytes = bytes | memoryview
@@ -67,6 +69,11 @@ class StepSpec:
     graph_digest: str = ""
     weights_digest: str = ""
     network: Network | None = None
+
+    @property
+    def extent(self) -> str:
+        """For messages, as in "an engine of 3 nodes"."""
+        return counted(len(self.nodes), "node")
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> StepSpec:

@@ -17,6 +17,7 @@ from trt_ep.cache.entry import Damaged, decode
 from trt_ep.cache.settings import format_age, format_size
 from trt_ep.cache.store import Store, StoredFile
 from trt_ep.cli.output import cache_dir_option, json_option, print_json, print_table
+from trt_ep.wording import counted
 
 _SHORT_KEY = 12
 _dry_run_option = click.option("--dry-run", is_flag=True, help="Only say what would be done.")
@@ -70,7 +71,9 @@ def _list(store: Store, keys: Sequence[str], as_json: bool) -> None:
     if rows:
         print_table(("key", "kind", "size", "used", "model", "contents"), rows)
     total = format_size(sum(entry["size"] for entry in entries))
-    click.echo(f"{len(entries)} entries, {total} of {format_size(store.size_limit)}, in {store.root}")
+    click.echo(
+        f"{counted(len(entries), 'entry', 'entries')}, {total} of {format_size(store.size_limit)}, in {store.root}"
+    )
 
 
 @_subcommand("show")
@@ -173,7 +176,7 @@ def _summary(entry: dict[str, Any]) -> tuple[str, str]:
     parts, contents = entry.get("parts", {}), entry.get("damaged", "")
     if "nodes" in entry:
         precision = ", fp16" * ("fp16" in parts.get("precision", ""))
-        contents = f"{entry['nodes']} nodes{precision}, for {parts.get('target')}"
+        contents = f"{counted(entry['nodes'], 'node')}{precision}, for {parts.get('target')}"
     elif "steps" in entry:
         contents = f"{entry['steps'].count('tensorrt')} of {len(entry['steps'])} steps on TensorRT"
     return entry.get("model", ""), contents
@@ -201,6 +204,5 @@ def _report(verb: str, done: str, sizes: dict[str, int], dry_run: bool, as_json:
         print_json({"dry_run": dry_run, "keys": keys, "size": sum(sizes.values())})
     else:
         listed = "".join(f"\n  {key[:_SHORT_KEY]}" for key in keys) * dry_run
-        click.echo(
-            f"{f'Would {verb}' if dry_run else done} {len(keys)} entries, {format_size(sum(sizes.values()))}.{listed}"
-        )
+        amount = f"{counted(len(keys), 'entry', 'entries')}, {format_size(sum(sizes.values()))}"
+        click.echo(f"{f'Would {verb}' if dry_run else done} {amount}.{listed}")

@@ -21,6 +21,7 @@ from trt_ep.errors import TrtEpError
 from trt_ep.graph.extract import smallest_piece
 from trt_ep.ort_model import CUDA
 from trt_ep.session import InferenceSession
+from trt_ep.wording import counted
 
 
 class Finding(NamedTuple):
@@ -106,7 +107,8 @@ def _cache(given: Path | None) -> Finding:
     try:
         store = Store(folder, size_limit())
         sizes = [file.size for file in store.files()]
-        status = f"{folder}: {len(sizes)} entries, {format_size(sum(sizes))} of {format_size(store.size_limit)}"
+        used = f"{format_size(sum(sizes))} of {format_size(store.size_limit)}"
+        status = f"{folder}: {counted(len(sizes), 'entry', 'entries')}, {used}"
         tempfile.TemporaryFile(dir=next(path for path in (folder, *folder.parents) if os.path.exists(path))).close()
     except ValueError as error:
         return Finding(str(folder), str(error))

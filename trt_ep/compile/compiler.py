@@ -66,7 +66,7 @@ class Compiler:
             if cached and len(cached.rejected) + len(cached.cuts) > len(layout.rejected) + len(layout.cuts):
                 return cached  # Another process got there first.
             observed = probe(self._source.graph(), feeds, self._options.session_options)
-            log.info("An engine of %d nodes does not build, and is split: %s", len(step.nodes), error)
+            log.info("An engine of %s does not build, and is split: %s", step.extent, error)
             self._activity = "Checking that the builder works"
             self._check_builder_works()
             planner = self._planner(layout)
@@ -137,8 +137,8 @@ class Compiler:
     def _build(self, step: StepSpec, profiles: Profiles, learned: bool) -> BuiltEngine:
         names = [spec.name for spec in step.inputs]
         ranges = "; ".join(profiles_of.describe(names, profile) for profile in profiles)
-        log.info("Building an engine of %d nodes for %s", len(step.nodes), ranges)
-        self._activity = f"Building an engine of {len(step.nodes)} node{'s' * (len(step.nodes) > 1)}"
+        log.info("Building an engine of %s for %s", step.extent, ranges)
+        self._activity = f"Building an engine of {step.extent}"
         half = self._options.engine.precision == "fp16"
         piece, note = self._source.canonical(step.nodes, half)
         try:

@@ -123,7 +123,7 @@ class TensorRtProgram:
             self.cache_hits += was_cached
         finally:
             if laps:
-                laps.finish("build", f"build an engine of {len(step.spec.nodes)} nodes")
+                laps.finish("build", f"build an engine of {step.spec.extent}")
 
     def _after_failed_build(
         self, step: EngineStep, shapes: Shapes | None, feeds: Mapping[str, Any] | None, error: BuildError
@@ -217,7 +217,7 @@ class TensorRtProgram:
                 )
             )
         if built.precision_note and not self.states[step].precision_note:
-            log.warning("An engine of %d nodes is not in fp16: %s", len(step.spec.nodes), built.precision_note)
+            log.warning("An engine of %s is not in fp16: %s", step.spec.extent, built.precision_note)
         self.states[step] = EngineState(built.learned, built.precision_note)
 
 

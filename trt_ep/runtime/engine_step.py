@@ -106,7 +106,7 @@ class EngineStep:
     def _stand_in(self, reason: str, values: dict[str, Any], places: Places, run: Run) -> None:
         self.standby().run(values, places, run)  # If the shapes are wrong for the model, this says how.
         if self.standby_reason is None:
-            log.warning("The fallback answered in place of an engine of %d nodes: %s", len(self.spec.nodes), reason)
+            log.warning("The fallback answered in place of an engine of %s: %s", self.spec.extent, reason)
         self.standby_reason = reason
 
     def _read_shape_tensors(self, inputs: list[Any], shapes: Shapes) -> Shapes:
