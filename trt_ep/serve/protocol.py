@@ -81,9 +81,9 @@ def write_response(model: str, request: InferRequest, outputs: Mapping[str, Any]
         else:
             tensor["data"] = value.ravel().tolist()
         described.append(tensor)
-    fields = {"model_name": model, "model_version": "1", "outputs": described} | (
-        {"id": request.id} if request.id else {}
-    )
+    fields = {"model_name": model, "model_version": "1", "outputs": described}
+    if request.id:
+        fields["id"] = request.id
     return json.dumps(fields).encode(), b"".join(blobs) if blobs else None
 
 
@@ -126,9 +126,8 @@ def _read_tensor(tensor: Any, owner: str, stream: io.BytesIO) -> Array:
 def _from_json(data: list[Any], dtype: np.dtype[Any]) -> Array:
     while data and all(type(item) is list for item in data):
         data = [item for row in data for item in row]
-    if wrong := set(map(type, data)) - _JSON_TYPES.get(
-        dtype.kind, {int, float}
-    ):  # NumPy would convert them without a word.
+    # NumPy would convert these without a word.
+    if wrong := set(map(type, data)) - _JSON_TYPES.get(dtype.kind, {int, float}):
         raise ValueError(f"one is a {wrong.pop().__name__}")
     with np.errstate(over="raise"):
         return np.array(data, dtype)
