@@ -11,8 +11,9 @@ import subprocess
 import sys
 import tempfile
 import time
+from statistics import median
 
-ROUNDS = 7
+ROUNDS = 15
 RANGES = {"batch_size": (1, 8, 32), "sequence_length": (1, 128, 512)}
 
 
@@ -72,11 +73,14 @@ def main() -> None:
             for name, rounds in results.items():
                 touch_free_memory()
                 rounds.append(json.loads(subprocess.check_output([sys.executable, __file__, name, model, cache])))
-    best = {name: min(rounds) for name, rounds in results.items()}
-    for name, (seconds, own, builder) in best.items():
+    print(f"Medians of {ROUNDS} rounds, with the least and greatest ratio.")
+    for name, rounds in results.items():
+        seconds, own, builder = map(median, zip(*rounds, strict=True))
         builder *= name == "cold"  # Any other child process is one that an import started.
-        ratio = seconds / best["tensorrt_alone"][0]
-        print(f"{name:<16}{seconds:6.2f} s {ratio:6.2f} x   peak {own:4.0f} MB, builder {builder:4.0f} MB")
+        # Within a round, as a shared machine's speed drifts from one to the next.
+        ratios = [ours[0] / alone[0] for ours, alone in zip(rounds, results["tensorrt_alone"], strict=True)]
+        ratio = f"{median(ratios):.2f} x ({min(ratios):.2f} to {max(ratios):.2f})"
+        print(f"{name:<16}{seconds:6.2f} s   {ratio}   peak {own:4.0f} MB, builder {builder:4.0f} MB")
     print("Targets: cold at most 1.5 x, warm at most 0.1 x.")
     print(
         ", ".join(
