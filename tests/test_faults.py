@@ -17,8 +17,8 @@ OPTIONS = {"min_engine_nodes": 1, "profiles": [{"N": (1, 4, 8)}]}
 
 
 def life(device, attempts=1):
-    """Opens, runs on both sides of a change of shape, and closes. Returns how many steps failed."""
-    failures, session = 0, None
+    """Opens, runs on both sides of a change of shape, and closes. Returns the errors of the steps that failed."""
+    errors, session = [], None
     for length in (None, 2, 7, 2):
         for attempt in range(attempts):
             try:
@@ -27,11 +27,11 @@ def life(device, attempts=1):
                 else:
                     assert_same(session.run(None, rows(length)), EXPECTED.run(None, rows(length)))
                 break
-            except trt_ep.TrtEpError:
-                failures += 1
+            except trt_ep.TrtEpError as error:
+                errors.append(error)
                 assert attempt + 1 < attempts
     session.close()
-    return failures
+    return errors
 
 
 def test_any_one_failed_call_spoils_one_step_at_most_and_leaks_nothing():
@@ -51,8 +51,8 @@ def test_any_one_failed_call_spoils_one_step_at_most_and_leaks_nothing():
                 return enter(name, *arguments, **keywords)
 
             machine.enter = fail_one
-            failures = life(device, attempts=2)
-            assert (failures <= 1, device.violations, device.allocated_bytes) == (True, [], 0), (function, position)
+            errors = life(device, attempts=2)  # Kept, since a traceback must not hold device memory either.
+            assert (errors[1:], device.violations, device.allocated_bytes) == ([], [], 0), (function, position)
 
 
 @pytest.mark.parametrize("function", ["execute_async_v3", "cudaMemcpyAsync", "cudaStreamSynchronize"])

@@ -7,6 +7,7 @@ import ctypes
 import os
 import threading
 import time
+import traceback
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
@@ -88,6 +89,9 @@ class Core:
             if gpu:
                 previous = gpu.cuda.enter()
             return action(run, *arguments)
+        except BaseException as error:
+            traceback.clear_frames(error.__traceback__)  # Or whoever keeps the error keeps the run's device memory.
+            raise
         finally:
             self._active.pop(run, None)  # First, so that a Ctrl-C in here cannot skip it.
             if gpu and previous is not None:

@@ -41,16 +41,14 @@ class Plan:
         """No names means all outputs. What is returned belongs to the caller."""
         stages, outputs, aliased = self._routes.get((names, run.on_device)) or self._route(names, run.on_device)
         values = dict(run.feeds)
-        try:
-            for step, places, finished in stages:
-                if run.options is not None:
-                    run.check_terminate()
-                step.run(values, places, run)
-                for name in finished:
-                    del values[name]
-            results = [values[name] for name in outputs]
-        finally:
-            values.clear()  # An error's traceback must not hold device memory.
+        for step, places, finished in stages:
+            if run.options is not None:
+                run.check_terminate()
+            step.run(values, places, run)
+            for name in finished:
+                del values[name]
+        results = [values[name] for name in outputs]
+        del values  # Delivering may need the room.
         for position, value in enumerate(results):
             if type(value) is not np.ndarray or aliased or run.on_device:
                 results[position] = self._deliver(value, outputs[position] in run.on_device, position in aliased)
