@@ -1,4 +1,3 @@
-import gc
 import os
 
 import pytest
@@ -36,8 +35,6 @@ def emulator():
     """For tests that need the emulator's own powers, whatever --device says. It must end clean."""
     device = Emulator()
     yield device
-    if device.allocated_bytes:
-        gc.collect()  # Tensors that a caught exception's traceback still holds.
     assert device.violations == []
     assert device.allocated_bytes == 0
 
