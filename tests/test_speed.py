@@ -2,12 +2,26 @@
 
 import sys
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
-from support import ONE_ENGINE, ROOT, STATIC, TWO_ENGINES, assert_runs_right, engines, floats, hammer, make_model, rows
+from support import (
+    ONE_ENGINE,
+    ROOT,
+    STATIC,
+    TWO_ENGINES,
+    Gate,
+    assert_runs_right,
+    engines,
+    floats,
+    hammer,
+    make_model,
+    rows,
+)
 
+import trt_ep
 from trt_ep.edition import Edition
 
 THREE_INPUTS = make_model("(float[N,8] a, float[N,8] b, float[N,8] c) => (float[N,8] y) { y = Sum(a, b, c) }")
@@ -108,6 +122,22 @@ def test_cuda_graphs_with_new_arrays_changing_shapes_threads_and_partitions(open
     assert on_gpu or [part.notes for part in engines(session)] == [["CUDA graphs are on"]] * 2
     session.close()
     assert emulator.cudart._objects == {}
+
+
+@pytest.mark.parametrize("ours", ["our capture"], indirect=True)
+def test_waiting_for_the_whole_gpu_never_meets_a_capture(open_emulated, emulator, monkeypatch, ours):
+    session = open_emulated(STATIC, cuda_graph=True)
+    assert_runs_right(session, STATIC, rows(2))
+    tensor, binding = trt_ep.OrtValue.ortvalue_from_numpy(floats(2, 8), emulator), session.io_binding()
+    binding.bind_input("x", "cuda", 0, np.float32, [2, 8], tensor.data_ptr())
+    with ThreadPoolExecutor(1) as pool, Gate(monkeypatch, emulator.cudart, "cudaDeviceSynchronize") as gate:
+        waiting = pool.submit(binding.synchronize_inputs)
+        gate.await_arrivals()
+        assert_runs_right(session, STATIC, rows(2), rows(2, seed=1))
+        assert emulator.calls["cudaStreamBeginCapture"] == 0
+    waiting.result()
+    assert_runs_right(session, STATIC, rows(2))
+    assert emulator.calls["cudaGraphLaunch"] == 1
 
 
 def test_tensorrt_rtx_is_asked_for_its_own_capture(open_emulated):

@@ -14,6 +14,7 @@ from trt_ep.interop import dlpack
 from trt_ep.interop.adopt import adopt, check_location, is_foreign_tensor
 from trt_ep.ort_value import OrtValue, checked_shape, element_dtype
 from trt_ep.runtime.cuda import ALIGNMENT, LEGACY_STREAM
+from trt_ep.runtime.cuda_graph import capture_lock
 from trt_ep.runtime.gpu import DeviceTensor, Gpu
 from trt_ep.runtime.run import Run
 
@@ -73,7 +74,7 @@ class IOBinding:
         gpu = self._core.gpu
         values = self._inputs.values()
         if gpu and any(type(v) is DeviceTensor or (isinstance(v, OrtValue) and v._is_exported()) for v in values):
-            with gpu.cuda.current():
+            with gpu.cuda.current(), capture_lock:
                 gpu.cuda.call("cudaDeviceSynchronize")
 
     def synchronize_outputs(self) -> None:

@@ -101,6 +101,9 @@ class CudaRuntime:
     def cudaDeviceSynchronize(self) -> None:
         for stream in list(self._machine.streams.values()):
             if stream.device == self._machine.device:
+                if capture := stream.capture:  # Whichever thread it belongs to.
+                    capture.valid = False
+                    raise _Failure(Error.cudaErrorStreamCaptureUnsupported)
                 self._wait(stream.mark())
 
     # Memory

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import threading
 from typing import Any
 
 from trt_ep import vendor_log
 from trt_ep.errors import DeviceError, DeviceLost
 from trt_ep.runtime.engine import Engine
+
+# CUDA forbids a wait for the whole GPU while any thread captures, so each holds this.
+capture_lock = threading.Lock()
 
 
 class CudaGraph:
@@ -24,8 +28,11 @@ class CudaGraph:
             self.discard()
             return False
         if self._executable is None:
+            if capture_lock.locked():  # A later run can capture.
+                return False
             try:
-                self._executable = self._capture(context)
+                with capture_lock:
+                    self._executable = self._capture(context)
             except DeviceLost:
                 raise
             except DeviceError as error:
