@@ -37,7 +37,7 @@ def open_session(inputs: int = 3, partitions: int = 1, **options: Any) -> trt_ep
     declared = ", ".join(f"float[N,16] {name}" for name in names)
     text = f"g ({declared}) => (float[N,16] t{partitions - 1}) {{ {' '.join(nodes)} }}"
     model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 17]> {text}')
-    with mock.patch("trt_ep.device_choice.open_gpu", return_value=NullDevice()):
+    with mock.patch("trt_ep.api.device_choice.open_gpu", return_value=NullDevice()):
         return trt_ep.InferenceSession(
             model, device="cuda:0", cache=False, profiles=PROFILES, exclude_ops=["Neg"], min_engine_nodes=1, **options
         )

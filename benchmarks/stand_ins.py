@@ -15,8 +15,8 @@ import tensorrt_rtx as trt
 from cuda.bindings import driver
 from cuda.bindings import runtime as cudart
 
-from trt_ep.device import EngineOrigin, rtx_edition
-from trt_ep.layout import Network
+from trt_ep.gpu.device import EngineOrigin, rtx_edition
+from trt_ep.spec.partitioning import Network
 
 OK = cudart.cudaError_t.cudaSuccess
 DONE = (OK,)

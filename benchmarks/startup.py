@@ -37,7 +37,7 @@ def tensorrt_alone(model: str, cache: str) -> float:
 
 
 def cold(model: str, cache: str) -> float:
-    import trt_ep.compile.planner
+    import trt_ep.compiler.partitioner
     import trt_ep.graph.prepare  # noqa: F401
 
     return warm(model, cache)
@@ -84,7 +84,7 @@ def main() -> None:
     print("Targets: cold at most 1.5 x, warm at most 0.1 x.")
     print(
         ", ".join(
-            f"import {name} {import_seconds(name) * 1000:.0f} ms" for name in ("numpy", "trt_ep", "trt_ep.session")
+            f"import {name} {import_seconds(name) * 1000:.0f} ms" for name in ("numpy", "trt_ep", "trt_ep.api.session")
         )
     )
 

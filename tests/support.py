@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 import onnxruntime
 
-from trt_ep.builder.worker import Worker
+from trt_ep.compiler.builder.worker import Worker
 
 ROOT = Path(__file__).parents[1]
 PATIENCE = 120  # Seconds. Only a test that has already failed waits this long.
@@ -30,6 +30,7 @@ def make_model(graph, opset=17, domains="", **constants):
 
 ONE_ENGINE = make_model("(float[N,8] x) => (float[N,8] y) { p = MatMul(x, w) y = Tanh(p) }", w=floats(8, 8))
 STATIC = make_model("(float[2,8] x) => (float[2,8] y) { p = MatMul(x, w) y = Tanh(p) }", w=floats(8, 8))
+WIDE = make_model("(float[N,8] x) => (float[N,256] y) { y = MatMul(x, w) }", w=floats(8, 256))
 # Det is not TensorRT's. `early` goes round it, from one engine to the next.
 TWO_ENGINES = make_model(
     """(float[N,8] x) => (float[N,8] y, float[N,8] early) {
@@ -45,6 +46,13 @@ TWO_ENGINES = make_model(
 
 def rows(count, seed=0):
     return {"x": floats(count, 8, seed=seed)}
+
+
+def save_with_external_data(model, folder):
+    folder.mkdir(exist_ok=True)
+    copy = onnx.ModelProto.FromString(model.SerializeToString())
+    onnx.save(copy, folder / "model.onnx", save_as_external_data=True, location="weights.bin", size_threshold=0)
+    return folder / "model.onnx"
 
 
 def reference(model, options=None):
@@ -159,7 +167,7 @@ def builder_processes(parent=None):
             words = (folder / "cmdline").read_bytes().split(b"\0")
         except OSError:
             continue
-        if b"trt_ep.builder.child" in words and int(words[-2]) == (parent or os.getpid()):
+        if b"trt_ep.compiler.builder.child" in words and int(words[-2]) == (parent or os.getpid()):
             found.append(int(folder.name))
     return found
 

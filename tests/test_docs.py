@@ -55,7 +55,7 @@ def test_every_keyword_is_described():
 
 
 def test_each_assumption_about_hardware_has_its_test():
-    module = ast.parse((ROOT / "tests/test_hardware.py").read_text())
+    module = ast.parse((ROOT / "tests/gpu/test_hardware.py").read_text())
     tests = [node.name for node in module.body if isinstance(node, ast.FunctionDef) and node.name.startswith("test_")]
     listed = re.findall(r"\| `(\w+)` \|$", PAGES["hardware"].read_text(), re.MULTILINE)
     assert [[name for name in tests if word in name] for word in listed] == [[name] for name in tests]

@@ -9,18 +9,18 @@ __version__ = "0.1.0"
 
 # Names load on first use, so that importing the package, as the builder process and the command do, is quick.
 _HOMES = {
-    "InferenceSession": "trt_ep.session",
-    "IOBinding": "trt_ep.binding",
-    "OrtValue": "trt_ep.ort_value",
-    "SessionOptions": "trt_ep.session_options",
-    "NodeArg": "trt_ep.session",
-    "ModelMetadata": "trt_ep.session",
+    "InferenceSession": "trt_ep.api.session",
+    "IOBinding": "trt_ep.api.binding",
+    "OrtValue": "trt_ep.api.ort_value",
+    "SessionOptions": "trt_ep.api.session_options",
+    "NodeArg": "trt_ep.api.session",
+    "ModelMetadata": "trt_ep.api.session",
     "TrtEpError": "trt_ep.errors",
     "InvalidArgument": "trt_ep.errors",
     "NewShapeError": "trt_ep.errors",
     "DeviceLost": "trt_ep.errors",
-    "get_available_providers": "trt_ep.arguments",
-    "get_device": "trt_ep.device_choice",
+    "get_available_providers": "trt_ep.api.arguments",
+    "get_device": "trt_ep.api.device_choice",
     "RunOptions": "onnxruntime",
     "ExecutionMode": "onnxruntime",
     "ExecutionOrder": "onnxruntime",
@@ -36,15 +36,15 @@ _HOMES = {
 __all__ = list(_HOMES)
 
 if TYPE_CHECKING:
-    from trt_ep.arguments import get_available_providers as get_available_providers
-    from trt_ep.binding import IOBinding as IOBinding
+    from trt_ep.api.arguments import get_available_providers as get_available_providers
+    from trt_ep.api.binding import IOBinding as IOBinding
+    from trt_ep.api.ort_value import OrtValue as OrtValue
+    from trt_ep.api.session import InferenceSession as InferenceSession
+    from trt_ep.api.session_options import SessionOptions as SessionOptions
     from trt_ep.errors import DeviceLost as DeviceLost
     from trt_ep.errors import InvalidArgument as InvalidArgument
     from trt_ep.errors import NewShapeError as NewShapeError
     from trt_ep.errors import TrtEpError as TrtEpError
-    from trt_ep.ort_value import OrtValue as OrtValue
-    from trt_ep.session import InferenceSession as InferenceSession
-    from trt_ep.session_options import SessionOptions as SessionOptions
 
 
 def __getattr__(name: str) -> Any:

@@ -8,9 +8,9 @@ from typing import Any
 import onnx
 from onnx.backend import base
 
+from trt_ep.api.session import InferenceSession
 from trt_ep.errors import InvalidArgument
-from trt_ep.session import InferenceSession
-from trt_ep.wording import counted
+from trt_ep.spec.wording import counted
 
 __all__ = ["Backend", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 
@@ -36,7 +36,7 @@ class Backend(base.Backend):
 
     @classmethod
     def supports_device(cls, device: str) -> bool:
-        from trt_ep.device_choice import get_device
+        from trt_ep.api.device_choice import get_device
 
         return device == "CPU" or (device.startswith("CUDA") and get_device() == "GPU")
 

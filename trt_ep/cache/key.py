@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from trt_ep.digest import digest
+from trt_ep.spec.digest import digest
 
 FORMAT_VERSION = 1
 KINDS = ("engine", "layout", "files", "timing", "kernels")

@@ -14,11 +14,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from trt_ep.buffers import read_file
 from trt_ep.cache import entry as entries
 from trt_ep.cache.entry import Damaged, Entry, Header
 from trt_ep.cache.key import FORMAT_VERSION, KINDS, Key
-from trt_ep.layout import Bytes
+from trt_ep.host.buffers import read_file
+from trt_ep.spec.partitioning import Bytes
 
 log = logging.getLogger("trt_ep")
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from trt_ep.gpu.memory import Arena
 from trt_ep.runtime.engine import Engine
-from trt_ep.runtime.memory import Arena
 
 
 class BareLoop:

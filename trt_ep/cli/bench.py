@@ -16,12 +16,12 @@ import click
 import numpy as np
 import onnxruntime
 
+from trt_ep.api.session import InferenceSession
 from trt_ep.cli.bare_loop import BareLoop
 from trt_ep.cli.inputs import Files, input_options, only_feed
 from trt_ep.cli.output import print_json, print_table
 from trt_ep.cli.sessions import Opener, session_options
-from trt_ep.session import InferenceSession
-from trt_ep.shapes import nearest
+from trt_ep.spec.profiles import nearest
 
 Row = dict[str, Any]
 _WARM_UP_RUNS = 3

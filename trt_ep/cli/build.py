@@ -12,8 +12,8 @@ import click
 from trt_ep.cli.inputs import Files, input_options, load_feeds
 from trt_ep.cli.output import print_json
 from trt_ep.cli.sessions import Opener, session_options
-from trt_ep.device import rtx_edition
 from trt_ep.errors import NewShapeError
+from trt_ep.gpu.device import rtx_edition
 
 
 def _targets(context: click.Context, parameter: click.Parameter, texts: tuple[str, ...]) -> tuple[str, ...]:

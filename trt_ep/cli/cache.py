@@ -17,7 +17,7 @@ from trt_ep.cache.entry import Damaged, decode
 from trt_ep.cache.settings import format_age, format_size
 from trt_ep.cache.store import Store, StoredFile
 from trt_ep.cli.output import cache_dir_option, json_option, print_json, print_table
-from trt_ep.wording import counted
+from trt_ep.spec.wording import counted
 
 _SHORT_KEY = 12
 _dry_run_option = click.option("--dry-run", is_flag=True, help="Only say what would be done.")

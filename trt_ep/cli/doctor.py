@@ -11,17 +11,17 @@ import click
 import numpy as np
 import onnxruntime
 
-from trt_ep import edition as editions
+from trt_ep.api.device_choice import unsupported_by_edition
+from trt_ep.api.session import InferenceSession
 from trt_ep.cache.settings import cache_folder, format_size, size_limit
 from trt_ep.cache.store import Store
 from trt_ep.cli.output import cache_dir_option, json_option, print_json
-from trt_ep.device import open_gpu
-from trt_ep.device_choice import unsupported_by_edition
 from trt_ep.errors import TrtEpError
+from trt_ep.gpu import edition as editions
+from trt_ep.gpu.device import open_gpu
 from trt_ep.graph.extract import smallest_piece
-from trt_ep.ort_model import CUDA
-from trt_ep.session import InferenceSession
-from trt_ep.wording import counted
+from trt_ep.host.ort_model import CUDA
+from trt_ep.spec.wording import counted
 
 
 class Finding(NamedTuple):

@@ -9,12 +9,12 @@ from typing import Any
 import click
 import numpy as np
 
+from trt_ep.api.session import InferenceSession
 from trt_ep.cli.sessions import SHAPE, assignments, parse_shape
-from trt_ep.compile.ranges import given_profiles
+from trt_ep.compiler.ranges import given_profiles
+from trt_ep.engines.samples import make_up_feeds
 from trt_ep.errors import InvalidArgument, suggest
-from trt_ep.samples import make_up_feeds
-from trt_ep.session import InferenceSession
-from trt_ep.shapes import Shape
+from trt_ep.spec.profiles import Shape
 
 Files = Mapping[str, list[str]]
 

@@ -17,7 +17,7 @@ from trt_ep.cli.inputs import Files, input_options, only_feed
 from trt_ep.cli.output import print_json
 from trt_ep.cli.sessions import Opener, session_options
 from trt_ep.errors import from_onnxruntime
-from trt_ep.ort_model import CPU
+from trt_ep.host.ort_model import CPU
 
 
 @click.command("run")

@@ -14,11 +14,11 @@ from typing import Any
 import click
 from tqdm import tqdm
 
-from trt_ep.arguments import TENSORRT_PROVIDERS, get_available_providers
+from trt_ep.api.arguments import TENSORRT_PROVIDERS, get_available_providers
+from trt_ep.api.device_choice import choose_device
+from trt_ep.api.session import InferenceSession
 from trt_ep.cli.output import cache_dir_option, json_option
-from trt_ep.device_choice import choose_device
-from trt_ep.ort_model import CPU, CUDA
-from trt_ep.session import InferenceSession
+from trt_ep.host.ort_model import CPU, CUDA
 
 
 def assignments(text: str, value_pattern: str, example: str) -> dict[str, str]:

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trt_ep import dtypes
-from trt_ep.device import EngineOrigin
-from trt_ep.dtypes import Array
 from trt_ep.errors import TrtEpError, from_onnxruntime
-from trt_ep.ort_model import OrtModel
-from trt_ep.shapes import Shape, Shapes
+from trt_ep.gpu.device import EngineOrigin
+from trt_ep.host.ort_model import OrtModel
+from trt_ep.spec import dtypes
+from trt_ep.spec.dtypes import Array
+from trt_ep.spec.profiles import Shape, Shapes
 
 _MOST_SHAPES = 1024
 _CONTROL_FLOW = {"If", "Loop", "Scan"}

@@ -12,15 +12,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from trt_ep import dtypes
-from trt_ep.dtypes import Array
 from trt_ep.emulator.machine import tensorrt_call
 from trt_ep.emulator.memory import Region
 from trt_ep.emulator.streams import Mark, Stream, Work, find_stream, log
 from trt_ep.errors import TrtEpError
-from trt_ep.layout import Port
-from trt_ep.runtime.cuda import ALIGNMENT
-from trt_ep.shapes import Shape, Shapes, holds
+from trt_ep.gpu.cuda import ALIGNMENT
+from trt_ep.spec import dtypes
+from trt_ep.spec.dtypes import Array
+from trt_ep.spec.partitioning import Port
+from trt_ep.spec.profiles import Shape, Shapes, holds
 
 if TYPE_CHECKING:
     from trt_ep.emulator.engine import CudaEngine

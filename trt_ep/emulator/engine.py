@@ -6,11 +6,11 @@ import weakref
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from trt_ep.device import EngineOrigin
 from trt_ep.emulator.computation import Computation
 from trt_ep.emulator.context import ExecutionContext
 from trt_ep.emulator.machine import Machine, tensorrt_call
-from trt_ep.layout import Bytes
+from trt_ep.gpu.device import EngineOrigin
+from trt_ep.spec.partitioning import Bytes
 
 _PLAN_MAGICS = (b"ftrt", b"vtrt")
 _KERNELS = b"kernels of the emulator"

@@ -6,15 +6,15 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from trt_ep import janitor
-from trt_ep.device import EngineOrigin, identify, rtx_edition
-from trt_ep.edition import Edition
 from trt_ep.emulator.cudart import CudaRuntime
 from trt_ep.emulator.driver import CudaDriver
 from trt_ep.emulator.engine import Runtime
 from trt_ep.emulator.machine import VENDOR_FUNCTIONS, Machine
 from trt_ep.errors import OptionError, suggest
-from trt_ep.layout import Bytes
+from trt_ep.gpu.device import EngineOrigin, identify, rtx_edition
+from trt_ep.gpu.edition import Edition
+from trt_ep.host import janitor
+from trt_ep.spec.partitioning import Bytes
 
 
 class Emulator:

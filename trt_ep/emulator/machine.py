@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 from trt_ep.emulator.memory import Memory
-from trt_ep.runtime.cuda import STICKY_ERRORS
+from trt_ep.gpu.cuda import STICKY_ERRORS
 
 VENDOR_FUNCTIONS: set[str] = set()
 UNKNOWN_ERROR = 999

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trt_ep.runtime.memory import aligned_host_array
+from trt_ep.gpu.memory import aligned_host_array
 
 _POISON = 0xFF  # NaN as a float, and -1 as an integer.
 _QUARANTINED_BYTES = 1 << 22

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 import onnx
 
-from trt_ep import dtypes
-from trt_ep.digest import digest
 from trt_ep.graph.model import Constant, Graph, bodies, walk, without_shape
-from trt_ep.layout import Bytes, Subgraph
+from trt_ep.spec import dtypes
+from trt_ep.spec.digest import digest
+from trt_ep.spec.partitioning import Bytes, Subgraph
 
 _PROTOBUF_LIMIT = 1_800_000_000
 _NODE_NAME = re.compile(r"node_(\d+)_")

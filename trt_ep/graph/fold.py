@@ -8,11 +8,11 @@ import math
 import numpy as np
 import onnx
 
-from trt_ep import dtypes
 from trt_ep.errors import TrtEpError
 from trt_ep.graph.extract import boundary, extract
 from trt_ep.graph.model import Constant, Graph, Node, bodies
-from trt_ep.ort_model import one_off
+from trt_ep.host.ort_model import one_off
+from trt_ep.spec import dtypes
 
 log = logging.getLogger("trt_ep")
 

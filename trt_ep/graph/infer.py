@@ -13,13 +13,13 @@ from typing import Any
 
 import onnx
 
-from trt_ep import dtypes
 from trt_ep.errors import TrtEpError
 from trt_ep.graph.extract import extract
 from trt_ep.graph.model import Graph, spec_of, type_name, without_shape
 from trt_ep.graph.to_ir import to_ir
-from trt_ep.layout import Dim
-from trt_ep.ort_model import one_off
+from trt_ep.host.ort_model import one_off
+from trt_ep.spec import dtypes
+from trt_ep.spec.partitioning import Dim
 
 log = logging.getLogger("trt_ep")
 

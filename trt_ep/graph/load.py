@@ -18,8 +18,8 @@ from trt_ep.graph.limits import check_limits
 from trt_ep.graph.model import STANDARD_DOMAINS, Constant, Graph, Node, bodies, spec_of, walk
 from trt_ep.graph.to_ir import to_ir
 from trt_ep.graph.wire import split_weights
-from trt_ep.layout import Signature
-from trt_ep.model_file import ModelFile
+from trt_ep.host.model_file import ModelFile
+from trt_ep.spec.partitioning import Signature
 
 
 def load(file: ModelFile, overridden: Collection[str]) -> Graph:

@@ -10,9 +10,9 @@ from typing import Any
 
 import onnx
 
-from trt_ep.digest import digest
-from trt_ep.dtypes import Array
-from trt_ep.layout import Bytes, Signature, TensorSpec
+from trt_ep.spec.digest import digest
+from trt_ep.spec.dtypes import Array
+from trt_ep.spec.partitioning import Bytes, Signature, TensorSpec
 
 # Tensors from this size up are weights: their values decide nothing about a graph's structure.
 WEIGHT_BYTES = 4096

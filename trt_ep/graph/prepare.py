@@ -11,7 +11,7 @@ from trt_ep.graph.infer import infer
 from trt_ep.graph.load import load
 from trt_ep.graph.model import Graph
 from trt_ep.graph.rewrites.add_zeros import drop_added_zeros
-from trt_ep.model_file import ModelFile
+from trt_ep.host.model_file import ModelFile
 
 
 def prepare(file: ModelFile, overridden: Collection[str], session_options: Any) -> Graph:

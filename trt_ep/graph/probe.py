@@ -8,11 +8,11 @@ from typing import Any
 
 import onnx
 
-from trt_ep import dtypes
 from trt_ep.graph.extract import extract
 from trt_ep.graph.model import Graph
-from trt_ep.ort_model import one_off
-from trt_ep.shapes import Shape
+from trt_ep.host.ort_model import one_off
+from trt_ep.spec import dtypes
+from trt_ep.spec.profiles import Shape
 
 _LONGEST_SHAPE_TENSOR = 64
 

@@ -9,8 +9,8 @@ from collections.abc import Collection
 
 import onnx
 
-from trt_ep import dtypes
 from trt_ep.graph.model import STANDARD_DOMAINS, Graph, Node, attribute, bodies, type_name, walk
+from trt_ep.spec import dtypes
 
 _MAX_RANK = 8
 _PLUGIN_DOMAINS = ("trt.plugins", "trt")

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from trt_ep.errors import DeviceError
+from trt_ep.gpu.memory import Buffer, Pool
+from trt_ep.gpu.tensors import DeviceTensor
 from trt_ep.runtime.engine import Engine
-from trt_ep.runtime.gpu import DeviceTensor
-from trt_ep.runtime.memory import Buffer, Pool
-from trt_ep.shapes import Shape
+from trt_ep.spec.profiles import Shape
 
 
 class OutputAllocator:

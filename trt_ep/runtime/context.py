@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any, NoReturn
 
-from trt_ep import vendor_log
 from trt_ep.errors import DeviceError, InvalidArgument
+from trt_ep.gpu import vendor_log
+from trt_ep.gpu.memory import Arena, aligned_host_array
 from trt_ep.runtime.allocator import OutputAllocator
 from trt_ep.runtime.cuda_graph import CudaGraph
 from trt_ep.runtime.engine import Engine
-from trt_ep.runtime.memory import Arena, aligned_host_array
-from trt_ep.shapes import Shape, Shapes
+from trt_ep.spec.profiles import Shape, Shapes
 
 
 class ShapesRefused(InvalidArgument):

@@ -5,8 +5,8 @@ from __future__ import annotations
 import threading
 from typing import Any
 
-from trt_ep import vendor_log
 from trt_ep.errors import DeviceError, DeviceLost
+from trt_ep.gpu import vendor_log
 from trt_ep.runtime.engine import Engine
 
 # CUDA forbids a wait for the whole GPU while any thread captures, so each holds this.

@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from trt_ep import dtypes, vendor_log
-from trt_ep.device import EngineOrigin
 from trt_ep.errors import DeviceError, OutOfMemory
-from trt_ep.layout import Bytes, Port
-from trt_ep.options import Options
-from trt_ep.runtime.gpu import Gpu
-from trt_ep.shapes import Shape
+from trt_ep.gpu import vendor_log
+from trt_ep.gpu.device import EngineOrigin
+from trt_ep.gpu.tensors import Gpu
+from trt_ep.spec import dtypes
+from trt_ep.spec.options import Options
+from trt_ep.spec.partitioning import Bytes, Port
+from trt_ep.spec.profiles import Shape
 
 
 class PlanRefused(DeviceError):

@@ -9,14 +9,14 @@ from collections.abc import Callable
 from typing import Any
 
 from trt_ep.errors import OutOfMemory
-from trt_ep.layout import StepSpec
-from trt_ep.options import Options
+from trt_ep.gpu.tensors import Gpu
 from trt_ep.runtime.context import ShapesRefused
 from trt_ep.runtime.fallback_step import FallbackStep
-from trt_ep.runtime.gpu import Gpu
-from trt_ep.runtime.manager import ProfileManager
+from trt_ep.runtime.profile_manager import ProfileManager
 from trt_ep.runtime.run import Places, Run
-from trt_ep.shapes import Shapes
+from trt_ep.spec.options import Options
+from trt_ep.spec.partitioning import StepSpec
+from trt_ep.spec.profiles import Shapes
 
 log = logging.getLogger("trt_ep")
 

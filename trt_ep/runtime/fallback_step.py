@@ -5,13 +5,13 @@ from __future__ import annotations
 import threading
 from typing import Any
 
-from trt_ep import dtypes
 from trt_ep.errors import from_onnxruntime
-from trt_ep.layout import StepSpec, Subgraph
-from trt_ep.options import Options
-from trt_ep.ort_model import CUDA, OrtModel, unwrap
-from trt_ep.runtime.gpu import DeviceTensor, Gpu
+from trt_ep.gpu.tensors import DeviceTensor, Gpu
+from trt_ep.host.ort_model import CUDA, OrtModel, unwrap
 from trt_ep.runtime.run import DEVICE, Places, Run
+from trt_ep.spec import dtypes
+from trt_ep.spec.options import Options
+from trt_ep.spec.partitioning import StepSpec, Subgraph
 
 _NO_SYNC = "disable_synchronize_execution_providers"
 _WORTH_THREADS = 1e6  # Operations. Each session with more than one thread starts a pool of its own.

@@ -6,14 +6,14 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from trt_ep.dtypes import Array
+from trt_ep.gpu.cuda import aligned
+from trt_ep.gpu.memory import Arena
+from trt_ep.gpu.tensors import DeviceTensor
 from trt_ep.runtime.context import Context
-from trt_ep.runtime.cuda import aligned
 from trt_ep.runtime.engine import Engine, Tensor
-from trt_ep.runtime.gpu import DeviceTensor
-from trt_ep.runtime.memory import Arena
 from trt_ep.runtime.run import HOST, Places
-from trt_ep.shapes import Shape
+from trt_ep.spec.dtypes import Array
+from trt_ep.spec.profiles import Shape
 
 
 class Frame:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from trt_ep.runtime.engine import Engine
 from trt_ep.runtime.slot import Slot
-from trt_ep.shapes import Shapes, nearest
+from trt_ep.spec.profiles import Shapes, nearest
 
 ANY_THREAD = 0
 CLOSING = object()  # The holder of a slot that is being destroyed.

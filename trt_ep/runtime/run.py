@@ -7,7 +7,7 @@ from types import MappingProxyType
 from typing import Any
 
 from trt_ep.errors import Fail
-from trt_ep.runtime.gpu import DeviceTensor
+from trt_ep.gpu.tensors import DeviceTensor
 from trt_ep.runtime.trace import Laps
 
 # Where a step is to leave an output. The two combine; with neither, nothing reads it.

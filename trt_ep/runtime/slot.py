@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from trt_ep.gpu.cuda import ALIGNMENT
+from trt_ep.gpu.memory import Arena
+from trt_ep.gpu.tensors import DeviceTensor
 from trt_ep.runtime.context import Context
-from trt_ep.runtime.cuda import ALIGNMENT
 from trt_ep.runtime.engine import Engine
 from trt_ep.runtime.frame import Frame
-from trt_ep.runtime.gpu import DeviceTensor
-from trt_ep.runtime.memory import Arena
 from trt_ep.runtime.run import DEVICE, HOST, Places, Run
-from trt_ep.shapes import Shapes
+from trt_ep.spec.profiles import Shapes
 
 _MOST_FRAMES = 256
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from trt_ep.api.session import InferenceSession
 from trt_ep.errors import OptionError, TrtEpError
-from trt_ep.session import InferenceSession
 
 Tensors = Mapping[str, Any]
 

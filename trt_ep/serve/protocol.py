@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from trt_ep import dtypes
-from trt_ep.dtypes import Array
+from trt_ep.api.session import NodeArg
 from trt_ep.errors import InvalidArgument, suggest
-from trt_ep.session import NodeArg
-from trt_ep.shapes import LARGEST_SIZE
+from trt_ep.spec import dtypes
+from trt_ep.spec.dtypes import Array
+from trt_ep.spec.profiles import LARGEST_SIZE
 
 _SPECIAL_NAMES = {"object": "BYTES", "bfloat16": "BF16"}
 _DATATYPES = {name: _SPECIAL_NAMES.get(name, name.upper().replace("FLOAT", "FP")) for name in dtypes.BY_NUMPY}

@@ -12,9 +12,9 @@ from ray import serve
 from starlette.requests import Request
 from starlette.responses import Response
 
+from trt_ep.api.session import InferenceSession
 from trt_ep.errors import DeviceLost, InvalidArgument, OptionError, suggest
 from trt_ep.serve import batching, routes
-from trt_ep.session import InferenceSession
 
 Tensors = Mapping[str, Any]
 

@@ -1,0 +1,223 @@
+"""Closing, exiting, interrupting and forking."""
+
+import gc
+import os
+import signal
+import textwrap
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
+
+import pytest
+from support import (
+    ONE_ENGINE,
+    PATIENCE,
+    STATIC,
+    TWO_ENGINES,
+    Gate,
+    assert_runs_right,
+    assert_same,
+    builder_processes,
+    finish,
+    in_threads,
+    reference,
+    rows,
+    run_python,
+    start_python,
+)
+
+import trt_ep
+from trt_ep.compiler.builder.worker import Worker
+from trt_ep.runtime.context import Context
+
+PRELUDE = """
+import os, signal, sys, threading, pytest, trt_ep
+from support import *
+from trt_ep.compiler.builder.worker import Worker
+from trt_ep.emulator import Emulator
+from trt_ep.runtime.context import Context
+device, patch = Emulator(), pytest.MonkeyPatch()
+"""
+
+
+def script(code):
+    return PRELUDE + textwrap.dedent(code)
+
+
+def test_importing_starts_nothing():
+    code = "import sys, trt_ep; print([m for m in sys.modules if m.startswith(('cuda', 'tensorrt', 'onnx', 'numpy'))])"
+    assert run_python(code) == "[]"
+
+
+def test_close_waits_for_a_run_and_then_refuses_more(open_emulated, emulator, monkeypatch):
+    session = open_emulated(TWO_ENGINES, profiles=[{"N": (1, 2, 4)}])
+    with ThreadPoolExecutor(2) as pool, Gate(monkeypatch, Context, "enqueue") as gate:
+        running = pool.submit(session.run, None, rows(2))
+        gate.await_arrivals()
+        closing = pool.submit(session.close)
+        assert not wait([closing], 0.1).done
+    assert_same(running.result(), reference(TWO_ENGINES).run(None, rows(2)))
+    assert (emulator.allocated_bytes, builder_processes(), emulator.cudart._objects) == (0, [], {})
+    assert not [handle for handle in emulator._machine.streams if handle > 0]
+    for call in (session.run, session.submit):
+        with pytest.raises(trt_ep.TrtEpError, match="closed"):
+            call(None, rows(2))
+
+
+def test_close_stops_a_build(open_session, monkeypatch):
+    session = open_session(ONE_ENGINE)
+    os.kill(*builder_processes(), signal.SIGSTOP)
+    with ThreadPoolExecutor(1) as pool:
+        with Gate(monkeypatch, Worker, "_await_outcome") as gate:
+            running = pool.submit(session.run, None, rows(2))
+            gate.await_arrivals()
+        session.close()
+    assert "closed" in str(running.exception())
+    assert builder_processes() == []
+
+
+def test_a_dropped_session_frees_everything_without_the_cycle_collector(emulator):
+    gc.disable()
+    try:
+        trt_ep.InferenceSession(TWO_ENGINES, device=emulator, min_engine_nodes=1).run(None, rows(2))
+        assert (emulator.allocated_bytes, builder_processes()) == (0, [])
+    finally:
+        gc.enable()
+
+
+def test_sessions_opened_in_parallel_build_once(open_session):
+    sessions = in_threads(4, lambda _: open_session(STATIC))
+    assert sum(session.stats().engine_builds for session in sessions) == 1
+    for session in sessions:
+        assert_runs_right(session, STATIC, rows(2))
+
+
+@pytest.mark.parametrize(("owner", "name"), [(Context, "enqueue"), (Context, "set_shapes"), (Worker, "_await_outcome")])
+def test_ctrl_c_spoils_only_that_call(open_emulated, monkeypatch, owner, name):
+    def interrupt(*arguments, **keywords):
+        raise KeyboardInterrupt
+
+    session = open_emulated(STATIC) if owner is Context else None
+    with monkeypatch.context() as patch:
+        patch.setattr(owner, name, interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            session.run(None, rows(2)) if session else open_emulated(STATIC)
+    assert session or builder_processes() == []
+    assert_runs_right(session or open_emulated(STATIC), STATIC, rows(2))
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("call", ["session.run(None, rows(2))", "session.submit(None, rows(2)).result()"])
+def test_a_process_stopped_during_a_build_leaves_no_worker(stop, call):
+    process = start_python(
+        script(f"""
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        with trt_ep.InferenceSession(ONE_ENGINE, device=device) as session:
+            gate = Gate(patch, Worker, "build")
+            threading.Thread(target=lambda: (gate.await_arrivals(), print("building", flush=True))).start()
+            {call}
+        """)
+    )
+    assert process.stdout.readline() == "building\n"
+    assert builder_processes(process.pid)
+    process.send_signal(stop)
+    finish(process, -stop)
+    deadline = time.monotonic() + PATIENCE
+    while builder_processes(process.pid):
+        assert time.monotonic() < deadline
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "[session.submit(None, rows(2)) for _ in range(8)]",
+        "Gate(patch, Worker, 'build'); session.submit(None, rows(900))",
+        "[session.run_async(None, rows(2), lambda *_: session.close(), None) for _ in range(1)]",
+    ],
+    ids=["queued", "waiting for a build", "closing in a callback"],
+)
+def test_exit_with_work_pending_is_clean(ending):
+    process = start_python(
+        script(f"""
+        session = trt_ep.InferenceSession(ONE_ENGINE, device=Emulator(0.02), profiles=[dict(N=(1, 2, 4))])
+        {ending}
+        """)
+    )
+    assert finish(process) == ("", "")
+    assert builder_processes(process.pid) == []
+
+
+def test_submit_works_on_a_thread_that_outlives_the_main_one():
+    code = """
+    session = trt_ep.InferenceSession(STATIC, device=device)
+    session.submit(None, rows(2)).result()
+    def serve():
+        threading.main_thread().join()
+        print(session.submit(None, rows(2)).result()[0].shape)
+    threading.Thread(target=serve).start()
+    """
+    assert run_python(script(code)) == "(2, 8)"
+
+
+def test_a_signal_handler_may_close_sessions_in_the_middle_of_a_run():
+    code = """
+    first, second = (trt_ep.InferenceSession(STATIC, device=device) for _ in range(2))
+    signal.signal(signal.SIGTERM, lambda *_: (first.close(), second.close()))
+    enqueue = Context.enqueue
+    Context.enqueue = lambda context: (signal.raise_signal(signal.SIGTERM), enqueue(context))
+    result = first.run(None, rows(2))
+    first.close()
+    print(result[0].shape, device.allocated_bytes, device.violations)
+    """
+    assert run_python(script(code)) == "(2, 8) 0 []"
+
+
+def test_use_after_fork_is_an_error_and_spares_the_parent():
+    code = """
+    session = trt_ep.InferenceSession(ONE_ENGINE, device=device)
+    session.run(None, rows(2))
+    if not (child := os.fork()):
+        with pytest.raises(trt_ep.TrtEpError, match="forked"):
+            session.run(None, rows(2))
+        session.close()
+        os._exit(7)  # As multiprocessing does. With onnxruntime merely imported, a forked child hangs at exit.
+    print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), session.run(None, rows(50))[0].shape)
+    """
+    assert run_python(script(code)) == "7 (50, 8)"
+
+
+def short_lived_thread(session, device):
+    in_threads(1, lambda _: session.run(None, rows(2)))
+
+
+def open_run_close(session, device):
+    with trt_ep.InferenceSession(TWO_ENGINES, device=device, min_engine_nodes=1, contexts=2) as another:
+        another.submit(None, rows(2)).result()
+
+
+def one_run(session, device):
+    session.run(None, rows(2 + device.calls["execute_async_v3"] // 50 % 2))
+
+
+@pytest.mark.large
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize(("action", "times"), [(short_lived_thread, 1000), (open_run_close, 100), (one_run, 100_000)])
+def test_memory_and_threads_stay_flat(open_emulated, emulator, action, times):
+    def after(count):
+        for _ in range(count):
+            action(session, emulator)
+        device_bytes = emulator.allocated_bytes
+        gc.collect()
+        resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
+        return (
+            (device_bytes, threading.active_count(), len(os.listdir("/proc/self/fd"))),
+            len(gc.get_objects()),
+            resident,
+        )
+
+    session = open_emulated(ONE_ENGINE, contexts="per_thread", profiles=[{"N": (1, 2, 4)}])
+    (counts, objects, resident), (later_counts, later_objects, later_resident) = after(times // 5), after(times)
+    assert later_counts == counts
+    assert later_objects - objects < 100
+    assert later_resident - resident < 8 << 20

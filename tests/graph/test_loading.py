@@ -1,0 +1,177 @@
+"""Model files: bad ones, external data, limits and size."""
+
+import io
+import os
+
+import numpy as np
+import onnx
+import pytest
+from support import (
+    ONE_ENGINE,
+    WIDE,
+    assert_runs_right,
+    assert_same,
+    engines,
+    floats,
+    make_model,
+    reference,
+    rows,
+    save_with_external_data,
+)
+
+import trt_ep
+from trt_ep.graph import limits
+
+BYTES = WIDE.SerializeToString()
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (None, "No such file"),
+        (b"", "is empty"),
+        (BYTES[: len(BYTES) // 2], "truncated"),
+        (b"\n<!DOCTYPE html><html>Not found</html>", "web page"),
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n", "git lfs pull"),
+        (b"PK\x03\x04" + bytes(range(256)), "another kind of file"),
+    ],
+    ids=["missing", "empty", "truncated", "html", "lfs", "zip"],
+)
+def test_a_bad_file_gets_one_message_that_names_it(open_session, tmp_path, capfd, content, cause):
+    path = tmp_path / "suspect.onnx"
+    if content is not None:
+        path.write_bytes(content)
+    with pytest.raises(trt_ep.TrtEpError, match=rf"suspect\.onnx.*{cause}"):
+        open_session(path)
+    assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize(
+    ("graph", "cause"),
+    [("a = Neg(y) y = Neg(a)", "cycle"), ("y = Add(x, ghost)", "'ghost'"), ("y = Conjure(x)", "Conjure")],
+)
+def test_an_invalid_graph_is_named(open_session, graph, cause):
+    with pytest.raises(trt_ep.TrtEpError, match=cause):
+        open_session(make_model(f"(float[2] x) => (float[2] y) {{ {graph} }}"))
+
+
+@pytest.mark.parametrize("form", [bytes, bytearray, io.BytesIO, onnx.ModelProto.FromString])
+def test_models_in_memory(open_session, form):
+    assert_runs_right(open_session(form(BYTES)), WIDE, rows(2))
+
+
+def test_missing_short_and_escaping_external_data(open_session, tmp_path):
+    path = save_with_external_data(WIDE, tmp_path / "model")
+    weights, elsewhere = path.with_name("weights.bin"), tmp_path / "elsewhere.bin"
+    weights.rename(elsewhere)
+    with pytest.raises(trt_ep.TrtEpError, match=r"weights\.bin, which is missing"):
+        open_session(path)
+    weights.write_bytes(elsewhere.read_bytes()[:100])
+    with pytest.raises(trt_ep.TrtEpError, match=r"'weights\.bin' is truncated.*'w'"):
+        open_session(path)
+    weights.unlink()
+    weights.symlink_to(elsewhere)
+    with pytest.raises(trt_ep.TrtEpError, match="outside its folder"):
+        open_session(path)
+    for location in ("../elsewhere.bin", str(elsewhere)):
+        model = onnx.load(path, load_external_data=False)
+        model.graph.initializer[0].external_data[0].value = location
+        path.write_bytes(model.SerializeToString())
+        with pytest.raises(trt_ep.TrtEpError, match="outside its folder"):
+            open_session(path)
+
+
+def test_a_model_and_its_data_may_both_be_links(open_session, tmp_path):
+    save_with_external_data(WIDE, tmp_path / "blobs")
+    (tmp_path / "snapshot").mkdir()
+    for name in ("model.onnx", "weights.bin"):
+        (tmp_path / "blobs" / name).rename(tmp_path / "blobs" / name[::-1])
+        (tmp_path / "snapshot" / name).symlink_to(tmp_path / "blobs" / name[::-1])
+    assert_runs_right(open_session(tmp_path / "snapshot/model.onnx"), WIDE, rows(2))
+
+
+def test_a_session_keeps_its_model_when_the_files_go(open_session, tmp_path):
+    path = save_with_external_data(WIDE, tmp_path / "model")
+    session = open_session(path)
+    path.write_bytes(ONE_ENGINE.SerializeToString())
+    path.with_name("weights.bin").unlink()
+    assert_runs_right(session, WIDE, rows(2))
+
+
+def test_external_data_overwritten_in_place_is_an_error_and_not_a_new_answer(open_session, tmp_path):
+    path = save_with_external_data(WIDE, tmp_path / "model")
+    session = open_session(path)
+    with path.with_name("weights.bin").open("r+b") as file:
+        file.write(bytes(64))
+    os.utime(path.with_name("weights.bin"), (0, 0))
+    with pytest.raises(trt_ep.TrtEpError, match="overwritten"):
+        session.run(None, rows(2))
+
+
+def nested_functions(depth, calls):
+    functions = [
+        f'<domain: "f", opset_import: ["": 17, "f": 1]> F{level} (t0) => (t{calls}) {{ '
+        + " ".join(f"t{i + 1} = {f'f.F{level - 1}' if level else 'Neg'}(t{i})" for i in range(calls))
+        + " }"
+        for level in range(depth)
+    ]
+    graph = f"(float[2] x) => (float[2] y) {{ y = f.F{depth - 1}(x) }} {' '.join(functions)}"
+    return make_model(graph, domains=', "f": 1')
+
+
+def test_limits_count_what_functions_expand_to(open_session):
+    with pytest.raises(trt_ep.TrtEpError, match=f"more than {limits.MAX_NODES:,} nodes"):
+        open_session(nested_functions(depth=12, calls=10))
+    with pytest.raises(trt_ep.TrtEpError, match=f"more than {limits.MAX_NESTING} deep"):
+        open_session(nested_functions(depth=2000, calls=1))
+    deepest = nested_functions(depth=limits.MAX_NESTING, calls=1)
+    assert_runs_right(open_session(deepest), deepest, {"x": floats(2)})
+
+
+def test_the_number_of_queries_grows_linearly(open_emulated, monkeypatch):
+    from partitioning import chain
+
+    from trt_ep.compiler.builder.worker import Worker
+
+    query, asked = Worker.query, []
+    monkeypatch.setattr(
+        Worker, "query", lambda worker, subgraph: asked.append(len(subgraph.model)) or query(worker, subgraph)
+    )
+    totals = []
+    for nodes in (1000, 4000):
+        asked.clear()
+        assert len(engines(open_emulated(chain(nodes)))) == nodes // 200 + 1
+        totals.append(sum(asked))
+    assert totals[1] < 4.5 * totals[0]
+
+
+@pytest.mark.large
+def test_a_chain_long_enough_to_overflow_the_builders_usual_stack(open_session):
+    nodes = " ".join(f"t{i + 1} = {('Tanh', 'Neg')[i % 2]}(t{i})" for i in range(5000))
+    model = make_model(f"(float[4] t0) => (float[4] t5000) {{ {nodes} }}")
+    session = open_session(model)
+    assert_runs_right(session, model, {"t0": floats(4)})
+    assert session.explain().node_share == 1
+
+
+@pytest.mark.large
+def test_a_model_over_2_gb(open_session, tmp_path):
+    size, width = 180_000, 1024
+    lookups = " ".join(f"g{i} = Gather(w{i}, ids)" for i in range(3))
+    model = make_model(f"(int64[2] ids) => (float[2,{width}] y) {{ {lookups} y = Sum(g0, g1, g2) }}")
+    tables = np.memmap(tmp_path / "weights.bin", np.float32, "w+", shape=(3, size, width))
+    tables[:, [0, -1]] = floats(3, 2, width)
+    tables.flush()
+    for i in range(3):
+        tensor = model.graph.initializer.add(name=f"w{i}", data_type=1, dims=[size, width], data_location=1)
+        for key, value in {
+            "location": "weights.bin",
+            "offset": i * tables[0].nbytes,
+            "length": tables[0].nbytes,
+        }.items():
+            tensor.external_data.add(key=key, value=str(value))
+    (tmp_path / "model.onnx").write_bytes(model.SerializeToString())
+    assert tables.nbytes > 2**31
+    session, feed = open_session(tmp_path / "model.onnx"), {"ids": np.array([0, size - 1])}
+    assert_same(session.run(None, feed), reference(tmp_path / "model.onnx").run(None, feed))
+    assert session.stats().engine_runs == 1

@@ -1,0 +1,201 @@
+"""From the arguments of InferenceSession to options and a device."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, get_args
+
+import onnxruntime
+
+from trt_ep.api.device_choice import choose_device
+from trt_ep.api.provider_options import read_environment, read_options
+from trt_ep.cache.settings import cache_folder
+from trt_ep.errors import DeviceError, OptionError, suggest
+from trt_ep.gpu.cuda import LEGACY_STREAM
+from trt_ep.gpu.device import Device
+from trt_ep.host.ort_model import CPU, CUDA
+from trt_ep.spec.options import MAX_THREAD_CONTEXTS, BuildOptions, NewShapePolicy, Options, PlacementOptions, Provider
+
+TENSORRT_PROVIDERS = ("TensorrtExecutionProvider", "NvTensorRTRTXExecutionProvider")
+
+_MOST_CONTEXTS = 1024
+_MOST_EXCLUSIVE_THREADS = 8  # Each needs a copy of every profile, and each copy costs a build's time.
+_CALLER = 5  # Frames from a warning here up to the user's code.
+
+
+@dataclass(frozen=True)
+class Setup:
+    options: Options
+    device: Device | None
+    without_tensorrt: str | None  # Why TensorRT is not used.
+    providers: Mapping[str, Mapping[str, str]]  # As `get_provider_options` reports them.
+
+
+def resolve(sess_options: Any, providers: Any, provider_options: Any, keywords: Mapping[str, Any]) -> Setup:
+    """`keywords` has only those that the caller gave."""
+    listed = _list_providers(providers, provider_options)
+    tensorrt = next((entry for entry in listed if entry[0] in TENSORRT_PROVIDERS), None)
+    settings = _merge(tensorrt[1] if tensorrt else {}, keywords)
+    fallbacks = [entry for entry in listed if entry[0] not in TENSORRT_PROVIDERS]
+    options = _options(settings, _checked_session_options(sess_options))
+
+    device, without_tensorrt = None, None
+    if tensorrt is None or tensorrt is not listed[0]:
+        without_tensorrt = f"`providers` puts {listed[0][0]} first"
+        if cuda := next((given for name, given in fallbacks if name == CUDA), None):
+            settings.setdefault("device_id", int(cuda.get("device_id", 0)))
+        if any(name == CUDA for name, _ in fallbacks):  # For tensors that are bound on the GPU.
+            device, _ = choose_device(settings.get("device"), settings.get("device_id"))
+    else:
+        device, without_tensorrt = choose_device(settings.get("device"), settings.get("device_id"))
+        if without_tensorrt and options.strict:
+            raise DeviceError(f"strict=True, and TensorRT cannot be used. {without_tensorrt}.")
+        if without_tensorrt:
+            message = f"{without_tensorrt}. The whole model runs on ONNX Runtime, without TensorRT."
+            warnings.warn(message, RuntimeWarning, stacklevel=_CALLER - 1)
+
+    fallbacks = _on_device(fallbacks, device)
+    used = [tensorrt, *fallbacks] if tensorrt and not without_tensorrt else fallbacks
+    reported = {name: {key: str(value) for key, value in given.items()} for name, given in used}
+    return Setup(dataclasses.replace(options, fallback_providers=tuple(fallbacks)), device, without_tensorrt, reported)
+
+
+def get_available_providers() -> list[str]:
+    return list(dict.fromkeys([*TENSORRT_PROVIDERS, *onnxruntime.get_available_providers()]))
+
+
+def _list_providers(providers: Any, provider_options: Any) -> list[Provider]:
+    available = get_available_providers()
+    if not providers:
+        if provider_options:
+            raise OptionError("provider_options needs `providers`, to say whose options they are")
+        return [(name, {}) for name in (TENSORRT_PROVIDERS[0], CUDA, CPU) if name in available]
+    if isinstance(providers, str) or not isinstance(providers, Sequence):
+        raise OptionError(f"`providers` must be a list of names or of (name, options) pairs, not {providers!r}")
+    if provider_options:
+        if isinstance(provider_options, Mapping) or len(provider_options) != len(providers):
+            raise OptionError("`provider_options` must be a list with one dict for each of `providers`")
+        providers = list(zip(providers, provider_options, strict=True))
+    listed: dict[str, Mapping[str, Any]] = {}
+    for entry in providers:
+        name, given = entry if isinstance(entry, tuple | list) and len(entry) == 2 else (entry, {})
+        if not isinstance(name, str) or not isinstance(given, Mapping):
+            raise OptionError(f"{entry!r} in `providers` is neither a name nor a (name, options) pair")
+        if name in available:
+            listed.setdefault(name, given)
+        elif name in onnxruntime.get_all_providers():
+            warnings.warn(f"The provider {name} is not installed, and is left out", stacklevel=_CALLER)
+        else:
+            raise OptionError(f"There is no provider {name!r}. {suggest(name, available)}")
+    listed.setdefault(CPU, {})
+    return list(listed.items())
+
+
+def _on_device(fallbacks: list[Provider], device: Device | None) -> list[Provider]:
+    """The CUDA provider must be on the session's GPU, and can do nothing without a real one."""
+    if device is None or device.architecture is None:
+        return [entry for entry in fallbacks if entry[0] != CUDA]
+    if any(name == CUDA and int(given.get("device_id", device.ordinal)) != device.ordinal for name, given in fallbacks):
+        raise OptionError(f"{CUDA} must have the device_id of the session's GPU, {device.ordinal}")
+    # A CUDA graph would replay the addresses of its first run, and each run binds new ones.
+    forced = {"device_id": device.ordinal, "enable_cuda_graph": 0}
+    return [(name, {**given, **forced} if name == CUDA else given) for name, given in fallbacks]
+
+
+def _merge(provider_options: Mapping[str, Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """As in ONNX Runtime, the environment counts only when there are no provider options."""
+    settings = read_options(provider_options) if provider_options else read_environment()
+    for name, value in keywords.items():
+        if provider_options and name in settings and _plain(settings[name]) != _plain(value):
+            raise OptionError(f"{name}={value!r} contradicts a provider option, which makes it {settings[name]!r}")
+    return settings | dict(keywords)
+
+
+def _plain(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else list(value) if isinstance(value, tuple) else value
+
+
+def _options(settings: Mapping[str, Any], session_options: Any) -> Options:
+    def setting(name: str, default: Any, valid: Any, expected: str) -> Any:
+        value = settings.get(name, default)
+        if value is not default and not valid(value):
+            raise OptionError(f"{name} must be {expected}, not {value!r}")
+        return value
+
+    def flag(name: str, default: bool) -> bool:
+        return bool(setting(name, default, lambda value: value in (True, False), "True or False"))
+
+    def given_fields(kind: type) -> dict[str, Any]:
+        return {field.name: settings[field.name] for field in dataclasses.fields(kind) if field.name in settings}
+
+    contexts = setting(
+        "contexts", "shared", _is_contexts, f'"shared", "per_thread" or a number from 1 to {_MOST_CONTEXTS}'
+    )
+    exclusive = flag("exclusive_profiles", False)
+    per_thread = _MOST_EXCLUSIVE_THREADS if exclusive else MAX_THREAD_CONTEXTS
+    count = {"shared": 1, "per_thread": per_thread}.get(contexts, contexts)
+    policies = get_args(NewShapePolicy)
+    policy = setting("on_new_shape", "build", policies.__contains__, f"one of {', '.join(map(repr, policies))}")
+    if flag("strict", False) and policy in ("background", "fallback"):
+        raise OptionError(f"strict=True forbids the fallback, which on_new_shape={policy!r} needs")
+    precision = setting("precision", None, ("fp16", "fp32").__contains__, '"fp16", or None for the model\'s own')
+    profiles = setting("profiles", (), lambda value: _is_list_of(value, Mapping), "a list of dicts")
+    excluded = setting("exclude_ops", (), lambda value: _is_list_of(value, str), "a list of operator types")
+    folder = setting("cache_dir", None, lambda value: isinstance(value, str | os.PathLike), "a path")
+    engine: dict[str, Any] = given_fields(BuildOptions) | {
+        "precision": "fp16" if precision == "fp16" else None,
+        "profile_copies": count if exclusive else 1,
+        "plugins": tuple(map(os.path.abspath, settings.get("plugins", ()))),
+    }
+    placement = PlacementOptions(
+        setting("min_engine_nodes", None, lambda value: type(value) is int and value >= 1, "a number from 1 up"),
+        tuple(sorted(set(excluded))),
+        float(setting("build_timeout", PlacementOptions.build_timeout, _is_positive, "a number of seconds above 0")),
+    )
+    return Options(
+        engine=BuildOptions(**engine),
+        placement=placement,
+        profiles=tuple(dict(profile) for profile in profiles),
+        profiles_name_inner_tensors=settings.get("profiles_name_inner_tensors", False),
+        targets=settings.get("targets", ()),
+        contexts=count,
+        per_thread=contexts == "per_thread",
+        on_new_shape=policy,
+        cache_dir=cache_folder(folder) if flag("cache", True) else None,
+        build=flag("build", True),
+        strict=flag("strict", False),
+        expects_int8=settings.get("expects_int8", False),
+        cuda_graph=flag("cuda_graph", False),
+        user_stream=(settings["user_stream"] or LEGACY_STREAM) if "user_stream" in settings else None,
+        verbose_builds=settings.get("verbose_builds", False),
+        session_options=session_options,
+    )
+
+
+def _is_contexts(value: Any) -> bool:
+    return value in ("shared", "per_thread") or (type(value) is int and 1 <= value <= _MOST_CONTEXTS)
+
+
+def _is_list_of(value: Any, kind: type) -> bool:
+    return isinstance(value, list | tuple | set | frozenset) and all(isinstance(item, kind) for item in value)
+
+
+def _is_positive(value: Any) -> bool:
+    return type(value) in (int, float) and value > 0
+
+
+def _checked_session_options(options: Any) -> Any:
+    if options is None:
+        return None
+    if not isinstance(options, onnxruntime.SessionOptions):
+        raise OptionError(f"sess_options must be a SessionOptions, not {type(options).__name__}")
+    try:
+        wants_context_model = options.get_session_config_entry("ep.context_enable") == "1"
+    except RuntimeError:  # How it says that an entry is not set.
+        wants_context_model = False
+    read_options({"trt_dump_ep_context_model": wants_context_model})
+    return options

@@ -1,0 +1,209 @@
+"""ONNX Runtime's OrtValue, for host and device memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from trt_ep.api.device_choice import device_for_tensors
+from trt_ep.errors import InvalidArgument
+from trt_ep.gpu import dlpack
+from trt_ep.gpu.adopt import adopt, is_on_host
+from trt_ep.gpu.cuda import LEGACY_STREAM
+from trt_ep.gpu.device import Device
+from trt_ep.gpu.memory import Buffer
+from trt_ep.gpu.tensors import DeviceTensor, Gpu
+from trt_ep.spec import dtypes
+from trt_ep.spec.dtypes import Array
+
+
+class OrtValue:
+    """A tensor on the host or a GPU. Make one with a class method, or get it from a session."""
+
+    def __init__(self, value: Any, gpu: Gpu | None = None) -> None:
+        self._value = value
+        self._gpu = gpu if type(value) is DeviceTensor else None
+        self._producer: Any = None  # The tensor of another library whose memory this shares.
+
+    @classmethod
+    def ortvalue_from_numpy(cls, numpy_obj: Array, /, device_type: Any = "cpu", device_id: int = 0) -> OrtValue:
+        """On the host it shares the array's memory. `device_type` may also be an Emulator."""
+        array = np.asarray(numpy_obj, numpy_obj.dtype.newbyteorder("="), order="C")
+        if device_type == "cpu":
+            return cls(array)
+        value = cls.ortvalue_from_shape_and_type(array.shape, array.dtype, device_type, device_id)
+        value.update_inplace(array)
+        return value
+
+    @classmethod
+    def ortvalue_from_numpy_with_onnx_type(cls, data: Array, /, onnx_element_type: int) -> OrtValue:
+        return cls.ortvalue_from_numpy(data.view(element_dtype(onnx_element_type)))
+
+    @classmethod
+    def ortvalue_from_shape_and_type(
+        cls, shape: Sequence[int], element_type: Any, device_type: Any = "cpu", device_id: int = 0
+    ) -> OrtValue:
+        dtype = element_dtype(element_type)
+        if device_type == "cpu":
+            return cls(np.empty(shape, dtype))
+        if dtype.kind in "OU":
+            raise InvalidArgument("Strings cannot be kept on a GPU")
+        gpu = _sessionless_gpu(device_for_tensors(device_type, device_id))
+        with gpu.cuda.current():
+            return cls(gpu.empty(checked_shape(shape), dtype), gpu)
+
+    @classmethod
+    def from_dlpack(cls, data: Any, /) -> OrtValue:
+        if is_on_host(data):
+            return cls(adopt(data, None, "OrtValue"))
+        gpu = _sessionless_gpu(device_for_tensors("cuda", data.__dlpack_device__()[1]))
+        with gpu.cuda.current():
+            value = cls(adopt(data, gpu, "OrtValue"), gpu)
+        value._producer = data
+        return value
+
+    def data_ptr(self) -> int:
+        return int(self._value.address if self._gpu else self._value.ctypes.data)
+
+    def device_name(self) -> str:
+        return "cuda" if self._gpu else "cpu"
+
+    def shape(self) -> list[int]:
+        return list(self._value.shape)
+
+    def data_type(self) -> str:
+        return self._element().name if self.is_tensor() else f"seq({OrtValue(self._value[0]).data_type()})"
+
+    def element_type(self) -> int:
+        return self._element().onnx
+
+    def tensor_size_in_bytes(self) -> int:
+        return int(self._value.nbytes)
+
+    def has_value(self) -> bool:
+        return self._value is not None
+
+    def is_tensor(self) -> bool:
+        return isinstance(self._value, np.ndarray | DeviceTensor)
+
+    def is_sparse_tensor(self) -> bool:
+        return False
+
+    def is_tensor_sequence(self) -> bool:
+        return isinstance(self._value, list)
+
+    def numpy(self) -> Any:
+        """From a GPU, a copy."""
+        if not self._gpu:
+            return self._value
+        with self._gpu.cuda.current():
+            return self._gpu.to_host(self._for_session(self._gpu, "OrtValue"))
+
+    def update_inplace(self, data: Array | OrtValue) -> None:
+        source = data._value if isinstance(data, OrtValue) else data
+        if (source.shape, source.dtype) != (self._value.shape, self._value.dtype):
+            raise InvalidArgument(
+                f"Cannot update a {self._value.dtype} tensor of shape {self.shape()} "
+                f"from a {source.dtype} one of shape {list(source.shape)}"
+            )
+        if not self._gpu:
+            self._value[...] = data.numpy() if isinstance(data, OrtValue) else data
+            return
+        with self._gpu.cuda.current():
+            self._gpu.assign(
+                self._for_session(self._gpu, "OrtValue"),
+                data._for_session(self._gpu, "data") if isinstance(data, OrtValue) else data,
+            )
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.array(self.numpy(), dtype, copy=copy)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return (dlpack.CUDA, self._gpu.cuda.ordinal) if self._gpu else (dlpack.CPU, 0)
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        if copy or (dl_device is not None and tuple(dl_device) != self.__dlpack_device__()):
+            raise BufferError("An OrtValue is exported only where it is, and without a copy")
+        if not self.is_tensor() or self._element().dlpack_code is None or (self._gpu and stream == 0):
+            raise BufferError("DLPack takes only numeric tensors, and has no CUDA stream 0")
+        if self._gpu and (writing := self._export()) is not None and stream != -1:
+            with self._gpu.cuda.current():
+                self._gpu.cuda.order(stream or LEGACY_STREAM, writing)
+        strides = None if self._gpu else self._value.strides
+        view = dlpack.View(self.data_ptr(), self._value.shape, strides, self._value.dtype, self._value)
+        return dlpack.export(view, self.__dlpack_device__(), max_version)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        if not self._gpu:
+            raise AttributeError("An OrtValue on the host has no __cuda_array_interface__")
+        return {
+            "version": 3,
+            "data": (self._value.address if self._value.nbytes else 0, False),
+            "shape": self._value.shape,
+            "strides": None,
+            "typestr": self._value.dtype.str,
+            "stream": self._export(),
+        }
+
+    def _export(self) -> int | None:
+        """Returns the stream that may still be writing it."""
+        if isinstance(self._value.owner, Buffer):
+            self._value.owner.exported = True
+        return self._gpu.user_stream if self._gpu else None
+
+    def _is_exported(self) -> bool:
+        return bool(self._gpu and getattr(self._value.owner, "exported", False))
+
+    def _for_session(self, gpu: Gpu | None, name: str) -> Any:
+        """The tensor, ready for work on `gpu`, which must be current."""
+        if not self._gpu:
+            return self._value
+        if gpu is None or (gpu.cuda.api, gpu.cuda.ordinal) != (self._gpu.cuda.api, self._gpu.cuda.ordinal):
+            ours = f"GPU {gpu.cuda.ordinal} ({gpu.cuda.device.name})" if gpu else "no GPU"
+            raise InvalidArgument(
+                f"The tensor given for {name!r} is on GPU {self._gpu.cuda.ordinal} ({self._gpu.cuda.device.name}), "
+                f"and the session is on another device: {ours}"
+            )
+        gpu.wait_for(self._gpu.user_stream)
+        if self._producer is not None:
+            return adopt(self._producer, gpu, name)  # It may have been written to since.
+        if self._is_exported():
+            gpu.wait_for(LEGACY_STREAM)
+        return self._value
+
+    def _element(self) -> dtypes.ElementType:
+        dtype = self._value.dtype
+        return dtypes.BY_NAME[dtypes.STRING] if dtype.kind == "U" else dtypes.BY_NUMPY[dtype.name]
+
+
+def element_dtype(element_type: Any) -> np.dtype[Any]:
+    """From a NumPy type, or from ONNX's number for one."""
+    try:
+        if element_type is not None:
+            return dtypes.BY_ONNX[element_type].dtype if isinstance(element_type, int) else np.dtype(element_type)
+    except (KeyError, TypeError):
+        pass
+    raise InvalidArgument(f"{element_type!r} is not an element type that trt_ep supports")
+
+
+def checked_shape(shape: Any) -> tuple[int, ...]:
+    if shape is None or any(size < 0 for size in shape):
+        raise InvalidArgument(f"{shape!r} is not a shape")
+    return tuple(map(int, shape))
+
+
+def _sessionless_gpu(device: Device) -> Gpu:
+    """For tensors that belong to no session. Being closed, it keeps no memory or stream between uses."""
+    gpu = Gpu(device)
+    gpu.close()
+    return gpu

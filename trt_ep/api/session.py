@@ -1,0 +1,276 @@
+"""InferenceSession: ONNX Runtime's API, and what trt_ep adds to it."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import os
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal, Self
+
+from trt_ep.api.arguments import resolve
+from trt_ep.api.binding import IOBinding
+from trt_ep.api.core import Core
+from trt_ep.api.explanation import Explanation, explain
+from trt_ep.api.ort_value import OrtValue
+from trt_ep.api.session_options import SessionOptions
+from trt_ep.compiler.compiler import Progress
+from trt_ep.errors import InvalidArgument, OptionError, suggest
+from trt_ep.gpu.tensors import DeviceTensor
+from trt_ep.host import janitor
+from trt_ep.host.model_file import ModelFile
+from trt_ep.runtime.engine_step import EngineStep
+from trt_ep.runtime.run import Run
+from trt_ep.spec.options import NewShapePolicy
+from trt_ep.spec.partitioning import Dim, TensorSpec
+
+Names = Sequence[str] | None
+Feed = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class NodeArg:
+    name: str
+    type: str
+    shape: list[Dim]
+
+
+@dataclass(frozen=True)
+class ModelMetadata:
+    producer_name: str
+    graph_name: str
+    domain: str
+    description: str
+    graph_description: str
+    version: int
+    custom_metadata_map: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Stats:
+    engine_builds: int
+    cache_hits: int
+    engine_runs: int
+    fallback_runs: int
+    contexts: int
+
+
+class InferenceSession:
+    """Runs an ONNX model on TensorRT where it can, and on ONNX Runtime elsewhere. Any thread may call it.
+
+    The first four arguments are ONNX Runtime's. docs/api.md describes the keywords.
+    """
+
+    # For the command line, which shows progress and can build for other GPUs.
+    _on_progress: Progress | None = None
+    _targets: tuple[str, ...] = ()
+
+    def __init__(
+        self,
+        path_or_bytes: Any,
+        sess_options: Any = None,
+        providers: Sequence[str | tuple[str, Mapping[str, Any]]] | None = None,
+        provider_options: Sequence[Mapping[str, Any]] | None = None,
+        *,
+        device: Any = None,
+        contexts: Literal["shared", "per_thread"] | int = "shared",
+        exclusive_profiles: bool = False,
+        profiles: Sequence[Mapping[str, Any]] | None = None,
+        on_new_shape: NewShapePolicy = "build",
+        cache: bool | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        build: bool = True,
+        build_timeout: float | None = None,
+        precision: Literal["fp16"] | None = None,
+        cuda_graph: bool | None = None,
+        min_engine_nodes: int | None = None,
+        exclude_ops: Sequence[str] | None = None,
+        strict: bool = False,
+        **unknown: Any,
+    ) -> None:
+        given = locals()
+        parameters = inspect.signature(InferenceSession.__init__).parameters
+        for name in unknown:
+            raise _UnknownKeyword(f"InferenceSession has no keyword {name!r}. {suggest(name, list(parameters)[1:-1])}")
+        keywords = (name for name, parameter in parameters.items() if parameter.kind is parameter.KEYWORD_ONLY)
+        self._keywords = {name: given[name] for name in keywords if given[name] is not None}
+        del given  # It refers to `self`, which must die as soon as the user drops it.
+        self._sess_options = sess_options
+        self._open(ModelFile(path_or_bytes), providers, provider_options)
+
+    def run(self, output_names: Names, input_feed: Feed, run_options: Any = None) -> list[Any]:
+        """Returns the named outputs, or all of them, as arrays that belong to the caller."""
+        core = self._core
+        return core.perform(core.run, run_options, _names(output_names) if output_names else (), input_feed)
+
+    def run_with_ort_values(
+        self, output_names: Names, input_dict_ort_values: Feed, run_options: Any = None
+    ) -> list[OrtValue]:
+        return [OrtValue(result) for result in self.run(output_names, input_dict_ort_values, run_options)]
+
+    def io_binding(self) -> IOBinding:
+        return IOBinding(self)
+
+    def run_with_iobinding(self, iobinding: IOBinding, run_options: Any = None) -> None:
+        if not isinstance(iobinding, IOBinding) or iobinding._core is not self._core:
+            raise InvalidArgument("The binding must come from this session's io_binding()")
+        self._core.perform(iobinding._run, run_options)
+
+    def submit(self, output_names: Names, input_feed: Feed, run_options: Any = None) -> Future[list[Any]]:
+        """Copies the inputs and queues a run. Waits only while the queue is full."""
+        return self._submit(output_names, input_feed, run_options, block=True)
+
+    async def arun(self, output_names: Names, input_feed: Feed, run_options: Any = None) -> list[Any]:
+        """Copies the inputs when it starts, and waits its turn without blocking the event loop."""
+        import asyncio  # Slow to import, and whoever awaits this has it already.
+
+        return await asyncio.wrap_future(self._submit(output_names, input_feed, run_options, block=False))
+
+    def run_async(
+        self,
+        output_names: Names,
+        input_feed: Feed,
+        callback: Callable[[list[Any], Any, str], object],
+        user_data: Any,
+        run_options: Any = None,
+    ) -> None:
+        """Calls `callback(outputs, user_data, error_message)` on another thread."""
+
+        def deliver(future: Future[list[Any]]) -> None:
+            error = "The run was cancelled" if future.cancelled() else future.exception()
+            callback([] if error else future.result(), user_data, str(error or ""))
+
+        self._submit(output_names, input_feed, run_options, block=True, callback=deliver)
+
+    def warmup(self, *feeds: Feed) -> None:
+        """Runs each feed, building what it needs whatever `on_new_shape` says, then creates contexts."""
+
+        def warm(run: Run) -> None:
+            run.warming = True
+            for feed in feeds:
+                self._core.run(run, (), feed)
+            for step in self._core.program.plan.engines:
+                step.manager.fill()
+
+        self._core.perform(warm, None)
+
+    def explain(self) -> Explanation:
+        """The present plan. It can change at a run that first builds an engine."""
+        return explain(self._core.program, self._core.options)
+
+    def stats(self) -> Stats:
+        janitor.flush()  # Contexts of threads that have ended go first.
+        programs = list(self._core.programs.values())
+        steps = [step for program in programs for step in program.all_steps]
+        managers = [step.manager for step in steps if isinstance(step, EngineStep)]
+        return Stats(
+            engine_builds=sum(program.builds for program in programs),
+            cache_hits=sum(program.cache_hits for program in programs),
+            engine_runs=sum(manager.runs for manager in managers),
+            fallback_runs=sum(step.fallback_runs for step in steps),
+            contexts=sum(manager.contexts for manager in managers),
+        )
+
+    def close(self) -> None:
+        """Lets runs under way and in the queue finish, stops any other build, and frees everything."""
+        self._core.close()
+        self._finalizer.detach()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        if kind is KeyboardInterrupt:
+            self._core.close(abort=True)
+        self.close()
+
+    def get_inputs(self) -> list[NodeArg]:
+        return _node_args(self._core.signature.inputs)
+
+    def get_outputs(self) -> list[NodeArg]:
+        return _node_args(self._core.signature.outputs)
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        return _node_args(self._core.signature.overridable)
+
+    def get_modelmeta(self) -> ModelMetadata:
+        return ModelMetadata(**copy.deepcopy(self._core.signature.metadata))
+
+    def get_session_options(self) -> Any:
+        return self._sess_options or SessionOptions()
+
+    def get_providers(self) -> list[str]:
+        return list(self._providers)
+
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        return {name: dict(given) for name, given in self._providers.items()}
+
+    def set_providers(self, providers: Any = None, provider_options: Any = None) -> None:
+        """Opens the model again. If that fails, the session stays as it was."""
+        core, finalizer = self._core, self._finalizer
+        core.check_usable()
+        self._open(core.file, providers, provider_options)
+        finalizer.detach()
+        core.close()
+
+    def enable_fallback(self) -> None:
+        """In ONNX Runtime this lets a failed run drop TensorRT unasked. Here that never happens, so it does nothing."""
+
+    disable_fallback = enable_fallback
+
+    def end_profiling(self) -> str:
+        """Writes the trace and returns its path, which is empty if profiling is off."""
+        trace, self._core.trace = self._core.trace, None
+        return trace.write() if trace else ""
+
+    def get_profiling_start_time_ns(self) -> int:
+        return self._profiling_started
+
+    def _open(self, file: ModelFile, providers: Any, provider_options: Any) -> None:
+        setup = resolve(self._sess_options, providers, provider_options, self._keywords | {"targets": self._targets})
+        self._core = core = Core(file, setup.options, setup.device, setup.without_tensorrt, self._on_progress)
+        self._providers = setup.providers
+        self._profiling_started = core.trace.started_ns if core.trace else 0
+        self._finalizer = weakref.finalize(self, janitor.defer, core.close_unattended)
+        self._finalizer.atexit = False
+
+    def _submit(
+        self,
+        output_names: Names,
+        feed: Feed,
+        run_options: Any,
+        block: bool,
+        callback: Callable[[Any], None] | None = None,
+    ) -> Future[list[Any]]:
+        core = self._core
+
+        def snapshot(run: Run) -> dict[str, Any]:
+            return {
+                name: core.gpu.clone(value) if core.gpu and type(value) is DeviceTensor else copy.deepcopy(value)
+                for name, value in core.feeds.check(feed).items()
+            }
+
+        work = partial(self._run_snapshot, core, _names(output_names or ()), core.perform(snapshot, None), run_options)
+        return core.dispatcher.submit(work, block, callback)
+
+    def _run_snapshot(self, core: Core, names: tuple[str, ...], feeds: Feed, run_options: Any) -> list[Any]:
+        """A method, so that queued work keeps the session open."""
+        return core.perform(core.execute, run_options, names, feeds)
+
+
+class _UnknownKeyword(OptionError, TypeError):
+    pass
+
+
+def _names(output_names: Sequence[str]) -> tuple[str, ...]:
+    if isinstance(output_names, str):
+        raise InvalidArgument(f"output_names must be a list, such as [{output_names!r}], or None")
+    return tuple(output_names)
+
+
+def _node_args(specs: Sequence[TensorSpec]) -> list[NodeArg]:
+    return [NodeArg(spec.name, spec.type, list(spec.shape or ())) for spec in specs]

@@ -1,1 +1,0 @@
-"""From a model and options to a layout and engines: joins `graph`, `builder` and `cache`."""

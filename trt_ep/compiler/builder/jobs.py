@@ -1,0 +1,187 @@
+"""Parses and builds. Runs only in the builder process."""
+
+from __future__ import annotations
+
+import ctypes
+import logging
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from trt_ep.compiler.builder.messages import Job, Outcome
+from trt_ep.gpu import vendor_log
+from trt_ep.gpu.edition import Edition
+from trt_ep.spec.options import BuildOptions
+from trt_ep.spec.partitioning import Network, Port
+from trt_ep.spec.profiles import Profile
+
+# TensorRT-RTX logs this on a machine without a GPU, and builds all the same.
+_NO_GPU = re.compile(r"\n?.*cudaError (35|100):.*")
+
+
+class _Refused(Exception):
+    """TensorRT said no. With no message, its log has the reason."""
+
+
+class _BadOption(Exception):
+    pass
+
+
+class Toolchain:
+    def __init__(self, edition: Edition, report_phase: Callable[[str], None]) -> None:
+        self._edition = edition
+        self._trt = edition.trt
+        self._logger = vendor_log.make_logger(self._trt)
+        self._builder = self._trt.Builder(self._logger)
+        self._monitor = _make_monitor(self._trt, report_phase)
+
+    def perform(self, job: Job, weights: Mapping[str, memoryview]) -> tuple[Outcome, Any]:
+        """The outcome, and for a build that succeeds the plan."""
+        self._logger.least_level = logging.DEBUG if job.verbose else logging.WARNING
+        outcome, plan = Outcome(), None
+        try:
+            config = self._configure(job)
+            network = self._builder.create_network(self._edition.network_flags)
+            parser = self._trt.OnnxParser(network, self._logger)  # Holds weights that the build reads.
+            _parse(parser, job.model, weights)
+            outcome.network = _name_and_describe(network)
+            if job.profiles:
+                plan = self._build(network, config, job, outcome)
+            else:
+                outcome.inner_shapes = _inner_shapes(network)
+        except (_Refused, _BadOption) as refusal:
+            outcome.error, outcome.bad_option = str(refusal), isinstance(refusal, _BadOption)
+        except (RuntimeError, ValueError, TypeError, MemoryError) as error:  # How the bindings report some faults.
+            outcome.error = f"{type(error).__name__}: {error}"
+        outcome.log = vendor_log.take()
+        if outcome.error == "":
+            errors = [text for level, text in outcome.log if level >= logging.ERROR and not _NO_GPU.search(text)]
+            outcome.error = "; ".join(errors) or "TensorRT gave no reason"
+        return outcome, plan
+
+    def _configure(self, job: Job) -> Any:
+        config = self._builder.create_builder_config()
+        try:
+            self._edition.load_plugins(self._logger, job.options.plugins)
+        except OSError as error:
+            raise _BadOption(f"A TensorRT plugin library does not load: {error}") from None
+        self._apply(job.options, config)
+        if job.profiles and not self._edition.set_targets(config, job.targets):
+            raise _BadOption(f"{self._edition.label} cannot build for {', '.join(job.targets)}")
+        return config
+
+    def _apply(self, options: BuildOptions, config: Any) -> None:
+        trt = self._trt
+        config.builder_optimization_level = options.optimization_level
+        if options.workspace_bytes:
+            config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, options.workspace_bytes)
+        if options.shared_memory_bytes:
+            config.set_memory_pool_limit(trt.MemoryPoolType.TACTIC_SHARED_MEMORY, options.shared_memory_bytes)
+        if options.auxiliary_streams >= 0:
+            config.max_aux_streams = options.auxiliary_streams
+        if options.sparsity:
+            config.set_flag(trt.BuilderFlag.SPARSE_WEIGHTS)
+        # Without this, scratch memory is sized for a profile's largest shapes whatever is run.
+        config.set_preview_feature(trt.PreviewFeature.RUNTIME_ACTIVATION_RESIZE_10_10, True)
+        for name in options.preview_features:
+            config.set_preview_feature(self._member(trt.PreviewFeature, name), True)
+        for change in options.tactic_sources:
+            if change[0] == "-" and change[1:] not in trt.TacticSource.__members__:
+                continue  # A source that this edition lacks is already off.
+            bit, sources = 1 << int(self._member(trt.TacticSource, change[1:])), config.get_tactic_sources()
+            if not config.set_tactic_sources(sources | bit if change[0] == "+" else sources & ~bit):
+                raise _BadOption(f"{self._edition.label} refuses the tactic source {change}")
+
+    def _member(self, enum: Any, name: str) -> Any:
+        if name not in enum.__members__:
+            raise _BadOption(f"{self._edition.label} has no {enum.__name__} {name}, only {', '.join(enum.__members__)}")
+        return enum.__members__[name]
+
+    def _build(self, network: Any, config: Any, job: Job, outcome: Outcome) -> Any:
+        assert outcome.network
+        ports = outcome.network.inputs
+        if any(port.is_shape_tensor or -1 in port.shape for port in ports):
+            for profile in job.profiles * job.options.profile_copies:
+                self._add_profile(config, ports, profile)
+        timings = None
+        if self._edition.times_kernels:
+            timings = config.create_timing_cache(job.timing_cache)
+            if timings is None or not config.set_timing_cache(timings, False):
+                timings = config.create_timing_cache(b"")
+                if not config.set_timing_cache(timings, False):
+                    raise _Refused
+        for layer in network:
+            if layer.type.name == "ATTENTION_INPUT":
+                layer.__class__ = self._trt.IAttentionInputLayer  # The bindings' way to downcast.
+                layer.attention.decomposable = True  # Or the build fails wherever no fused kernel fits.
+        config.progress_monitor = self._monitor
+        plan = self._builder.build_serialized_network(network, config)
+        if plan is None:
+            raise _Refused
+        if timings is not None:
+            outcome.timing_cache = bytes(timings.serialize())
+        outcome.plan_size = plan.nbytes
+        return plan
+
+    def _add_profile(self, config: Any, ports: tuple[Port, ...], profile: Profile) -> None:
+        target = self._builder.create_optimization_profile()
+        for port, spans in zip(ports, profile, strict=True):
+            low, opt, high = ([span[k] for span in spans] for k in range(3))
+            if port.is_shape_tensor:
+                target.set_shape_input(port.name, low, opt, high)
+            elif -1 in port.shape:
+                target.set_shape(port.name, low, opt, high)
+        if config.add_optimization_profile(target) < 0:
+            raise _Refused
+
+
+def _parse(parser: Any, model: bytes, weights: Mapping[str, memoryview]) -> None:
+    parsed = (
+        parser.load_model_proto(model)
+        and all(
+            parser.load_initializer(name, ctypes.addressof(ctypes.c_char.from_buffer(data)), len(data))
+            for name, data in weights.items()
+        )
+        and parser.parse_model_proto()
+    )
+    if not parsed:
+        # Later errors follow from the first.
+        error = parser.get_error(0) if parser.num_errors else None
+        raise _Refused(f"{error.node_name()}: {_NO_GPU.sub('', error.desc())}" if error else "")
+
+
+def _name_and_describe(network: Any) -> Network:
+    inputs = [network.get_input(index) for index in range(network.num_inputs)]
+    outputs = [network.get_output(index) for index in range(network.num_outputs)]
+    # The parser renames some, such as a loop's condition.
+    for side, tensors in (("input", inputs), ("output", outputs)):
+        for index, tensor in enumerate(tensors):
+            if tensor.name != f"{side}_{index}":
+                tensor.name = f"{side}_{index}"
+
+    def port(tensor: Any) -> Port:
+        return Port(tensor.name, tensor.dtype.name, tensor.shape[:], tensor.is_shape_tensor)
+
+    return Network(tuple(map(port, inputs)), tuple(map(port, outputs)))
+
+
+def _inner_shapes(network: Any) -> dict[str, tuple[int, ...]]:
+    tensors = (layer.get_output(index) for layer in network for index in range(layer.num_outputs))
+    return {tensor.name: tensor.shape[:] for tensor in tensors if tensor and tensor.name.startswith("tensor_")}
+
+
+def _make_monitor(trt: Any, report_phase: Callable[[str], None]) -> Any:
+    class Monitor(trt.IProgressMonitor):  # type: ignore[misc]
+        def __init__(self) -> None:
+            trt.IProgressMonitor.__init__(self)
+
+        def phase_start(self, phase_name: str, parent_phase: str | None, num_steps: int) -> None:
+            report_phase(phase_name)
+
+        def step_complete(self, phase_name: str, step: int) -> bool:
+            return True
+
+        def phase_finish(self, phase_name: str) -> None:
+            pass
+
+    return Monitor()

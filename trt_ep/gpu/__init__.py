@@ -1,0 +1,1 @@
+"""The seam: a device, checked CUDA calls, TensorRT's two editions, memory, tensors and DLPack."""

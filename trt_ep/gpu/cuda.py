@@ -1,0 +1,128 @@
+"""Checked calls into the CUDA runtime."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+from trt_ep.errors import DeviceError, DeviceLost, OutOfMemory
+from trt_ep.gpu.device import Device
+
+log = logging.getLogger("trt_ep")
+
+ALIGNMENT = 256  # What TensorRT asks of every address.
+LEGACY_STREAM = 1
+_OUT_OF_MEMORY = 2
+# CUDA's documentation says of each of these that the process must be restarted.
+STICKY_ERRORS = frozenset({226, 700, 702, 710, *range(714, 720), 721, 810, 911, 918})
+
+
+class Cuda:
+    def __init__(self, device: Device) -> None:
+        from cuda.bindings.utils import get_cuda_native_handle
+
+        self.device = device
+        self.ordinal = device.ordinal
+        self.pid = os.getpid()  # A forked child must not free what its parent allocated.
+        self.api = device.cudart
+        self.to_device = self.api.cudaMemcpyKind.cudaMemcpyHostToDevice
+        self.to_host = self.api.cudaMemcpyKind.cudaMemcpyDeviceToHost
+        self.within_device = self.api.cudaMemcpyKind.cudaMemcpyDeviceToDevice
+        self._driver = device.driver
+        self._own_context: int | None = None
+        self._native = get_cuda_native_handle
+
+    def call(self, function: str, *arguments: Any) -> Any:
+        """Calls a `cudart` function, and returns its result without the status."""
+        returned = getattr(self.api, function)(*arguments)
+        if returned[0]:
+            raise self._error(function, returned[0])
+        return returned[-1]
+
+    def clean_up(self, function: str, *arguments: Any) -> None:
+        """For calls that free or drain, which must not raise over the error that may have led to them."""
+        for attempt in range(2):  # CUDA may report an earlier call's error in place of doing this one.
+            try:
+                self.call(function, *arguments)
+            except DeviceLost:
+                return
+            except DeviceError as error:
+                log.log(logging.WARNING if attempt else logging.DEBUG, "%s", error)
+            else:
+                return
+
+    def enter(self) -> int | None:
+        """Makes this GPU current, and returns the CUDA context that `leave` must put back, if any.
+
+        A context, not a device: a thread that has none is said to be on GPU 0, and
+        cudaSetDevice(0) would create one there, which takes hundreds of megabytes.
+        """
+        previous = self._current_context()
+        self.call("cudaSetDevice", self.ordinal)
+        if self._own_context is None:
+            self._own_context = self._current_context()
+        return None if previous == self._own_context or not (previous or self.ordinal) else previous
+
+    def leave(self, previous: int | None) -> None:
+        # A second try, as in `clean_up`.
+        if previous is not None and all(self._driver.cuCtxSetCurrent(previous)[0] for _ in range(2)):
+            log.warning("The thread's CUDA context could not be put back")
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        previous = self.enter()
+        try:
+            yield
+        finally:
+            self.leave(previous)
+
+    @contextmanager
+    def current_to_free(self) -> Iterator[None]:
+        """As `current`, but the block runs even when the GPU no longer answers."""
+        with ExitStack() as stack:
+            for _ in range(2):
+                with suppress(DeviceError):
+                    stack.enter_context(self.current())
+                    break
+            yield
+
+    def _current_context(self) -> int:
+        status, context = self._driver.cuCtxGetCurrent()
+        if status:
+            raise self._error("cuCtxGetCurrent", status)
+        return self._native(context)  # type: ignore[no-any-return]
+
+    def check_alive(self) -> None:
+        """TensorRT reports a lost GPU as it does any other failure. This raises if that was the cause."""
+        self.call("cudaFree", 0)
+
+    def new_stream(self) -> int:
+        return int(self._native(self.call("cudaStreamCreateWithFlags", self.api.cudaStreamNonBlocking)))
+
+    def new_event(self) -> int:
+        return int(self._native(self.call("cudaEventCreateWithFlags", self.api.cudaEventDisableTiming)))
+
+    def order(self, later: int, earlier: int) -> None:
+        """Makes future work on one stream wait for what is now queued on another."""
+        if later != earlier:
+            event = self.new_event()
+            try:
+                self.call("cudaEventRecord", event, earlier)
+                self.call("cudaStreamWaitEvent", later, event, 0)
+            finally:
+                self.clean_up("cudaEventDestroy", event)
+
+    def _error(self, function: str, status: Any) -> DeviceError:
+        self.api.cudaGetLastError()  # Clears it, if it can be cleared.
+        message = f"{function} failed on GPU {self.ordinal}: {status.name}"
+        if int(status) in STICKY_ERRORS:
+            return DeviceLost(f"{message}. CUDA cannot recover from this error: restart the process.")
+        return OutOfMemory(message) if int(status) == _OUT_OF_MEMORY else DeviceError(message)
+
+
+def aligned(size: int) -> int:
+    """Never zero: even an empty tensor needs an address of its own."""
+    return -(-max(size, 1) // ALIGNMENT) * ALIGNMENT

@@ -1,0 +1,117 @@
+"""The seam between trt_ep and the hardware: a CUDA runtime and an engine loader."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import Any, Protocol
+
+from trt_ep.errors import DeviceError, OptionError
+from trt_ep.gpu import edition as editions
+from trt_ep.gpu.edition import Edition
+from trt_ep.spec.partitioning import Bytes, Network, Subgraph
+from trt_ep.spec.profiles import Profile
+
+log = logging.getLogger("trt_ep")
+
+
+@dataclass(frozen=True)
+class EngineOrigin:
+    """What a plan was built from. A GPU needs none of it."""
+
+    network: Network
+    profiles: tuple[Profile, ...]
+    subgraph: Callable[[], Subgraph]
+
+
+class Device(Protocol):
+    cudart: Any
+    driver: Any  # Only to save and restore a thread's CUDA context.
+    ordinal: int
+    name: str
+    architecture: str | None  # Such as "sm89". None for a device that loads plans for any.
+
+    @property
+    def edition(self) -> Edition: ...
+
+    def load_plugins(self, paths: Sequence[str]) -> None: ...
+
+    def load_engine(self, plan: Bytes, origin: EngineOrigin) -> Any:
+        """An ICudaEngine, or None if TensorRT refuses the plan. The device must be current."""
+
+
+class CudaDevice:
+    def __init__(self, ordinal: int) -> None:
+        from cuda.bindings import driver
+        from cuda.bindings import runtime as cudart
+
+        self.cudart, self.driver = cudart, driver
+        self.ordinal = ordinal
+        self.name, self.architecture = identify(cudart, ordinal)
+        self._runtime: Any = None
+        self._lock = threading.Lock()
+
+    @cached_property
+    def edition(self) -> Edition:
+        if editions.is_installed(editions.FULL):
+            try:
+                return editions.load_edition(editions.FULL)
+            except ImportError as error:
+                log.warning("Using tensorrt_rtx, as the full edition does not load: %s", error)
+        return rtx_edition()
+
+    def load_plugins(self, paths: Sequence[str]) -> None:
+        with self._lock:
+            try:
+                self.edition.load_plugins(_logger(self.edition), paths)
+            except OSError as error:
+                raise OptionError(f"A TensorRT plugin library does not load: {error}") from None
+
+    def load_engine(self, plan: Bytes, origin: EngineOrigin) -> Any:
+        with self._lock:
+            if self._runtime is None:
+                self._runtime = self.edition.trt.Runtime(_logger(self.edition))
+        return self._runtime.deserialize_cuda_engine(plan)
+
+
+@cache
+def open_gpu(ordinal: int) -> CudaDevice:
+    return CudaDevice(ordinal)
+
+
+def rtx_edition() -> Edition:
+    try:
+        return editions.load_edition(editions.RTX)
+    except ImportError as error:
+        raise DeviceError(f"TensorRT does not load ({error}). Run: pip install tensorrt-rtx") from None
+
+
+def identify(cudart: Any, ordinal: int) -> tuple[str, str | None]:
+    """A GPU's name and architecture, or an error that says why there is no such GPU."""
+    status, count = cudart.cudaGetDeviceCount()
+    if status:
+        raise DeviceError(f"CUDA finds no GPU: {_CAUSES.get(int(status), 'it does not start')} ({status.name})")
+    if not 0 <= ordinal < count:
+        raise DeviceError(f"There is no GPU {ordinal}: CUDA finds {count}")
+    status, properties = cudart.cudaGetDeviceProperties(ordinal)
+    if status:
+        raise DeviceError(f"GPU {ordinal} does not answer ({status.name})")
+    return properties.name.rstrip(b"\0").decode(), f"sm{properties.major}{properties.minor}"
+
+
+_CAUSES = {
+    3: "it does not start, as happens in a process forked after CUDA was used",
+    35: "the NVIDIA driver is missing, or older than this CUDA runtime needs",
+    100: "the driver sees none, or CUDA_VISIBLE_DEVICES hides them all",
+}
+
+
+@cache
+def _logger(edition: Edition) -> Any:
+    """TensorRT keeps the first logger that it is given, so there is one for the life of the process."""
+    from trt_ep.gpu.vendor_log import make_logger
+
+    return make_logger(edition.trt)

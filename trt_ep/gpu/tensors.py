@@ -1,0 +1,129 @@
+"""Tensors on a GPU, and the copies that no engine's own stream makes."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from trt_ep.gpu.cuda import Cuda
+from trt_ep.gpu.device import Device
+from trt_ep.gpu.memory import Pool
+from trt_ep.spec.dtypes import Array
+from trt_ep.spec.profiles import Shape
+
+
+class DeviceTensor:
+    """A contiguous tensor in device memory, which `owner` keeps alive."""
+
+    __slots__ = ("address", "dtype", "host", "nbytes", "owner", "shape")
+
+    def __init__(self, address: int, shape: Shape, dtype: np.dtype[Any], owner: Any) -> None:
+        self.address = address
+        self.shape = shape
+        self.dtype = dtype
+        self.nbytes = math.prod(shape) * dtype.itemsize
+        self.owner = owner
+        self.host: Array | None = None  # A copy, if the step that made it knew that one would be needed.
+
+    def overlaps(self, other: DeviceTensor) -> bool:
+        return self.address < other.address + other.nbytes and other.address < self.address + self.nbytes
+
+
+class Gpu:
+    """One session's share of a device. Its methods need that device to be current."""
+
+    def __init__(self, device: Device, user_stream: int | None = None) -> None:
+        self.cuda = Cuda(device)
+        self.pool = Pool(self.cuda)
+        self.user_stream = user_stream
+        self.managers: list[Any] = []  # Of the session's engines, which make room for each other.
+        self._idle_streams: deque[int] = deque()
+        self._closed = False
+
+    def empty(self, shape: Shape, dtype: np.dtype[Any]) -> DeviceTensor:
+        buffer = self.pool.take(math.prod(shape) * dtype.itemsize)
+        return DeviceTensor(buffer.address, shape, dtype, buffer)
+
+    def to_host(self, tensor: Any) -> Any:
+        """Anything but a device tensor comes back as it is."""
+        if type(tensor) is not DeviceTensor:
+            return tensor
+        if tensor.host is not None:
+            return tensor.host
+        array = np.empty(tensor.shape, tensor.dtype)
+        self._copy(array.ctypes.data, tensor.address, tensor.nbytes, self.cuda.to_host)
+        return array
+
+    def clone(self, source: Array | DeviceTensor) -> DeviceTensor:
+        target = self.empty(source.shape, source.dtype)
+        self.assign(target, source)
+        return target
+
+    def assign(self, target: DeviceTensor, source: Array | DeviceTensor) -> None:
+        if isinstance(source, DeviceTensor):
+            self._copy(target.address, source.address, target.nbytes, self.cuda.within_device)
+        else:
+            dense = np.asarray(source, order="C")
+            self._copy(target.address, dense.ctypes.data, target.nbytes, self.cuda.to_device)
+
+    def wait_for(self, stream: int | None) -> None:
+        """Orders all later work of this session after what is now queued on `stream`."""
+        if stream is not None and self.user_stream is not None:
+            self.cuda.order(self.user_stream, stream)
+        elif stream is not None:
+            self.cuda.call("cudaStreamSynchronize", stream)
+
+    def synchronize(self) -> None:
+        if self.user_stream is not None:
+            self.cuda.call("cudaStreamSynchronize", self.user_stream)
+
+    @contextmanager
+    def stream(self) -> Iterator[int]:
+        """The user's stream if there is one. Otherwise a non-blocking stream, which is drained as the block ends."""
+        if self.user_stream is not None:
+            yield self.user_stream
+            return
+        try:
+            stream = self._idle_streams.pop()
+        except IndexError:
+            stream = self.cuda.new_stream()
+        try:
+            yield stream
+            self.cuda.call("cudaStreamSynchronize", stream)
+        except BaseException:
+            self.cuda.clean_up("cudaStreamSynchronize", stream)
+            raise
+        finally:
+            self._idle_streams.append(stream)
+            if self._closed:
+                self._destroy_streams()
+
+    def close(self) -> None:
+        """Tensors that the user still holds stay usable."""
+        self._closed = True
+        with self.cuda.current_to_free():
+            if self.user_stream is not None:
+                self.cuda.clean_up("cudaStreamSynchronize", self.user_stream)
+                self.user_stream = None  # The user is now free to destroy it.
+            self._destroy_streams()
+        self.pool.close()
+
+    def _copy(self, target: int, source: int, size: int, kind: Any) -> None:
+        if not size:
+            return
+        with self.stream() as stream:
+            self.cuda.call("cudaMemcpyAsync", target, source, size, kind, stream)
+        if kind is not self.cuda.within_device:
+            self.synchronize()  # Host memory is the caller's again on return.
+
+    def _destroy_streams(self) -> None:
+        try:
+            while True:
+                self.cuda.clean_up("cudaStreamDestroy", self._idle_streams.pop())
+        except IndexError:
+            pass

@@ -1,0 +1,131 @@
+"""The bytes of a model and of its external data, pinned for the life of a session."""
+
+from __future__ import annotations
+
+import mmap
+import os
+from functools import cached_property
+from pathlib import Path, PurePath
+from typing import Any
+
+from trt_ep.errors import Fail, InvalidProtobuf, NoSuchFile, OptionError
+from trt_ep.host.buffers import read_file
+from trt_ep.spec.digest import digest
+from trt_ep.spec.partitioning import Bytes
+
+
+class ModelFile:
+    """Engines are built long after a session opens, by when its file may be gone or hold another model."""
+
+    def __init__(self, model: Any) -> None:
+        self.path: Path | None = None
+        if isinstance(model, str | os.PathLike):
+            self.path = Path(os.path.abspath(model))
+            self.data: Bytes = _read(self.path)
+        elif isinstance(model, bytes | bytearray | memoryview):
+            self.data = bytes(model)
+        elif hasattr(model, "SerializeToString"):
+            self.data = model.SerializeToString()
+        elif hasattr(model, "read"):
+            self.data = _read_open_file(model)
+            if isinstance(getattr(model, "name", None), str):
+                self.path = Path(os.path.abspath(model.name))
+        else:
+            raise _NotAModel(f"The model must be a path, bytes, a ModelProto or a file, not {type(model).__name__}")
+        self.label = str(self.path) if self.path else "The model in memory"
+        self._external: dict[str, _DataFile] = {}
+        if problem := _recognise_mistake(bytes(self.data[:256])):
+            raise InvalidProtobuf(f"{self.label} {problem}")
+
+    @cached_property
+    def digest(self) -> str:
+        return digest(self.data)
+
+    def external(self, location: str) -> memoryview:
+        if location not in self._external:
+            self._external[location] = _DataFile(self._locate(location), self.label)
+        return self._external[location].view
+
+    @property
+    def external_locations(self) -> list[str]:
+        return sorted(self._external)
+
+    def external_digest(self) -> str:
+        return digest(*(self._external[location].digest.encode() for location in self.external_locations))
+
+    def check_unchanged(self) -> None:
+        for file in list(self._external.values()):
+            file.check_unchanged()
+
+    def _locate(self, location: str) -> Path:
+        if self.path is None:
+            raise NoSuchFile(f"{self.label} has external data in {location!r}: pass the model's path instead")
+        path = self.path.parent / location
+        # In a Hugging Face cache the model and its data are both links into one other folder.
+        homes = (self.path.parent.resolve(), self.path.resolve().parent)
+        if PurePath(location).is_absolute() or "\0" in location or not any(map(path.resolve().is_relative_to, homes)):
+            raise Fail(f"{self.label} names external data {location!r}, which is outside its folder")
+        return path
+
+
+class _NotAModel(OptionError, TypeError):
+    pass
+
+
+class _DataFile:
+    """Mapped, not read: it may be larger than memory."""
+
+    def __init__(self, path: Path, model_label: str) -> None:
+        self._path = path
+        if not path.is_file():
+            raise NoSuchFile(f"{model_label} needs external data in {path}, which is missing")
+        try:
+            with path.open("rb") as file:
+                self._stamp = _stamp(os.fstat(file.fileno()))
+                self.view = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        except (OSError, ValueError) as error:
+            raise NoSuchFile(f"{model_label} needs external data in {path}, which is unreadable: {error}") from None
+        if bytes(self.view[: len(_LFS)]) == _LFS:
+            raise InvalidProtobuf(f"{path} {_recognise_mistake(_LFS)}")
+        self.digest = digest(self.view)
+
+    def check_unchanged(self) -> None:
+        # The mapping outlives a file that is deleted or replaced, but follows one that is written in place.
+        size = self.view.obj.size()  # type: ignore[attr-defined]
+        try:
+            stamp = _stamp(self._path.stat())
+        except OSError:
+            stamp = ()
+        if stamp != self._stamp and (size != len(self.view) or digest(self.view) != self.digest):
+            raise Fail(f"{self._path} was overwritten after this session opened. Open a new session.")
+        self._stamp = stamp
+
+
+def _stamp(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _read(path: Path) -> Bytes:
+    try:
+        return read_file(path)
+    except OSError as error:
+        raise NoSuchFile(f"Cannot read the model {path}: {error.strerror}") from None
+
+
+def _read_open_file(file: Any) -> bytes:
+    if not isinstance(file.read(0), bytes):
+        raise _NotAModel("The model's file must be opened in binary mode")
+    return file.read()  # type: ignore[no-any-return]
+
+
+_LFS = b"version https://git-lfs"
+
+
+def _recognise_mistake(data: bytes) -> str | None:
+    if not data:
+        return "is empty"
+    if data.startswith(_LFS):
+        return "is a Git LFS pointer, not the file itself. Run: git lfs pull"
+    if data.lstrip().lower().startswith((b"<!doctype", b"<html", b"<?xml")):
+        return "is a web page, not an ONNX model. Download the raw file."
+    return None

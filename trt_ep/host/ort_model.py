@@ -1,0 +1,114 @@
+"""Runs a subgraph on ONNX Runtime."""
+
+from __future__ import annotations
+
+import ctypes
+import tempfile
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+
+from trt_ep.errors import from_onnxruntime
+from trt_ep.spec import dtypes
+from trt_ep.spec.options import Provider
+from trt_ep.spec.partitioning import Subgraph
+
+CPU = "CPUExecutionProvider"
+CUDA = "CUDAExecutionProvider"
+
+_borrowing_options = threading.Lock()
+
+
+class OrtModel:
+    def __init__(
+        self, subgraph: Subgraph, session_options: Any, providers: Sequence[Provider] = ((CPU, {}),), **overrides: Any
+    ) -> None:
+        """`overrides` are attributes of the session options, for this session alone."""
+        with _borrow(session_options, overrides) as options, _on_disk_if_large(subgraph) as model:
+            try:
+                self.session = ort.InferenceSession(model, options, list(providers), enable_fallback=False)
+            except Exception as error:
+                raise from_onnxruntime(error) from None
+        self._bfloat16_inputs = [arg.name for arg in self.session.get_inputs() if arg.type == dtypes.BFLOAT16]
+        self._bfloat16_outputs = any(arg.type == dtypes.BFLOAT16 for arg in self.session.get_outputs())
+
+    def run(self, names: Sequence[str] | None, feeds: Mapping[str, Any], run_options: Any = None) -> list[Any]:
+        try:
+            if self._bfloat16_outputs:  # ONNX Runtime's `run` cannot convert them.
+                wrapped = {name: wrap(value) for name, value in feeds.items()}
+                return list(map(unwrap, self.session.run_with_ort_values(names, wrapped, run_options)))
+            if self._bfloat16_inputs:
+                feeds = {**feeds, **{name: wrap(feeds[name]) for name in self._bfloat16_inputs}}
+            return self.session.run(names, feeds, run_options)  # type: ignore[no-any-return]
+        except Exception as error:
+            raise from_onnxruntime(error) from None
+
+
+def one_off(subgraph: Subgraph, session_options: Any = None) -> OrtModel:
+    """A session that runs the nodes as they are written, and leaves failures to its caller to report."""
+    unoptimized = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return OrtModel(subgraph, session_options, graph_optimization_level=unoptimized, log_severity_level=4)
+
+
+def wrap(array: dtypes.Array) -> Any:
+    array = np.asarray(array, order="C")
+    if array.dtype.name == "bfloat16":
+        return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(array.view(np.uint16), dtypes.BY_NUMPY["bfloat16"].onnx)
+    return ort.OrtValue.ortvalue_from_numpy(array)
+
+
+def unwrap(value: Any) -> dtypes.Array:
+    if value.data_type() != dtypes.BFLOAT16:
+        return value.numpy()  # type: ignore[no-any-return]
+    array = np.empty(value.shape(), dtypes.BY_NAME[dtypes.BFLOAT16].dtype)
+    ctypes.memmove(array.ctypes.data, value.data_ptr(), array.nbytes)
+    return array
+
+
+@contextmanager
+def _borrow(options: Any, overrides: Mapping[str, Any]) -> Iterator[Any]:
+    """Session options cannot be copied, so the caller's are changed, and put back after use."""
+    if options is None:
+        options = ort.SessionOptions()
+        options.log_severity_level = 4  # Each failure comes back as an exception.
+        # Threads that spin after one step would starve the next.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        for name, value in overrides.items():
+            setattr(options, name, value)
+        yield options
+        return
+    # These two would write one file for each step.
+    changes = {"enable_profiling": False, "optimized_model_filepath": "", **overrides}
+    with _borrowing_options:
+        before = {name: getattr(options, name) for name in changes}
+        try:
+            for name, value in changes.items():
+                setattr(options, name, value)
+            yield options
+        finally:
+            for name, value in before.items():
+                setattr(options, name, value)
+
+
+def profile_prefix(options: Any) -> str | None:
+    """Where the caller wants a trace written, if anywhere."""
+    with _borrowing_options:
+        return options.profile_file_prefix if options is not None and options.enable_profiling else None
+
+
+@contextmanager
+def _on_disk_if_large(subgraph: Subgraph) -> Iterator[bytes | str]:
+    """Only a model too large for one protobuf message comes with separate weights."""
+    if not subgraph.weights:
+        yield subgraph.model
+        return
+    with tempfile.TemporaryDirectory(prefix="trt_ep-", ignore_cleanup_errors=True) as folder:
+        for index, data in enumerate(subgraph.weights.values()):
+            Path(folder, str(index)).write_bytes(data)
+        Path(folder, "model.onnx").write_bytes(subgraph.model)
+        yield str(Path(folder, "model.onnx"))

@@ -1,1 +1,0 @@
-"""Tensors of other libraries, in and out, without copies."""

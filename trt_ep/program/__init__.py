@@ -1,1 +1,0 @@
-"""A model made runnable: joins what `compile` supplies to the steps of `runtime`."""

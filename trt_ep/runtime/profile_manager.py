@@ -1,0 +1,240 @@
+"""The profile manager: owns an engine's generations, and leases their slots.
+
+A lease is the engine's lock. It lasts from binding until the stream is synchronized, and the
+shared mode is simply a pool of one. `_lock` guards only the bookkeeping: no vendor call is made under it.
+"""
+
+from __future__ import annotations
+
+import itertools
+import os
+import threading
+import time
+import weakref
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from queue import Empty, SimpleQueue
+
+from trt_ep.errors import OutOfMemory
+from trt_ep.gpu.tensors import Gpu
+from trt_ep.host import janitor
+from trt_ep.runtime.engine import Engine
+from trt_ep.runtime.generation import ANY_THREAD, CLOSING, Generation, Lease, give_up
+from trt_ep.runtime.run import Run
+from trt_ep.spec.profiles import Profile, Shapes
+
+_POLL_SECONDS = 0.05  # How soon a waiting run notices `RunOptions.terminate`.
+
+
+class ProfileManager:
+    def __init__(self, gpu: Gpu, output_names: Sequence[str], capacity: int, per_thread: bool) -> None:
+        self._gpu = gpu
+        self._output_names = output_names
+        self._capacity = capacity
+        self._threads = threading.local() if per_thread else None
+        self._lock = threading.Lock()
+        self._waiting: dict[Run, SimpleQueue[None]] = {}  # In order of arrival.
+        self._current: Generation | None = None
+        self._generations: list[Generation] = []  # The current one, and those that are draining.
+        self.runs = 0
+        gpu.managers.append(self)
+
+    @property
+    def engine(self) -> Engine | None:
+        generation = self._current
+        return generation.engine if generation else None
+
+    @property
+    def profiles(self) -> tuple[Profile, ...]:
+        engine = self.engine
+        return engine.profiles if engine else ()
+
+    @property
+    def contexts(self) -> int:
+        with self._lock:
+            return sum(lease.slot.context is not None for lease in self._leases())
+
+    def acquire(self, shapes: Shapes, run: Run) -> Lease | None:
+        """Waits its turn for a slot. None if no profile holds the shapes. If this raises, call `abandon`."""
+        thread = ANY_THREAD if self._threads is None else self._thread_id(self._threads)
+        while True:
+            with self._lock:
+                generation, lease = self._current, None
+                choice = generation.choices.get(shapes) if generation else None
+                if not generation or (choice is None and (choice := generation.choose(shapes)) is None):
+                    self._stop_waiting(run)
+                    return None
+                if not self._waiting or next(iter(self._waiting)) is run:
+                    for lease in generation.leases:
+                        if lease.holder is None and lease.thread == thread and lease.choice == choice:
+                            break
+                    else:
+                        lease = generation.next_best(thread, choice)
+                if lease:
+                    lease.holder = run
+                    if self._waiting:
+                        self._stop_waiting(run)
+                    return lease
+                bell = self._waiting.setdefault(run, SimpleQueue())
+            with suppress(Empty):  # Not a Condition, which a Ctrl-C can leave with its lock in the wrong state.
+                bell.get(timeout=_POLL_SECONDS)
+            run.check_terminate()
+
+    def release(self, lease: Lease, ran: bool = True) -> None:
+        with self._lock:
+            self.runs += ran
+            if lease.unwanted:
+                janitor.defer(partial(self._dispose, lease))  # Freeing can stall, and the caller has its answer.
+            lease.holder = CLOSING if lease.unwanted else None
+            if self._waiting:
+                self._wake_first()
+
+    def abandon(self, run: Run) -> None:
+        """Destroys the slot that a failed run holds, if any: nothing is known of its state."""
+        with self._lock:
+            self._stop_waiting(run)
+            held = [lease for lease in self._leases() if lease.holder is run]
+        for lease in held:
+            self._dispose(lease)
+
+    def shed(self, lease: Lease) -> bool:
+        """Destroys a slot that ran out of memory. True if its run can wait for another, or room has been made."""
+        generation, peers = lease.generation, list(self._gpu.managers)
+        with self._lock:
+            if crowded := len(generation.leases) > 1:
+                generation.note_shortage()
+        self._dispose(lease)
+        self._gpu.pool.trim()
+        if crowded or generation.shortages != lease.shortages_before or generation is not self._current:
+            return True
+        if sum(peer._make_room() for peer in peers):
+            return True
+        for peer in peers:  # The run is too large by itself, so other runs need not be held back.
+            if peer._current:
+                peer._current.short_until = 0
+        return False
+
+    def _make_room(self) -> bool:
+        """Frees every slot but one, and every old generation, as their runs end. False if there were none."""
+        with self._lock:
+            kept = self._current.leases[:1] if self._current else []
+            surplus = [lease for lease in self._leases() if lease not in kept]
+            if self._current and surplus:
+                self._current.note_shortage()
+            idle, old = give_up(surplus), [each for each in self._generations if each is not self._current]
+        for lease in idle:
+            self._dispose(lease)
+        while any(lease in lease.generation.leases for lease in surplus) or not all(each.freed for each in old):
+            time.sleep(0.001)
+        return bool(surplus or old)
+
+    def publish(self, engine: Engine | None) -> None:
+        """Makes `engine` the one that new runs get. The one before is freed when its last run ends."""
+        generation = Generation(engine, self._output_names, self._capacity) if engine else None
+        if generation and self._current:
+            self._open_first(generation)
+        with self._lock:
+            old, self._current = self._current, generation
+            if generation:
+                self._generations.append(generation)
+            idle = give_up(old.leases if old else [])
+            self._wake_first()
+        for lease in idle:
+            self._dispose(lease)
+        if old:
+            self._close_if_drained(old)
+
+    def fill(self) -> None:
+        """Creates contexts ahead of traffic: the whole pool, or in per-thread mode one."""
+        run = Run()
+        try:
+            while True:
+                with self._lock:
+                    generation = self._current
+                    if not generation or not generation.has_room or (self._threads and generation.leases):
+                        return
+                    lease = generation.add()
+                    lease.holder = run
+                try:
+                    lease.slot.open()
+                except OutOfMemory:
+                    if not self.shed(lease):
+                        raise
+                else:
+                    self.release(lease, ran=False)
+        except BaseException:
+            self.abandon(run)
+            raise
+
+    def _open_first(self, generation: Generation) -> None:
+        """A context can take seconds to create, which no run that the old generation serves should wait for."""
+        lease = generation.add()
+        try:
+            lease.slot.open()
+        except BaseException as error:
+            generation.leases.clear()
+            lease.slot.close()
+            if not isinstance(error, OutOfMemory):  # There may be room once the old generation is gone.
+                generation.engine.close()
+                raise
+
+    def _stop_waiting(self, run: Run) -> None:
+        if self._waiting.pop(run, None):
+            self._wake_first()
+
+    def _wake_first(self) -> None:
+        if self._waiting:
+            next(iter(self._waiting.values())).put(None)
+
+    def _leases(self) -> list[Lease]:
+        return [lease for generation in self._generations for lease in generation.leases]
+
+    def _dispose(self, lease: Lease) -> None:
+        generation = lease.generation
+        with self._gpu.cuda.current_to_free():
+            lease.slot.close()
+        with self._lock:
+            if lease in generation.leases:  # After a Ctrl-C, two may come to dispose of it.
+                generation.leases.remove(lease)
+            self._wake_first()
+        self._close_if_drained(generation)
+
+    def _close_if_drained(self, generation: Generation) -> None:
+        with self._lock:
+            if generation is self._current or generation.leases or generation not in self._generations:
+                return
+            self._generations.remove(generation)
+        try:
+            with self._gpu.cuda.current_to_free():
+                generation.engine.close()
+        finally:
+            generation.freed = True
+
+    def _thread_id(self, threads: threading.local) -> int:
+        try:
+            mark: _ThreadMark = threads.mark
+        except AttributeError:
+            mark = threads.mark = _ThreadMark(self)
+        return mark.id
+
+    def reclaim(self, thread: int) -> None:
+        with self._lock:
+            idle = give_up([lease for lease in self._leases() if lease.thread == thread])
+        for lease in idle:
+            self._dispose(lease)
+
+
+class _ThreadMark:
+    """Lives in a thread's local storage, and so dies with the thread."""
+
+    _ids = itertools.count(ANY_THREAD + 1)
+
+    def __init__(self, manager: ProfileManager) -> None:
+        self.id = next(self._ids)
+        self._manager = weakref.ref(manager)
+        self._pid = os.getpid()
+
+    def __del__(self) -> None:
+        if (manager := self._manager()) and self._pid == os.getpid():
+            janitor.defer(partial(manager.reclaim, self.id))
