@@ -22,7 +22,7 @@ import onnx
 from stand_ins import NullCudaLibrary, NullDevice, NullEngine, trt
 
 import trt_ep
-from trt_ep.cli.bare_loop import BareLoop
+from trt_ep.runtime.bare_loop import BareLoop
 
 SHAPE, OTHER_SHAPE = (1, 16), (2, 16)
 PROFILES = [{"N": (1, 1, 4)}]
@@ -109,14 +109,14 @@ def main() -> None:
     as_json = parser.parse_args().json
 
     session = open_session()
-    step = session._core.program.plan.engines[0]
+    step = session._core.program.owners[0].step
     bare = BareLoop(step.manager.engine, 0, make_feed(), session.run(None, make_feed()))
     with ThreadPoolExecutor(8) as pool:
         times = measure(
             {
                 "bare_loop": repeat(bare.run, make_feed()),
                 "trt_ep": repeat(session.run, None, make_feed()),
-                "polygraphy": polygraphy_case(NullEngine(step.spec.network)),
+                "polygraphy": polygraphy_case(NullEngine(step.partition.network)),
                 "alternating_shapes": alternating_case(session),
                 "io_binding": binding_case(open_session()),
                 "8_threads_shared": threads_case(session, pool),

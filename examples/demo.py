@@ -3,9 +3,8 @@
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import onnxruntime
-from detector import make_detector, make_image
+from detector import assert_same_detections, make_detector, make_image
 from machine import use_emulator_if_no_gpu
 
 import trt_ep
@@ -24,9 +23,8 @@ with tempfile.TemporaryDirectory() as cache:
         print(f"\n{session.explain()}\n")
         print(f"First session: {session.stats().engine_builds} engines built.")
 
-    for image, outputs in zip(images, results, strict=True):
-        for output, expected in zip(outputs, reference.run(None, image), strict=True):
-            np.testing.assert_allclose(output, expected, atol=1e-2)
+    for image, (boxes, classes) in zip(images, results, strict=True):
+        assert_same_detections(boxes, classes, *reference.run(None, image))
     print(f"{len(images)} runs from 8 threads match ONNX Runtime.")
 
     with trt_ep.InferenceSession(model, cache_dir=cache) as session:

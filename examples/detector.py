@@ -53,6 +53,16 @@ def make_image(size: int, seed: int = 0) -> dict[str, np.ndarray]:
     return {"image": np.random.default_rng(seed).standard_normal((1, 3, size, size), np.float32)}
 
 
+def assert_same_detections(
+    boxes: np.ndarray, classes: np.ndarray, right_boxes: np.ndarray, right_classes: np.ndarray
+) -> None:
+    """A GPU rounds products to TF32, so boxes with nearly equal scores swap, and one may then suppress another."""
+    found, right = np.hstack([boxes, classes]), np.hstack([right_boxes, right_classes])
+    has_twin = np.abs(found[:, None] - right[None]).max(axis=2, initial=0).min(axis=1, initial=np.inf) < 2e-2
+    if has_twin.sum() < 0.75 * max(len(found), len(right)):
+        raise AssertionError(f"Only {has_twin.sum()} of {len(found)} boxes are among ONNX Runtime's {len(right)}")
+
+
 if __name__ == "__main__":
     with open(sys.argv[1], "wb") as file:
         file.write(make_detector())

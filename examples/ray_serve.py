@@ -2,10 +2,9 @@
 
 import os
 
-import numpy as np
 import onnxruntime
 import ray
-from detector import make_detector, make_image
+from detector import assert_same_detections, make_detector, make_image
 from machine import use_emulator_if_no_gpu
 
 import trt_ep.serve
@@ -22,7 +21,7 @@ try:
     handle = trt_ep.serve.start(replicas.bind(model, name="detector", warmup=images[:1], contexts=2))
     pending = [handle.infer.remote(image) for image in images]
     for image, answer in zip(images, pending, strict=True):
-        np.testing.assert_allclose(answer.result()["boxes"], reference.run(["boxes"], image)[0], atol=1e-2)
+        assert_same_detections(*answer.result().values(), *reference.run(None, image))
     print(f"2 replicas answered {len(images)} concurrent requests, and all match ONNX Runtime.")
 finally:
     ray.serve.shutdown()

@@ -13,6 +13,10 @@ import onnx
 import onnxruntime
 
 from trt_ep.compiler.builder.worker import Worker
+from trt_ep.graph.lowered import Lowered
+from trt_ep.graph.prepared import Prepared
+from trt_ep.host.model_file import ModelFile
+from trt_ep.spec.partitioning import Verdicts
 
 ROOT = Path(__file__).parents[1]
 PATIENCE = 120  # Seconds. Only a test that has already failed waits this long.
@@ -109,6 +113,24 @@ def hammer(session, model, lengths=(1, 9, 30, 4, 60), threads=8):
     in_threads(threads, work)
 
 
+def fail_builds(monkeypatch, when, error):
+    """Fails the builds that `when` picks by their serialized model and profiles. The rest are real."""
+    build = Worker.build
+
+    def failing(worker, subgraph, profiles, *arguments):
+        if when(subgraph.model, profiles):
+            raise error
+        return build(worker, subgraph, profiles, *arguments)
+
+    monkeypatch.setattr(Worker, "build", failing)
+
+
+def lower(model, half=False):
+    """The whole model as TensorRT would get it."""
+    prepared = Prepared.load(ModelFile(model), (), None, analyse=True).refined
+    return Lowered(prepared, prepared.nodes, Verdicts(), half)
+
+
 class Gate:
     """Holds each call of a function at its start, until opened."""
 
@@ -136,11 +158,16 @@ class Gate:
         self.opened.set()
 
 
+def python_path(*folders):
+    """PYTHONPATH with these in front. What it already holds may be all that finds TensorRT."""
+    return os.pathsep.join([*map(str, folders), *filter(None, [os.environ.get("PYTHONPATH")])])
+
+
 def start_python(code, *arguments, **environment):
     """In a new process, which can import this module."""
     return subprocess.Popen(
         [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)],
-        env={**os.environ, "PYTHONPATH": f"{ROOT}:{ROOT / 'tests'}", **environment},
+        env={**os.environ, "PYTHONPATH": python_path(ROOT, ROOT / "tests"), **environment},
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,

@@ -63,9 +63,9 @@ class CacheMiss(NewShapeError):
 class BuildError(TrtEpError, ort_errors.EPFail):
     """TensorRT did not produce an engine."""
 
-    def __init__(self, message: str, *, passing: bool = False) -> None:
+    def __init__(self, message: str, *, transient: bool = False) -> None:
         super().__init__(message)
-        self.passing = passing  # The machine is at fault, not the model: another try may work.
+        self.transient = transient  # The machine is at fault, not the model: another try may work.
 
 
 class DeviceError(TrtEpError, ort_errors.EPFail):

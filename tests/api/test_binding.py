@@ -7,13 +7,14 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from support import ONE_ENGINE, PATIENCE, STATIC, TWO_ENGINES, assert_same, call, make_model, reference, rows
+from support import ONE_ENGINE, PATIENCE, STATIC, TWO_ENGINES, Gate, assert_same, call, make_model, reference, rows
 
 import trt_ep
 from trt_ep.emulator import Emulator
 from trt_ep.emulator.streams import Stream, native
 from trt_ep.gpu import dlpack
 from trt_ep.host.ort_model import CUDA, OrtModel
+from trt_ep.runtime.slot import Slot
 
 X = rows(2)["x"]
 (Y,) = reference(STATIC).run(None, rows(2))
@@ -215,6 +216,51 @@ def test_on_the_users_stream_work_is_ordered_with_no_host_wait(open_emulated, em
     assert_same(read(emulator.cudart, dlpack.borrow(second, consumer).address, Y, consumer), -Y)
     assert_same([first.numpy(), *session.run(None, rows(2))], [Y, Y])
     call(emulator.cudart.cudaFree, x.base)
+
+
+@pytest.fixture
+def on_a_users_stream(open_session, cudart):
+    stream = native(call(cudart.cudaStreamCreateWithFlags, cudart.cudaStreamNonBlocking))
+    return lambda model: open_session(model, providers=[("TensorrtExecutionProvider", {"user_compute_stream": stream})])
+
+
+@pytest.fixture
+def on_device(device):
+    return lambda array: trt_ep.OrtValue.ortvalue_from_numpy(array, "cuda" if isinstance(device, str) else device)
+
+
+def test_preallocated_values_wait_for_the_users_stream(on_a_users_stream, on_device):
+    session, x, y = on_a_users_stream(STATIC), on_device(X), on_device(0 * Y)
+    binding = bind(session, x)
+    binding.bind_ortvalue_output("y", y)
+    session.run_with_iobinding(binding)
+    x.update_inplace(-X)
+    assert_same(y.numpy(), Y)
+    session.run_with_iobinding(binding)
+    assert_same(y.numpy(), -Y)
+
+
+def test_submit_has_copied_its_inputs_on_the_users_stream_too(on_a_users_stream, on_device, foreign, monkeypatch):
+    session, ours, theirs = on_a_users_stream(STATIC), on_device(X), foreign(X)
+    with Gate(monkeypatch, Slot, "compute"):
+        futures = [session.submit(None, {"x": x}) for x in (ours, theirs.as_interface())]
+        ours.update_inplace(-X)
+        theirs.write(-X)
+        theirs.synchronized()
+    assert_same([future.result(PATIENCE) for future in futures], [[Y], [Y]])
+
+
+def test_after_a_failed_run_a_bound_value_has_no_stale_copy(open_session, on_device):
+    graph = "(float[2,8] x, int64[1] i) => (float[2,8] y, float[1,8] z) { y = Neg(x) z = Gather(y, i) }"
+    session, y = open_session(make_model(graph), exclude_ops=["Gather"]), on_device(0 * X)
+    binding = bind(session, X)
+    binding.bind_cpu_input("i", np.array([7]))
+    binding.bind_ortvalue_output("y", y)
+    binding.bind_output("z")
+    with pytest.raises(trt_ep.TrtEpError, match="out of data bounds"):
+        session.run_with_iobinding(binding)
+    y.update_inplace(Y)
+    assert_same(y.numpy(), Y)
 
 
 def test_other_python_threads_run_while_a_bound_run_waits(open_emulated, emulator, monkeypatch):

@@ -65,16 +65,23 @@ def test_close_waits_for_a_run_and_then_refuses_more(open_emulated, emulator, mo
             call(None, rows(2))
 
 
-def test_close_stops_a_build(open_session, monkeypatch):
-    session = open_session(ONE_ENGINE)
+def test_close_stops_a_build_that_no_run_waits_for(open_session, monkeypatch):
+    session = open_session(ONE_ENGINE, on_new_shape="background")
     os.kill(*builder_processes(), signal.SIGSTOP)
-    with ThreadPoolExecutor(1) as pool:
-        with Gate(monkeypatch, Worker, "_await_outcome") as gate:
-            running = pool.submit(session.run, None, rows(2))
-            gate.await_arrivals()
-        session.close()
-    assert "closed" in str(running.exception())
-    assert builder_processes() == []
+    with Gate(monkeypatch, Worker, "_await_outcome") as gate:
+        session.run(None, rows(2))
+        gate.await_arrivals()
+    session.close()
+    assert (builder_processes(), session.stats().engine_builds) == ([], 0)
+
+
+def test_close_lets_a_run_that_waits_for_a_build_finish(open_session, monkeypatch):
+    session = open_session(ONE_ENGINE)
+    with ThreadPoolExecutor(2) as pool, Gate(monkeypatch, Worker, "build") as gate:
+        running = pool.submit(session.run, None, rows(2))
+        gate.await_arrivals()
+        assert not wait([pool.submit(session.close), running], 0.2, return_when="FIRST_COMPLETED").done
+    assert_same(running.result(), reference(ONE_ENGINE).run(None, rows(2)))
 
 
 def test_a_dropped_session_frees_everything_without_the_cycle_collector(emulator):

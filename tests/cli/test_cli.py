@@ -61,7 +61,7 @@ def test_run_without_a_gpu_says_so_first(no_gpu):
 
 
 @pytest.mark.parametrize("given", ["--shape N=5", "--shape x=5x8", "--profile N=1:5:9", "--profile x=1x8:5x8:9x8"])
-def test_made_up_inputs_take_their_shape_from_the_options(given):
+def test_sample_inputs_take_their_shape_from_the_options(given):
     assert cli_json(f"run one.onnx {given}")["outputs"] == {"y": "float32[5, 8]"}
 
 

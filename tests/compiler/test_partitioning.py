@@ -198,7 +198,7 @@ CASES = [
             b=floats(4),
         ),
         [{"x": floats(1, 4, 9)}],
-        "Conv Identity",
+        "Conv Add",
     ),
     case(
         "sequences, strings and optionals between fallback steps",

@@ -5,26 +5,30 @@ import shutil
 import signal
 import subprocess
 
+import ml_dtypes
+import numpy as np
 import pytest
-from support import ONE_ENGINE, STATIC, assert_runs_right, builder_processes, engines, floats, make_model, ops_on, rows
+from support import (
+    ONE_ENGINE,
+    STATIC,
+    assert_runs_right,
+    builder_processes,
+    engines,
+    fail_builds,
+    floats,
+    hammer,
+    make_model,
+    ops_on,
+    rows,
+)
 
 import trt_ep
 from trt_ep.compiler.builder.worker import Worker
+from trt_ep.emulator import Emulator
+from trt_ep.emulator.facade import EmulatedDevice
 from trt_ep.errors import BuildError
 
 CHAIN = make_model("(float[2,8] x) => (float[2,8] y) { a = Sin(x) b = Cos(a) c = Tanh(b) y = Exp(c) }")
-
-
-def fail_builds(monkeypatch, when, error):
-    """Fails the builds that `when` picks by their serialized model and profiles. The rest are real."""
-    build = Worker.build
-
-    def failing(worker, subgraph, profiles, *arguments):
-        if when(subgraph.model, profiles):
-            raise error
-        return build(worker, subgraph, profiles, *arguments)
-
-    monkeypatch.setattr(Worker, "build", failing)
 
 
 def test_nodes_that_fail_only_together_are_split_and_stay_on_tensorrt(open_session, monkeypatch):
@@ -35,34 +39,95 @@ def test_nodes_that_fail_only_together_are_split_and_stay_on_tensorrt(open_sessi
     assert "internal error" in engines(session)[1].reason
 
 
-@pytest.mark.parametrize("passing", [False, True])
-def test_the_outcome_is_cached_unless_the_fault_was_passing(open_session, monkeypatch, passing):
+@pytest.mark.parametrize("transient", [False, True])
+def test_the_outcome_is_cached_unless_the_fault_was_transient(open_session, monkeypatch, transient):
     with monkeypatch.context() as patch:
-        fail_builds(patch, lambda model, _: b"Tanh" in model, BuildError("no", passing=passing))
+        fail_builds(patch, lambda model, _: b"Tanh" in model, BuildError("no", transient=transient))
         assert ops_on(open_session(CHAIN), "fallback") == {"Tanh"}
-    assert ops_on(open_session(CHAIN), "fallback") == (set() if passing else {"Tanh"})
+    assert ops_on(open_session(CHAIN), "fallback") == (set() if transient else {"Tanh"})
 
 
-def test_a_build_past_its_time_limit_is_split(open_session, monkeypatch):
-    await_outcome = Worker._await_outcome
-    job_for = Worker._job_for
+@pytest.mark.parametrize("building", [True, False], ids=["build", "parser"])
+def test_a_job_past_its_time_limit_is_split(open_session, monkeypatch, building):
+    perform = Worker._perform
 
-    def note_size(worker, subgraph, **fields):
-        worker.too_long = b"Sin" in subgraph.model and b"Exp" in subgraph.model
-        return job_for(worker, subgraph, **fields)
-
-    def freeze_if_long(worker, building):
+    def freeze_if_long(worker, job, weights):
         worker._timeout = 60
-        if building and worker.too_long:
+        if bool(job.profiles) == building and b"Sin" in job.model and b"Exp" in job.model:
             os.kill(worker._process.pid, signal.SIGSTOP)
             worker._timeout = 0
-        return await_outcome(worker, building)
+        return perform(worker, job, weights)
 
-    monkeypatch.setattr(Worker, "_job_for", note_size)
-    monkeypatch.setattr(Worker, "_await_outcome", freeze_if_long)
+    monkeypatch.setattr(Worker, "_perform", freeze_if_long)
+    monkeypatch.setattr("trt_ep.compiler.builder.worker._LEAST_PARSER_SECONDS", 0)
     session = open_session(CHAIN)
     assert_runs_right(session, CHAIN, rows(2))
     assert "build_timeout" in engines(session)[1].reason
+
+
+@pytest.mark.parametrize("job", ["query", "build"])
+def test_a_transient_fault_is_retried_and_splits_nothing(open_session, monkeypatch, job):
+    faults, perform = [BuildError("out of memory", transient=True)] * 2, getattr(Worker, job)
+
+    def flaky(*arguments):
+        if faults:
+            raise faults.pop()
+        return perform(*arguments)
+
+    monkeypatch.setattr(Worker, job, flaky)
+    session = open_session(CHAIN)
+    assert ([part.nodes for part in engines(session)], faults) == ([4], [])
+
+
+def test_with_no_room_for_two_engines_the_old_one_is_drained_and_the_plan_built_once(open_session):
+    model = make_model(
+        "(float[N,8] x) => (float[N,8] y) { p = MatMul(x, u) t = Tanh(p) y = MatMul(t, v) }",
+        u=floats(8, 1 << 15),
+        v=floats(1 << 15, 8) / 99,
+    )
+    device = Emulator(memory_bytes=3_600_000)  # The weights take 2.1 MB.
+    with open_session(model, device=device, cache=False, profiles=[{"N": (1, 2, 4)}]) as session:
+        hammer(session, model, lengths=(1, 30, 1, 30), threads=4)
+        builds = session.stats().engine_builds
+        assert_runs_right(session, model, rows(5000), rows(5000), rows(2))
+        assert (session.stats().engine_builds, session.stats().fallback_runs) == (builds + 1, 0)
+    assert (device.violations, device.allocated_bytes) == ([], 0)
+
+
+def test_a_plan_that_does_not_fit_is_not_built_again_for_each_run(open_session):
+    session = open_session(ONE_ENGINE, device=Emulator(memory_bytes=1000), cache=False)
+    for _ in range(2):
+        with pytest.raises(trt_ep.TrtEpError, match="no room for an engine"):
+            session.run(None, rows(2))
+    assert session.stats().engine_builds == 1
+
+
+def test_a_context_that_cannot_be_compiled_is_answered_by_the_fallback(open_emulated, emulator, caplog):
+    session, strict = open_emulated(STATIC), open_emulated(STATIC, strict=True)
+    for _ in range(3):
+        emulator.fail_next("create_execution_context")
+    with pytest.raises(trt_ep.TrtEpError, match="cannot make a context"):
+        strict.run(None, rows(2))
+    assert_runs_right(session, STATIC, *[rows(2)] * 4)
+    assert (session.stats().fallback_runs, emulator.calls["create_execution_context"]) == (4, 3)
+    assert "cannot make a context" in engines(session)[0].notes[0]
+    assert "cannot make a context" in caplog.text
+
+
+def test_an_fp8_model_on_a_gpu_without_fp8_fails_where_recovery_sees_it(open_emulated, monkeypatch):
+    model = make_model(
+        """(float[16,16] x) => (float[16,16] y) { q = QuantizeLinear(x, s, z) a = DequantizeLinear(q, s, z)
+        b = DequantizeLinear(w, s, z) p = MatMul(a, b) y = Tanh(p) }""",
+        opset=21,
+        w=floats(16, 16).astype(ml_dtypes.float8_e4m3fn),
+        s=np.float32(0.5),
+        z=np.zeros((), ml_dtypes.float8_e4m3fn),
+    )
+    assert open_emulated(model, cache=False).explain().node_share == 1
+    monkeypatch.setattr(EmulatedDevice, "architecture", "sm86")
+    session = open_emulated(model)
+    assert "QuantizeLinear" in ops_on(session, "fallback")
+    assert "Tanh" in ops_on(session, "tensorrt")
 
 
 def test_the_worker_is_reused_and_replaced_when_killed(open_session):

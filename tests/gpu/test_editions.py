@@ -7,7 +7,7 @@ import pytest
 from support import run_python
 
 from trt_ep.api.device_choice import unsupported_by_edition
-from trt_ep.compiler.artifacts import _targets
+from trt_ep.compiler.artifacts import targets_for
 from trt_ep.gpu import edition as editions
 from trt_ep.gpu.device import CudaDevice
 from trt_ep.spec.options import BuildOptions, Options
@@ -36,8 +36,8 @@ def test_a_data_centre_gpu_needs_the_full_edition():
 
 
 def test_its_plans_are_for_one_model_of_gpu_unless_hardware_compatible():
-    assert _targets(Options(), h100(FULL)) == ({"sm90 NVIDIA H100"}, ("sm90 NVIDIA H100",))
-    _, targets = _targets(Options(BuildOptions(hardware_compatible=True)), h100(FULL))
+    assert targets_for(Options(), h100(FULL)) == ({"sm90 NVIDIA H100"}, ("sm90 NVIDIA H100",))
+    _, targets = targets_for(Options(BuildOptions(hardware_compatible=True)), h100(FULL))
     config = SimpleNamespace()
     assert FULL.set_targets(config, targets)
     assert config.hardware_compatibility_level.name == "AMPERE_PLUS"
@@ -54,16 +54,22 @@ def test_timings_come_back_from_a_build_and_damaged_ones_cost_nothing():
     from trt_ep.compiler.builder.jobs import Toolchain
     from trt_ep.compiler.builder.messages import Job
     from trt_ep.gpu.edition import FULL, RTX, Edition, load_edition
-    from trt_ep.graph.extract import smallest_piece
+    from trt_ep.graph.serialize import trivial_subgraph
     from trt_ep.spec.options import BuildOptions
     from trt_ep.spec.profiles import exactly
 
     toolchain = Toolchain(Edition(FULL, load_edition(RTX).trt), lambda phase: None)
     def build(timings):
-        job = Job(smallest_piece().for_tensorrt().model, {}, BuildOptions(), (exactly(((1,),)),), (), timings)
+        job = Job(trivial_subgraph().model, {}, BuildOptions(), (exactly(((1,),)),), (), timings)
         outcome, _ = toolchain.perform(job, {})
         print(outcome.error, bool(outcome.timing_cache))
         return outcome.timing_cache
     build(build(b"")[:5])
     """
     assert run_python(code).split() == ["None", "True"] * 2
+
+
+@pytest.mark.parametrize(("architecture", "targets"), [("sm86", ("sm86",)), ("sm130", RTX.portable_targets)])
+def test_tensorrt_rtx_builds_for_the_sessions_own_gpu_and_tries_newer_ones(architecture, targets):
+    gpu = SimpleNamespace(edition=RTX, name="GeForce", architecture=architecture)
+    assert (unsupported_by_edition(gpu), targets_for(Options(), gpu)[1]) == (None, targets)

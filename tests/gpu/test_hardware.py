@@ -165,8 +165,8 @@ def test_scratch_memory_may_be_smaller_than_the_profiles_largest(open_session):
     model = make_model(graph, up=floats(8, 512), down=floats(512, 8))
     session = open_session(model, profiles=[{"N": (1, 8, 1 << 18)}], strict=True)
     assert_runs_right(session, model, rows(2), rows(64), rows(2))
-    (lease,) = session._core.program.plan.engines[0].manager._current.leases
-    assert lease.slot.context._scratch.size < 1 << 23  # One inner tensor at the largest shape takes 1 << 29.
+    (lease,) = session._core.program.owners[0].step.manager._current.slots
+    assert lease.context._scratch.size < 1 << 26  # The builder's floor is 8.2 MB. The largest shape needs 1 << 29.
 
 
 def test_tensors_may_be_empty_or_256_bytes_apart(open_session):
@@ -188,7 +188,7 @@ def test_data_dependent_outputs_come_through_the_allocator(open_session):
     model = make_model(graph, start=[0])
     session = open_session(model, strict=True)
     assert_runs_right(session, model, *({"x": np.float32(x)} for x in ([1, 0], [0, 0], [400, 3])))
-    assert session._core.program.plan.engines[0].manager.engine.has_data_dependent_outputs
+    assert session._core.program.owners[0].step.manager.engine.has_data_dependent_outputs
 
 
 def test_contexts_share_one_kernel_cache_and_it_loads_again(open_session):

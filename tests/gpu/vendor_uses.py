@@ -39,7 +39,7 @@ HOLDS = {
     },
     "runtime/context.py": CONTEXT,
     "runtime/cuda_graph.py": CONTEXT,
-    "cli/bare_loop.py": CONTEXT,
+    "runtime/bare_loop.py": CONTEXT,
 }
 
 

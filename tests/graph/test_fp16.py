@@ -2,10 +2,11 @@
 
 import numpy as np
 import onnx
-from support import assert_runs_right, engines, floats, make_model, rows
+import onnx_ir as ir
+import pytest
+from support import assert_runs_right, engines, fail_builds, floats, lower, make_model, rows
 
-from trt_ep.compiler.source import GraphSource
-from trt_ep.host.model_file import ModelFile
+from trt_ep.errors import BuildError
 
 MASKED = make_model(
     """(float[N,8] x, float[N,8] hidden) => (float[N,8] y) { p = MatMul(x, w) r = Relu(p) bias = Mul(hidden, lowest)
@@ -16,12 +17,55 @@ MASKED = make_model(
 )
 
 
+def in_half(model):
+    """The operators that compute in fp16, casts aside."""
+    graph = lower(model, half=True).model.graph
+    assert all(value.dtype == ir.DataType.FLOAT for value in graph.outputs)
+    return [n.op_type for n in graph.all_nodes() if n.outputs[0].dtype == ir.DataType.FLOAT16 and n.op_type != "Cast"]
+
+
 def test_products_go_to_fp16_and_masks_norms_and_the_boundary_do_not():
-    piece, note = GraphSource(ModelFile(MASKED), (), None).canonical(range(7), half=True)
-    model = onnx.shape_inference.infer_shapes(onnx.load_from_string(piece.for_onnxruntime().model), strict_mode=True)
-    types = {value.name: value.type.tensor_type.elem_type for value in (*model.graph.value_info, *model.graph.output)}
-    in_half = [node.op_type for node in model.graph.node if types[node.output[0]] == 10 and node.op_type != "Cast"]
-    assert (note, in_half, types["output_0"]) == (None, ["MatMul", "Relu", "MatMul"], 1)
+    assert in_half(MASKED) == ["MatMul", "Relu", "MatMul"]
+
+
+@pytest.mark.parametrize("square", ["Mul(h, h)", "Mul(h, twin)", "Pow(h, two)"])
+def test_an_rms_norm_of_large_values_keeps_its_range(open_session, square):
+    model = make_model(
+        f"""(float[N,8] x) => (float[N,8] y) {{ h = MatMul(x, w) twin = Identity(h) s = {square}
+        m = ReduceMean<axes=[-1]>(s) r = Sqrt(m) y = Div(h, r) }}""",
+        w=floats(8, 8) * 300,
+        two=np.float32(2),
+    )
+    assert_runs_right(open_session(model, precision="fp16"), model, rows(2), tolerance=1e-2)
+
+
+def test_bodies_are_converted_too(open_session):
+    model = make_model(
+        """(float[2,8] x, bool c) => (float[2,8] y) { p = MatMul(x, w) y = If(c) <
+        then_branch = a () => (float[2,8] t) { t = MatMul(p, w) },
+        else_branch = b () => (float[2,8] e) { e = Exp(p) }> }""",
+        w=floats(8, 8) / 3,
+    )
+    assert in_half(model) == ["MatMul", "MatMul"]
+    feeds = [rows(2) | {"c": np.array(c)} for c in (True, False)]
+    assert_runs_right(open_session(model, precision="fp16"), model, *feeds, tolerance=1e-2)
+
+
+def test_only_a_node_that_fails_in_fp16_stays_in_fp32(open_session, monkeypatch):
+    def has_half_tanh(model, profiles):
+        graph = onnx.shape_inference.infer_shapes(onnx.load_from_string(model)).graph
+        halves = {value.name for value in graph.value_info if value.type.tensor_type.elem_type == 10}
+        return any(node.op_type == "Tanh" and node.output[0] in halves for node in graph.node)
+
+    fail_builds(monkeypatch, has_half_tanh, BuildError("no such kernel"))
+    model = make_model(
+        "(float[2,8] x) => (float[2,8] y) { p = MatMul(x, w) t = Tanh(p) e = Exp(t) y = MatMul(e, w) }", w=floats(8, 8)
+    )
+    session = open_session(model, precision="fp16")
+    assert_runs_right(session, model, rows(2), tolerance=1e-2)
+    (engine,) = engines(session)
+    assert (engine.nodes, engine.notes[-1]) == (4, "in fp16")
+    assert "t (Tanh): kept in fp32: TensorRT fails to build it in fp16: no such kernel" in engine.notes[0]
 
 
 def test_a_row_that_is_masked_whole_stays_finite(open_session):

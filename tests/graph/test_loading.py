@@ -135,7 +135,7 @@ def test_the_number_of_queries_grows_linearly(open_emulated, monkeypatch):
 
     query, asked = Worker.query, []
     monkeypatch.setattr(
-        Worker, "query", lambda worker, subgraph: asked.append(len(subgraph.model)) or query(worker, subgraph)
+        Worker, "query", lambda worker, model, sizes: asked.append(len(model)) or query(worker, model, sizes)
     )
     totals = []
     for nodes in (1000, 4000):

@@ -3,6 +3,7 @@
 import asyncio
 import queue
 import threading
+import traceback
 import weakref
 from concurrent.futures import ThreadPoolExecutor, wait
 
@@ -132,3 +133,8 @@ def test_a_callback_may_drop_the_last_reference(emulator, name):
         if thread.name == "trt_ep-run":
             thread.join(PATIENCE)
     assert emulator.allocated_bytes == 0
+
+
+def test_an_error_keeps_its_traceback(open_session):
+    error = open_session(STATIC).submit(["z"], rows(2)).exception(PATIENCE)
+    assert traceback.extract_tb(error.__traceback__)[-1].filename.endswith("executor.py")

@@ -1,6 +1,7 @@
 """Vendor calls that fail."""
 
 import contextlib
+import logging
 import threading
 
 import pytest
@@ -11,6 +12,7 @@ from support import STATIC, TWO_ENGINES, assert_runs_right, assert_same, in_thre
 
 import trt_ep
 from trt_ep.emulator import Emulator
+from trt_ep.gpu import vendor_log
 
 EXPECTED = reference(TWO_ENGINES)
 OPTIONS = {"min_engine_nodes": 1, "profiles": [{"N": (1, 4, 8)}]}
@@ -133,3 +135,13 @@ class Life(RuleBasedStateMachine):
 
 def test_runs_rebuilds_faults_thread_exits_and_closes_in_any_order():
     run_state_machine_as_test(Life, settings=settings(max_examples=20, stateful_step_count=25))
+
+
+def test_an_error_quotes_only_its_own_threads_message(open_emulated, emulator):
+    session = open_emulated(STATIC)
+    session.run(None, rows(2))
+    vendor_log.record(logging.ERROR, "ours")
+    in_threads(1, lambda _: (vendor_log.report(), vendor_log.record(logging.ERROR, "another thread's")))
+    emulator.fail_next("execute_async_v3")
+    with pytest.raises(trt_ep.TrtEpError, match=r"failed: ours$"):
+        session.run(None, rows(2))

@@ -104,7 +104,7 @@ def test_memos_are_bounded(open_emulated):
     session = open_emulated(ONE_ENGINE, profiles=[{"N": (1, 2, 400)}])
     for count in range(400, 0, -1):
         session.run(None, rows(count))
-    assert len(session._core.program.plan.engines[0].manager._current.leases[0].slot._frames) <= 256
+    assert len(session._core.program.owners[0].step.manager._current.slots[0]._frames) <= 256
 
 
 @pytest.fixture(params=["TensorRT's capture", "our capture"])
@@ -141,7 +141,7 @@ def test_waiting_for_the_whole_gpu_never_meets_a_capture(open_emulated, emulator
 
 
 def test_tensorrt_rtx_is_asked_for_its_own_capture(open_emulated):
-    engine = open_emulated(STATIC, cuda_graph=True)._core.program.plan.engines[0].manager.engine
+    engine = open_emulated(STATIC, cuda_graph=True)._core.program.owners[0].step.manager.engine
     assert engine._config.cuda_graph_strategy.name == "WHOLE_GRAPH_CAPTURE"
 
 

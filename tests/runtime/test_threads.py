@@ -55,7 +55,7 @@ def assert_the_emulator_objects(break_runtime):
 
 def test_it_fails_without_the_lock(monkeypatch):
     def share_the_slot():
-        monkeypatch.setattr(ProfileManager, "acquire", lambda manager, shapes, run: manager._current.leases[0])
+        monkeypatch.setattr(ProfileManager, "acquire", lambda manager, shapes, run: manager._current.slots[0])
 
     assert_the_emulator_objects(share_the_slot)
 
@@ -73,7 +73,7 @@ def test_it_fails_without_the_sync(monkeypatch):
 
 def test_the_lock_is_per_engine(open_session, monkeypatch):
     session = open_session(TWO_ENGINES, profiles=PROFILES)
-    enqueue, second = Context.enqueue, session._core.program.plan.engines[1].manager.engine
+    enqueue, second = Context.enqueue, session._core.program.owners[1].step.manager.engine
     inside, leave = threading.Event(), threading.Event()
 
     def hold_the_second(context):
@@ -124,7 +124,7 @@ def test_exclusive_profiles():
 
 def test_the_old_generation_drains_and_is_then_freed(open_emulated, emulator, monkeypatch):
     session = open_emulated(ONE_ENGINE, profiles=[{"N": (1, 2, 4)}])
-    old = session._core.program.plan.engines[0].manager.engine
+    old = session._core.program.owners[0].step.manager.engine
     enqueue, inside, leave = Context.enqueue, threading.Event(), threading.Event()
     monkeypatch.setattr(
         Context, "enqueue", lambda c: (c._engine is old and (inside.set(), leave.wait(PATIENCE)), enqueue(c))
@@ -147,7 +147,7 @@ def test_short_of_memory_callers_wait_for_a_slot(open_emulated, emulator, model)
     in_threads(1, lambda _: session.run(None, rows(64)))
     idle = emulator.allocated_bytes
     emulator._machine.engine_latency = 0.002
-    emulator._machine.memory.limit = idle + 45_000
+    emulator._machine.memory.limit = idle + 25_000
     hammer(session, model)
     assert session.stats().fallback_runs == (41 if model is TWO_ENGINES else 0)
 

@@ -31,7 +31,6 @@ _CALLER = 5  # Frames from a warning here up to the user's code.
 class Setup:
     options: Options
     device: Device | None
-    without_tensorrt: str | None  # Why TensorRT is not used.
     providers: Mapping[str, Mapping[str, str]]  # As `get_provider_options` reports them.
 
 
@@ -61,7 +60,11 @@ def resolve(sess_options: Any, providers: Any, provider_options: Any, keywords: 
     fallbacks = _on_device(fallbacks, device)
     used = [tensorrt, *fallbacks] if tensorrt and not without_tensorrt else fallbacks
     reported = {name: {key: str(value) for key, value in given.items()} for name, given in used}
-    return Setup(dataclasses.replace(options, fallback_providers=tuple(fallbacks)), device, without_tensorrt, reported)
+    return Setup(
+        dataclasses.replace(options, fallback_providers=tuple(fallbacks), without_tensorrt=without_tensorrt),
+        device,
+        reported,
+    )
 
 
 def get_available_providers() -> list[str]:
@@ -162,6 +165,7 @@ def _options(settings: Mapping[str, Any], session_options: Any) -> Options:
         profiles=tuple(dict(profile) for profile in profiles),
         profiles_name_inner_tensors=settings.get("profiles_name_inner_tensors", False),
         targets=settings.get("targets", ()),
+        on_progress=settings.get("on_progress"),
         contexts=count,
         per_thread=contexts == "per_thread",
         on_new_shape=policy,

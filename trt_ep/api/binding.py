@@ -173,7 +173,7 @@ class IOBinding:
                 f"The output {name!r} has shape {list(result.shape)}, but its buffer has {list(target.shape)}"
             )
         if gpu and type(target) is DeviceTensor:
-            if result is not target:
+            if type(result) is not DeviceTensor or result.address != target.address:
                 gpu.assign(target, result)
         else:
             target[...] = result

@@ -13,22 +13,21 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from trt_ep.api.feeds import FeedChecker
-from trt_ep.compiler.compiler import Progress
-from trt_ep.compiler.source import GraphSource
-from trt_ep.engines.fallback import FallbackProgram
-from trt_ep.engines.program import Replanned, TensorRtProgram
+from trt_ep.compiler.source import Source
+from trt_ep.engines.program import Program
 from trt_ep.errors import SessionClosed
 from trt_ep.gpu.device import Device
 from trt_ep.gpu.tensors import Gpu
 from trt_ep.host import janitor
 from trt_ep.host.model_file import ModelFile
 from trt_ep.host.ort_model import profile_prefix
+from trt_ep.host.posix import after_fork
 from trt_ep.runtime.dispatch import Dispatcher
+from trt_ep.runtime.executor import Repartitioned
 from trt_ep.runtime.run import Run
 from trt_ep.runtime.trace import Laps, Trace
 from trt_ep.spec.options import Options
 
-Program = TensorRtProgram | FallbackProgram
 Result = TypeVar("Result")
 
 _MOST_DISPATCH_THREADS = 8
@@ -40,17 +39,9 @@ _open_cores: weakref.WeakSet[Core] = weakref.WeakSet()
 class Core:
     """Holds no reference to its session, so that a session nobody wants can be finalized."""
 
-    def __init__(
-        self,
-        file: ModelFile,
-        options: Options,
-        device: Device | None,
-        without_tensorrt: str | None,
-        on_progress: Progress | None,
-    ) -> None:
+    def __init__(self, file: ModelFile, options: Options, device: Device | None) -> None:
         self.file = file
         self.options = options
-        self.without_tensorrt = without_tensorrt
         self.gpu = Gpu(device, options.user_stream) if device else None
         self.trace = Trace(prefix) if (prefix := profile_prefix(options.session_options)) is not None else None
         self.dispatcher = Dispatcher(
@@ -58,7 +49,7 @@ class Core:
         )
         # An initializer is built into engines, so each set of overridden ones gets a program of its own.
         self.programs: dict[tuple[str, ...], Program] = {}
-        self._on_progress = on_progress
+        self._aborted = False
         self._pid = os.getpid()
         self._opening = threading.Lock()
         self._being_opened: Program | None = None
@@ -72,7 +63,7 @@ class Core:
         except BaseException:
             self.close()
             raise
-        self.signature = self.program.plan.layout.signature
+        self.signature = self.program.executor.partitioning.signature
         self.feeds = FeedChecker(self.signature, self.gpu)
 
     def perform(self, action: Callable[..., Result], run_options: Any, *arguments: Any) -> Result:
@@ -110,8 +101,8 @@ class Core:
             program = self.programs.get(overridden) or self._open_program(overridden)
         while True:
             try:
-                return program.plan.run(names, run)
-            except Replanned:
+                return program.executor.run(names, run)
+            except Repartitioned:
                 continue
 
     def check_usable(self) -> None:
@@ -143,6 +134,7 @@ class Core:
         self.close(abort=True, wait_for_callbacks=False)
 
     def _stop_builds(self) -> None:
+        self._aborted = True
         for program in (*self.programs.values(), self._being_opened):
             if program:
                 program.cancel()
@@ -150,7 +142,6 @@ class Core:
     def _free(self) -> None:
         with self._freeing:
             self._unusable = _CLOSED
-            self._stop_builds()
             while self._active:  # Polled, so that runs pay nothing to be waited for.
                 time.sleep(0.001)
             for program in self.programs.values():
@@ -163,15 +154,11 @@ class Core:
         with self._opening:
             if overridden in self.programs:
                 return self.programs[overridden]
-            source = GraphSource(self.file, overridden, self.options.session_options)
-            program: Program
-            if self.gpu and not self.without_tensorrt:
-                program = TensorRtProgram(source, self.options, self.gpu, self.trace, self._on_progress)
-            else:
-                program = FallbackProgram(source, self.options, self.gpu, str(self.without_tensorrt))
+            program = Program(Source(self.file, overridden, self.options), self.options, self.gpu, self.trace)
             try:
                 self._being_opened = program
-                self.check_usable()
+                if self._aborted:
+                    raise SessionClosed(_CLOSED)
                 program.open()
             except BaseException:
                 program.close()
@@ -202,4 +189,4 @@ def _disown_all() -> None:
     _open_cores.clear()
 
 
-os.register_at_fork(after_in_child=_disown_all)
+after_fork(_disown_all)

@@ -41,7 +41,7 @@ def get_device() -> str:
 
 
 def unsupported_by_edition(gpu: Device) -> str | None:
-    if gpu.edition.is_rtx and gpu.architecture not in gpu.edition.known_targets:
+    if gpu.architecture and not gpu.edition.lists(gpu.architecture):
         return (
             f"{gpu.edition.label} does not list the {gpu.name} ({gpu.architecture}) as supported. "
             'Install the full edition with the extra "tensorrt"'

@@ -9,12 +9,11 @@ import textwrap
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from trt_ep.engines.fallback import FallbackProgram
-from trt_ep.engines.program import EngineState, TensorRtProgram
-from trt_ep.runtime.engine_step import EngineStep
-from trt_ep.spec import profiles as shapes
+from trt_ep.engines.owner import EngineOwner
+from trt_ep.engines.program import Program
 from trt_ep.spec.options import Options
 from trt_ep.spec.partitioning import Dim, TensorSpec
+from trt_ep.spec.profiles import describe
 from trt_ep.spec.wording import counted
 
 _MOST_NAMES = 4
@@ -68,7 +67,7 @@ class Explanation:
 
     def to_dot(self) -> str:
         """A Graphviz picture. Each edge is labelled with the tensors that it carries."""
-        lines = ['digraph plan {\n  node [shape=box, style="rounded,filled", fontname=Helvetica];']
+        lines = ['digraph partitioning {\n  node [shape=box, style="rounded,filled", fontname=Helvetica];']
         lines.append("  edge [fontname=Helvetica, fontsize=10];")
         source: dict[str, str] = {}
         edges: dict[tuple[str, str], list[str]] = {}
@@ -90,15 +89,18 @@ class Explanation:
         return "\n".join([*lines, "}"])
 
 
-def explain(program: TensorRtProgram | FallbackProgram, options: Options) -> Explanation:
-    steps = [step for step in program.plan.steps if step.spec.nodes]
-    nodes, flops = sum(len(step.spec.nodes) for step in steps), sum(step.spec.flops for step in steps)
+def explain(program: Program) -> Explanation:
+    """The program's present partitioning, with the state of each engine."""
+    executor, options = program.executor, program.options
+    owners = {owner.step: owner for owner in program.owners}
+    steps = [pair for pair in zip(executor.partitioning.partitions, executor.steps, strict=True) if pair[0].nodes]
+    nodes, flops = sum(spec.nodes for spec, _ in steps), sum(spec.flops for spec, _ in steps)
     partitions = []
-    for step in steps:
-        spec, profiles, notes = step.spec, [], []
-        if isinstance(step, EngineStep) and isinstance(program, TensorRtProgram):
-            profiles = [shapes.describe(step.inputs, profile) for profile in step.manager.profiles]
-            notes = _engine_notes(step, program.states[step], options)
+    for spec, step in steps:
+        profiles, notes = [], []
+        if owner := owners.get(step):  # type: ignore[arg-type]
+            profiles = [describe(step.inputs, profile) for profile in owner.profiles]
+            notes = _engine_notes(owner, options)
         elif options.engine.precision:
             notes = ["not in fp16: only engines are converted"]
         partitions.append(
@@ -107,8 +109,8 @@ def explain(program: TensorRtProgram | FallbackProgram, options: Options) -> Exp
                 dict(spec.op_types),
                 "; ".join(spec.reasons) or None,
                 {why: list(names) for why, names in spec.reasons.items()},
-                len(spec.nodes),
-                spec.flops / flops if flops else len(spec.nodes) / nodes,
+                spec.nodes,
+                spec.flops / flops if flops else spec.nodes / nodes,
                 {tensor.name: _kind(tensor) for tensor in spec.inputs},
                 {tensor.name: _kind(tensor) for tensor in spec.outputs},
                 profiles,
@@ -123,19 +125,20 @@ def explain(program: TensorRtProgram | FallbackProgram, options: Options) -> Exp
     )
 
 
-def _engine_notes(step: EngineStep, state: EngineState, options: Options) -> list[str]:
-    engine, notes = step.manager.engine, []
-    if engine is None:
+def _engine_notes(owner: EngineOwner, options: Options) -> list[str]:
+    engine, partition = owner.step.manager.engine, owner.partition
+    notes = [f"{_some(nodes)}: {note}" for note, nodes in partition.notes.items()]
+    if not owner.profiles:
         notes.append("not built yet: a run will show its shapes, and it is split if it then fails to build")
-    elif options.cuda_graph:
-        branches = not step.spec.op_types.keys().isdisjoint(("If", "Loop", "Scan"))
+    elif engine and options.cuda_graph:
+        branches = not partition.op_types.keys().isdisjoint(("If", "Loop", "Scan"))
         problem = engine.graph_problem or ("it has loops or branches" if branches else None)
         notes.append(f"no CUDA graph: {problem}" if problem else "CUDA graphs are on")
     if engine and options.engine.precision:
-        notes.append(f"not in fp16: {state.precision_note}" if state.precision_note else "in fp16")
-    if step.standby_reason:
+        notes.append(f"not in fp16: {partition.not_in_fp16}" if partition.not_in_fp16 else "in fp16")
+    if owner.standby_reason:
         notes.append(
-            f"the fallback has answered {counted(step.fallback_runs, 'run')} in its place: {step.standby_reason}"
+            f"the fallback has answered {counted(owner.fallback_runs, 'run')} in its place: {owner.standby_reason}"
         )
     return notes
 

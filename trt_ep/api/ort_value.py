@@ -25,6 +25,8 @@ class OrtValue:
     def __init__(self, value: Any, gpu: Gpu | None = None) -> None:
         self._value = value
         self._gpu = gpu if type(value) is DeviceTensor else None
+        if self._gpu and self._gpu.user_stream is not None:
+            value.user = gpu
         self._producer: Any = None  # The tensor of another library whose memory this shares.
 
     @classmethod
@@ -159,7 +161,7 @@ class OrtValue:
         """Returns the stream that may still be writing it."""
         if isinstance(self._value.owner, Buffer):
             self._value.owner.exported = True
-        return self._gpu.user_stream if self._gpu else None
+        return self._value.user.user_stream if self._value.user else None
 
     def _is_exported(self) -> bool:
         return bool(self._gpu and getattr(self._value.owner, "exported", False))
@@ -174,7 +176,9 @@ class OrtValue:
                 f"The tensor given for {name!r} is on GPU {self._gpu.cuda.ordinal} ({self._gpu.cuda.device.name}), "
                 f"and the session is on another device: {ours}"
             )
-        gpu.wait_for(self._gpu.user_stream)
+        if user := self._value.user:  # Its work may still read or write the tensor.
+            gpu.wait_for(user.user_stream)
+        self._value.user = gpu if gpu.user_stream is not None else None
         if self._producer is not None:
             return adopt(self._producer, gpu, name)  # It may have been written to since.
         if self._is_exported():

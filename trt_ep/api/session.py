@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
+from types import MappingProxyType
 from typing import Any, Literal, Self
 
 from trt_ep.api.arguments import resolve
@@ -18,12 +19,11 @@ from trt_ep.api.core import Core
 from trt_ep.api.explanation import Explanation, explain
 from trt_ep.api.ort_value import OrtValue
 from trt_ep.api.session_options import SessionOptions
-from trt_ep.compiler.compiler import Progress
+from trt_ep.engines.owner import EngineOwner
 from trt_ep.errors import InvalidArgument, OptionError, suggest
 from trt_ep.gpu.tensors import DeviceTensor
 from trt_ep.host import janitor
 from trt_ep.host.model_file import ModelFile
-from trt_ep.runtime.engine_step import EngineStep
 from trt_ep.runtime.run import Run
 from trt_ep.spec.options import NewShapePolicy
 from trt_ep.spec.partitioning import Dim, TensorSpec
@@ -65,9 +65,7 @@ class InferenceSession:
     The first four arguments are ONNX Runtime's. docs/api.md describes the keywords.
     """
 
-    # For the command line, which shows progress and can build for other GPUs.
-    _on_progress: Progress | None = None
-    _targets: tuple[str, ...] = ()
+    _tool_settings: Mapping[str, Any] = MappingProxyType({})  # See ToolSession.
 
     def __init__(
         self,
@@ -153,25 +151,25 @@ class InferenceSession:
             run.warming = True
             for feed in feeds:
                 self._core.run(run, (), feed)
-            for step in self._core.program.plan.engines:
-                step.manager.fill()
+            for owner in self._core.program.owners:
+                owner.step.manager.fill()
 
         self._core.perform(warm, None)
 
     def explain(self) -> Explanation:
-        """The present plan. It can change at a run that first builds an engine."""
-        return explain(self._core.program, self._core.options)
+        """The present partitioning. It can change at a run that first builds an engine."""
+        return explain(self._core.program)
 
     def stats(self) -> Stats:
         janitor.flush()  # Contexts of threads that have ended go first.
         programs = list(self._core.programs.values())
-        steps = [step for program in programs for step in program.all_steps]
-        managers = [step.manager for step in steps if isinstance(step, EngineStep)]
+        parts = [part for program in programs for part in list(program.every_part.values())]
+        managers = [part.step.manager for part in parts if isinstance(part, EngineOwner)]
         return Stats(
-            engine_builds=sum(program.builds for program in programs),
+            engine_builds=sum(program.compiler.builds for program in programs if program.compiler),
             cache_hits=sum(program.cache_hits for program in programs),
             engine_runs=sum(manager.runs for manager in managers),
-            fallback_runs=sum(step.fallback_runs for step in steps),
+            fallback_runs=sum(part.fallback_runs if isinstance(part, EngineOwner) else part.runs for part in parts),
             contexts=sum(manager.contexts for manager in managers),
         )
 
@@ -231,8 +229,8 @@ class InferenceSession:
         return self._profiling_started
 
     def _open(self, file: ModelFile, providers: Any, provider_options: Any) -> None:
-        setup = resolve(self._sess_options, providers, provider_options, self._keywords | {"targets": self._targets})
-        self._core = core = Core(file, setup.options, setup.device, setup.without_tensorrt, self._on_progress)
+        setup = resolve(self._sess_options, providers, provider_options, self._keywords | {**self._tool_settings})
+        self._core = core = Core(file, setup.options, setup.device)
         self._providers = setup.providers
         self._profiling_started = core.trace.started_ns if core.trace else 0
         self._finalizer = weakref.finalize(self, janitor.defer, core.close_unattended)
@@ -249,10 +247,13 @@ class InferenceSession:
         core = self._core
 
         def snapshot(run: Run) -> dict[str, Any]:
-            return {
+            copies = {
                 name: core.gpu.clone(value) if core.gpu and type(value) is DeviceTensor else copy.deepcopy(value)
                 for name, value in core.feeds.check(feed).items()
             }
+            if core.gpu and DeviceTensor in map(type, copies.values()):
+                core.gpu.synchronize()  # On the user's stream the copies are only queued, and the caller may write.
+            return copies
 
         work = partial(self._run_snapshot, core, _names(output_names or ()), core.perform(snapshot, None), run_options)
         return core.dispatcher.submit(work, block, callback)

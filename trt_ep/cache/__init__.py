@@ -1,1 +1,1 @@
-"""Engines and layouts on disk. Nothing here uses TensorRT, CUDA or ONNX."""
+"""Plans and partitionings on disk. Nothing here uses TensorRT, CUDA or ONNX."""

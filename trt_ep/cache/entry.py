@@ -11,8 +11,7 @@ from dataclasses import dataclass
 from typing import IO, Any
 
 from trt_ep.cache.key import FORMAT_VERSION, KINDS, Key
-from trt_ep.spec.digest import digest
-from trt_ep.spec.partitioning import Bytes
+from trt_ep.spec.digest import Bytes, digest
 
 _MAGIC = b"TRTEPC"
 _PREFIX = struct.Struct("<6sHI32s")  # Magic, format version, length of the header, its checksum.

@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 from trt_ep.cache import entry as entries
 from trt_ep.cache.entry import Damaged, Entry, Header
 from trt_ep.cache.key import FORMAT_VERSION, KINDS, Key
-from trt_ep.host.buffers import read_file
-from trt_ep.spec.partitioning import Bytes
+from trt_ep.host.posix import read_file
+from trt_ep.spec.digest import Bytes
 
 log = logging.getLogger("trt_ep")
 

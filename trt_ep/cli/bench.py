@@ -16,12 +16,9 @@ import click
 import numpy as np
 import onnxruntime
 
-from trt_ep.api.session import InferenceSession
-from trt_ep.cli.bare_loop import BareLoop
 from trt_ep.cli.inputs import Files, input_options, only_feed
 from trt_ep.cli.output import print_json, print_table
 from trt_ep.cli.sessions import Opener, session_options
-from trt_ep.spec.profiles import nearest
 
 Row = dict[str, Any]
 _WARM_UP_RUNS = 3
@@ -56,14 +53,15 @@ def command(
             feed = only_feed(session, files, shapes)
             outputs = session.run(None, feed)
             rows += rows_for(f"trt_ep {mode}", partial(session.run, None, feed))
-            assert session._core.gpu
-            cuda = session._core.gpu.cuda
-            if mode == "per_thread":
-                with cuda.current():
-                    if bare := _bare_loop(session, feed, outputs):
-                        with closing(bare):
-                            rows += rows_for("bare TensorRT loop", partial(bare.run, feed), cuda.current)
-    rows = [row | {"on": "emulator, not a GPU" if opener.emulated else cuda.device.name} for row in rows]
+            if mode == "per_thread" and (bare := session.bare_loop(feed, outputs)):
+                with bare.current(), closing(bare):
+                    rows += rows_for("bare TensorRT loop", partial(bare.run, feed), bare.current)
+            elif mode == "per_thread":
+                click.echo(
+                    "No bare loop: it needs one engine for the whole model, with shapes that no values decide.",
+                    err=True,
+                )
+    rows = [row | {"on": "emulator, not a GPU" if opener.emulated else session.device_name} for row in rows]
     for provider, reference in _onnxruntime_sessions(model, feed, opener.fp16):
         label = "CPU" if provider.startswith("CPU") else "its own device"
         label += ", beside the emulator" * opener.emulated
@@ -105,20 +103,6 @@ def measure(
     elapsed = max(stamps[-1] for stamps in timelines) - min(stamps[0] for stamps in timelines)
     percentiles = {f"p{rank}_ms": float(np.percentile(latencies, rank)) * 1000 for rank in (50, 90, 99)}
     return percentiles | {"runs_per_second": len(latencies) / elapsed}
-
-
-def _bare_loop(session: InferenceSession, feed: dict[str, Any], outputs: list[Any]) -> BareLoop | None:
-    plan = session._core.program.plan
-    step = plan.engines[0] if len(plan.steps) == len(plan.engines) == 1 else None
-    engine = step.manager.engine if step else None
-    if step and engine and not any(tensor.on_host for tensor in (*engine.inputs, *engine.outputs)):
-        ordered = {name: feed[name] for name in step.inputs}
-        by_name = dict(zip((arg.name for arg in session.get_outputs()), outputs, strict=True))
-        profile = nearest(engine.profiles, tuple(value.shape for value in ordered.values()))
-        if profile is not None and not engine.has_data_dependent_outputs:
-            return BareLoop(engine, profile, ordered, [by_name[name] for name in step.outputs])
-    click.echo("No bare loop: it needs one engine for the whole model, with shapes that no values decide.", err=True)
-    return None
 
 
 def _onnxruntime_sessions(model: Path, feed: dict[str, Any], fp16: bool) -> Iterator[tuple[str, Any]]:

@@ -19,7 +19,7 @@ from trt_ep.cli.output import cache_dir_option, json_option, print_json
 from trt_ep.errors import TrtEpError
 from trt_ep.gpu import edition as editions
 from trt_ep.gpu.device import open_gpu
-from trt_ep.graph.extract import smallest_piece
+from trt_ep.graph.serialize import trivial_subgraph
 from trt_ep.host.ort_model import CUDA
 from trt_ep.spec.wording import counted
 
@@ -86,7 +86,7 @@ def _gpu() -> Finding:
 def _self_test(on_gpu: bool) -> Finding:
     where = "GPU 0" if on_gpu else "the emulator"
     try:
-        model = smallest_piece().for_onnxruntime().model
+        model = trivial_subgraph().model
         with InferenceSession(model, device="cuda:0" if on_gpu else "emulator", cache=False, strict=True) as session:
             results = [session.run(None, {"input_0": np.full(1, value, np.float32)})[0].item() for value in (2, -2)]
     except TrtEpError as error:

@@ -20,7 +20,7 @@ from trt_ep.errors import TrtEpError
 def command(model: Path, dot: bool, files: Files, shapes: Any, as_json: bool, **options: Any) -> None:
     """Shows what in MODEL runs where, and why. Needs no GPU.
 
-    Only a build proves that TensorRT takes a partition, so engines are built, with made-up inputs if need be.
+    Only a build proves that TensorRT takes a partition, so engines are built, with sample inputs if need be.
     """
     if dot and as_json:
         raise click.UsageError("Give --dot or --json, not both")
@@ -34,7 +34,7 @@ def command(model: Path, dot: bool, files: Files, shapes: Any, as_json: bool, **
                 if options["strict"]:
                     raise
                 click.echo(
-                    f"Not every engine was built. Give --input or --shape, since made-up inputs gave: {error}", err=True
+                    f"Not every engine was built. Give --input or --shape, since sample inputs gave: {error}", err=True
                 )
         explanation = session.explain()
     click.echo(explanation.to_dot() if dot else explanation.to_json() if as_json else str(explanation))

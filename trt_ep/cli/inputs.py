@@ -1,4 +1,4 @@
-"""Feeds from files, with whatever is not given made up."""
+"""Feeds from files, with samples for whatever is not given."""
 
 from __future__ import annotations
 
@@ -9,11 +9,9 @@ from typing import Any
 import click
 import numpy as np
 
-from trt_ep.api.session import InferenceSession
+from trt_ep.api.tool_session import ToolSession
 from trt_ep.cli.sessions import SHAPE, assignments, parse_shape
-from trt_ep.compiler.ranges import given_profiles
-from trt_ep.engines.samples import make_up_feeds
-from trt_ep.errors import InvalidArgument, suggest
+from trt_ep.errors import InvalidArgument
 from trt_ep.spec.profiles import Shape
 
 Files = Mapping[str, list[str]]
@@ -44,34 +42,21 @@ def input_options(command: Callable[..., None]) -> Callable[..., None]:
         multiple=True,
         callback=_shapes,
         metavar="INPUT=AxB | DIM=N",
-        help="The shape of a made-up input, or the size of a named dimension.",
+        help="The shape of a sample input, or the size of a named dimension.",
     )(command)
     return click.option(
         "--input", "files", multiple=True, callback=_files, metavar="NAME=FILE.npy", help="An input's values."
     )(command)
 
 
-def load_feeds(session: InferenceSession, files: Files, shapes: Mapping[str, Shape]) -> list[dict[str, Any]]:
+def load_feeds(session: ToolSession, files: Files, shapes: Mapping[str, Shape]) -> list[dict[str, Any]]:
     """One feed for each mention of the input that is named most often."""
-    core = session._core
-    dimensions = [size for spec in core.signature.inputs for size in spec.shape or () if isinstance(size, str)]
-    for name in shapes:
-        if name not in core.feeds.specs and (name not in dimensions or len(shapes[name]) > 1):
-            valid = suggest(name, dict.fromkeys([*core.feeds.specs, *dimensions]))
-            raise InvalidArgument(
-                f"--shape names {name!r}, which is not an input, nor a dimension with one size. {valid}"
-            )
-    for name in files:
-        core.feeds.spec(name)
-    given = given_profiles(core.options, core.program.plan.layout)
-    feeds = []
-    for sample in range(max(map(len, files.values()), default=1)):
-        loaded = {name: _load(paths[min(sample, len(paths) - 1)]) for name, paths in files.items()}
-        feeds.append(make_up_feeds(core.signature.inputs, given, shapes, loaded))
-    return feeds
+    samples = range(max(map(len, files.values()), default=1))
+    loaded = ({name: _load(paths[min(sample, len(paths) - 1)]) for name, paths in files.items()} for sample in samples)
+    return [session.sample_feed(known, shapes) for known in loaded]
 
 
-def only_feed(session: InferenceSession, files: Files, shapes: Mapping[str, Shape]) -> dict[str, Any]:
+def only_feed(session: ToolSession, files: Files, shapes: Mapping[str, Shape]) -> dict[str, Any]:
     if repeated := [name for name, paths in files.items() if len(paths) > 1]:
         raise click.UsageError(f"--input gives {repeated[0]!r} more than once")
     return load_feeds(session, files, shapes)[0]

@@ -45,7 +45,7 @@ def command(
     as_json: bool,
     **options: Any,
 ) -> None:
-    """Runs MODEL once. Inputs that are not given are made up."""
+    """Runs MODEL once. Inputs that are not given are samples."""
     opener = Opener(**options)
     opener.say_if_emulated(as_json)
     with opener.open(model) as session, ThreadPoolExecutor(threads) as pool:
@@ -53,7 +53,7 @@ def command(
         try:
             runs = list(pool.map(lambda _: session.run(None, feed), range(threads)))
         except KeyboardInterrupt:
-            session.close()  # Or the pool would wait for a build.
+            session.abort()  # Or the pool would wait for a build.
             raise
         names = [arg.name for arg in session.get_outputs()]
         explanation, stats = session.explain(), session.stats()
@@ -71,7 +71,7 @@ def command(
     else:
         click.echo(f"\n{explanation}\n")
         for name, value in feed.items():
-            click.echo(f"Input   {name} {_describe(value)}{'' if name in files else ', made up'}")
+            click.echo(f"Input   {name} {_describe(value)}{'' if name in files else ', a sample'}")
         for name, description in described.items():
             click.echo(f"Output  {name} {description}" + (f", relative error {errors[name]:.2g}" if check else ""))
         click.echo(f"Engines built: {stats.engine_builds}. Cache hits: {stats.cache_hits}.")

@@ -16,7 +16,7 @@ from tqdm import tqdm
 
 from trt_ep.api.arguments import TENSORRT_PROVIDERS, get_available_providers
 from trt_ep.api.device_choice import choose_device
-from trt_ep.api.session import InferenceSession
+from trt_ep.api.tool_session import ToolSession
 from trt_ep.cli.output import cache_dir_option, json_option
 from trt_ep.host.ort_model import CPU, CUDA
 
@@ -118,16 +118,12 @@ class Opener:
             click.echo(notice, err=as_json)
 
     @contextmanager
-    def open(self, model: Path, **keywords: Any) -> Iterator[InferenceSession]:
+    def open(self, model: Path, **keywords: Any) -> Iterator[ToolSession]:
         fallbacks = [name for name in (CUDA, CPU) if name in get_available_providers()]
         progress = _Progress()
 
-        class Session(InferenceSession):
-            _on_progress = progress.show
-            _targets = self.targets
-
         try:
-            with Session(
+            with ToolSession(
                 model,
                 providers=[(TENSORRT_PROVIDERS[0], self.provider_options), *fallbacks],
                 device=self.device,
@@ -137,6 +133,8 @@ class Opener:
                 exclude_ops=re.findall(r"[^,\s]+", self.exclude_ops) or None,
                 strict=self.strict,
                 cache_dir=self.cache_dir,
+                on_progress=progress.show,
+                targets=self.targets,
                 **keywords,
             ) as session:
                 yield session
@@ -152,6 +150,7 @@ class _Progress:
         self._bar: tqdm[Any] | None = None
 
     def show(self, activity: str, phase: str) -> None:
+        activity = activity if phase else ""
         if activity != self._activity:
             self._activity = activity
             if self._bar is not None:

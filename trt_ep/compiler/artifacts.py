@@ -4,37 +4,43 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import logging
 import os
 import platform
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from trt_ep.cache.entry import Header
 from trt_ep.cache.key import FORMAT_VERSION, Key, explain_miss
 from trt_ep.cache.settings import size_limit
 from trt_ep.cache.store import Store
+from trt_ep.compiler import payloads
 from trt_ep.errors import CacheMiss, OptionError
 from trt_ep.gpu.device import Device
 from trt_ep.host.model_file import ModelFile
-from trt_ep.spec.digest import digest
-from trt_ep.spec.options import BuildOptions, Options
-from trt_ep.spec.partitioning import Bytes, Layout, Signature, StepSpec, Subgraph
-from trt_ep.spec.profiles import Profile, profile_from_json
+from trt_ep.spec.digest import Bytes, digest
+from trt_ep.spec.options import BuildOptions, Options, PlacementOptions
+from trt_ep.spec.partitioning import RULES, Partition, Partitioning, Receipt
+from trt_ep.spec.profiles import Profiles
+from trt_ep.spec.records import from_json
+
+log = logging.getLogger("trt_ep")
 
 
 @dataclass(frozen=True)
-class BuiltEngine:
+class StoredPlan:
+    """A plan, with what its user must know of it."""
+
     key: Key
     plan: Bytes
-    profiles: tuple[Profile, ...]
+    profiles: Profiles
     learned: bool  # Whether the last profile grew from shapes that runs showed.
-    precision_note: str | None  # Why it is not in the precision that was asked for.
+    receipt: Receipt | None  # Version 1 of the rules kept none.
 
 
-class Records:
+class Artifacts:
     """With no cache folder, every lookup misses and nothing is kept."""
 
     def __init__(self, file: ModelFile, overridden: Sequence[str], options: Options, device: Device) -> None:
@@ -43,9 +49,11 @@ class Records:
         except ValueError as error:
             raise OptionError(str(error)) from None
         self._file = file
+        self._may_build = options.build
+        self._rules = RULES  # Those of the partitioning in use, whose plans must match it.
         self._refused: set[str] = set()
         self._gpu_name = device.name
-        self._needed, self.targets = _targets(options, device)
+        self._needed, self.targets = targets_for(options, device)
         self._common = {
             "format": str(FORMAT_VERSION),
             "edition": device.edition.label,
@@ -54,95 +62,99 @@ class Records:
             **_parts(dataclasses.replace(options.engine, plugins=_plugin_digests(options.engine))),
         }
         self._placement = {**_parts(options.placement), "overridden": json.dumps(sorted(overridden))}
-        self._model_name = file.path.name if file.path else ""
+        self._about = {"model": file.path.name if file.path else ""}
 
     def locked(self, key: Key, check_cancelled: Callable[[], None]) -> AbstractContextManager[None]:
+        """Keeps other processes from making the same thing meanwhile."""
         return self._store.locked(key, check_cancelled) if self._store else nullcontext()
 
     def miss(self, key: Key, what: str) -> CacheMiss:
+        """The error for `build=False`, which says how the nearest entry differs."""
         why = explain_miss(key, self._store.keys()) if self._store else "it is turned off"
         where = f" in {self._store.root}" if self._store else ""
         return CacheMiss(f"build=False, and the cache{where} lacks {what}: {why}. Build it with: trt-ep build")
 
-    # Layouts
+    def partitioning_key(self, rules: int = RULES) -> Key:
+        """Version 1 of the rules called this kind of entry a layout."""
+        model = {"model graph or weights": self._file.digest, "external weights": self._file.external_digest()}
+        family = model | self._common | self._placement | _rules_part(rules)
+        return Key("partitioning" if rules > 1 else "layout", family, {"target": ",".join(self.targets)})
 
-    def layout_key(self) -> Key:
-        family = {
-            "model graph or weights": self._file.digest,
-            "external weights": self._file.external_digest(),
-            **self._common,
-            **self._placement,
-        }
-        return Key("layout", family, {"target": ",".join(self.targets)})
-
-    def load_layout(self) -> Layout | None:
+    def load_partitioning(self) -> Partitioning | None:
+        """One that was made under older rules serves only a session that may not make a new one."""
         if not self._store:
             return None
         # Only the model says which files it needs, and parsing it takes onnx, so their names are kept too.
-        if files := self._store.get(self._files_key()):
+        files_key = Key("files", {"model": self._file.digest})
+        if files := self._store.get(files_key):
             for location in files.header.about["locations"]:
                 self._file.external(location)
         elif locations := self._file.external_locations:  # Once the model has been parsed.
-            self._store.put(self._files_key(), {"model": self._model_name, "locations": locations})
-        for header in self._usable(self.layout_key()):
-            if entry := self._store.get(header.key):
-                return _decode_layout(entry.payloads)
+            self._store.put(files_key, self._about | {"locations": locations})
+        for rules in (RULES,) if self._may_build else range(RULES, 0, -1):
+            for header in self._usable(self.partitioning_key(rules)):
+                if entry := self._store.get(header.key):
+                    self._rules = rules
+                    if rules < RULES:
+                        log.warning(
+                            "%s was built under an older version of trt_ep's rules, and runs without later fixes. "
+                            "Build it again with: trt-ep build",
+                            self._file.label,
+                        )
+                    return payloads.decode(entry.payloads, rules)
         return None
 
-    def save_layout(self, layout: Layout) -> None:
-        about = {"model": self._model_name, "steps": [step.backend for step in layout.steps]}
+    def save_partitioning(self, partitioning: Partitioning) -> None:
+        """Keeps it for later sessions."""
         if self._store:
-            self._store.put(self.layout_key(), about, _encode_layout(layout))
+            about = self._about | {"steps": [partition.backend for partition in partitioning.partitions]}
+            self._store.put(self.partitioning_key(), about, payloads.encode(partitioning))
 
-    def _files_key(self) -> Key:
-        return Key("files", {"model": self._file.digest})
-
-    # Engines
-
-    def engine_key(self, step: StepSpec, profiles: object = None) -> Key:
+    def plan_key(self, partition: Partition, profiles: object = None) -> Key:
+        """Without profiles, it names only the family."""
         variant = {"target": ",".join(self.targets)}
         if profiles is not None:
             variant["profiles"] = json.dumps(profiles, separators=(",", ":"))
-        return Key("engine", {"graph": step.graph_digest, "weights": step.weights_digest, **self._common}, variant)
+        family = dict(zip(("graph", "weights"), partition.digests, strict=True))
+        return Key("engine", family | self._common | _rules_part(self._rules), variant)
 
-    def load_engine(self, step: StepSpec, serves: Callable[[tuple[Profile, ...]], bool]) -> BuiltEngine | None:
-        for header in self._usable(self.engine_key(step)):
-            profiles = tuple(map(profile_from_json, json.loads(header.key.variant["profiles"])))
+    def load_plan(self, partition: Partition, serves: Callable[[Profiles], bool]) -> StoredPlan | None:
+        """The newest plan whose profiles will do."""
+        for header in self._usable(self.plan_key(partition)):
+            profiles = from_json(Profiles, json.loads(header.key.variant["profiles"]))
             if self._store and serves(profiles) and (entry := self._store.get(header.key)):
-                about = entry.header.about
-                return BuiltEngine(header.key, entry.payloads[0], profiles, about["learned"], about["precision_note"])
+                receipt = from_json(Receipt | None, header.about.get("receipt"))
+                return StoredPlan(header.key, entry.payloads[0], profiles, header.about["learned"], receipt)
         return None
 
-    def save_engine(self, step: StepSpec, engine: BuiltEngine) -> None:
-        about = {
-            "model": self._model_name,
-            "nodes": len(step.nodes),
-            "inputs": [spec.name for spec in step.inputs],
-            "learned": engine.learned,
-            "precision_note": engine.precision_note,
-        }
-        if self._store:
-            self._store.put(engine.key, about, [engine.plan])
+    def save_plan(self, partition: Partition, stored: StoredPlan) -> None:
+        """Keeps it for later sessions."""
+        if self._store and stored.receipt:
+            about = {"nodes": partition.nodes, "inputs": partition.boundary[0], "learned": stored.learned}
+            about |= {"receipt": dataclasses.asdict(stored.receipt)}
+            self._store.put(stored.key, self._about | about, [stored.plan])
 
-    def pass_over(self, engine: BuiltEngine) -> None:
+    def pass_over(self, stored: StoredPlan) -> None:
         """For a plan that TensorRT refuses. The file stays, since the cause may lie in this machine."""
-        self._refused.add(engine.key.id)
-
-    # TensorRT's own caches
+        self._refused.add(stored.key.id)
 
     def timing_key(self) -> Key:
+        """For the full edition's kernel timings."""
         return Key("timing", {"edition": self._common["edition"], "gpu": self._gpu_name})
 
-    def kernels_key(self, engine: BuiltEngine) -> Key:
-        return Key("kernels", {"engine": engine.key.id, "gpu": self._gpu_name})
+    def kernels_key(self, stored: StoredPlan) -> Key:
+        """For the kernels that TensorRT-RTX compiles for a plan."""
+        return Key("kernels", {"engine": stored.key.id, "gpu": self._gpu_name})
 
     def load_blob(self, key: Key) -> bytes:
+        """One of TensorRT's own caches, or nothing."""
         entry = self._store.get(key) if self._store else None
         return bytes(entry.payloads[0]) if entry else b""
 
     def save_blob(self, key: Key, blob: bytes) -> None:
+        """Keeps one of TensorRT's own caches."""
         if self._store and blob:
-            self._store.put(key, {"model": self._model_name}, [blob])
+            self._store.put(key, self._about, [blob])
 
     def _usable(self, key: Key) -> Iterator[Header]:
         for header in self._store.family(key) if self._store else ():
@@ -150,20 +162,20 @@ class Records:
                 yield header
 
 
-def _targets(options: Options, device: Device) -> tuple[frozenset[str], tuple[str, ...]]:
+def targets_for(options: Options, device: Device) -> tuple[frozenset[str], tuple[str, ...]]:
     """What an entry must have been built for to be of use, and what to build for."""
-    portable = device.edition.portable_targets
-    if options.targets:
-        return frozenset(options.targets), options.targets
-    if device.architecture is None:
-        return frozenset(), portable
-    own = device.edition.target_of(
-        device.architecture, device.name.replace(",", ""), options.engine.hardware_compatible
-    )
-    return frozenset([own]), portable if own in portable else (own,)
+    if not options.targets and device.architecture is None:
+        return frozenset(), device.edition.portable_targets
+    name, compatible = device.name.replace(",", ""), options.engine.hardware_compatible
+    targets = options.targets or device.edition.targets_of(device.architecture or "", name, compatible)
+    return frozenset(targets), targets
 
 
-def _parts(options: Any) -> dict[str, str]:
+def _rules_part(rules: int) -> dict[str, str]:
+    return {"rules": str(rules)} if rules > 1 else {}
+
+
+def _parts(options: BuildOptions | PlacementOptions) -> dict[str, str]:
     return {name: json.dumps(value) for name, value in dataclasses.asdict(options).items()}
 
 
@@ -172,34 +184,3 @@ def _plugin_digests(options: BuildOptions) -> tuple[str, ...]:
         return tuple(digest(Path(path).read_bytes()) for path in options.plugins)
     except OSError as error:
         raise OptionError(f"Cannot read the TensorRT plugin library {error.filename}: {error.strerror}") from None
-
-
-def _encode_layout(layout: Layout) -> list[Bytes]:
-    fields = {
-        "signature": dataclasses.asdict(layout.signature),
-        "symbols": layout.symbols,
-        "steps": [dataclasses.asdict(step) for step in layout.steps],
-        "fingerprint": layout.fingerprint,
-        "rejected": list(layout.rejected.items()),
-        "cuts": list(layout.cuts.items()),
-        "fallbacks": [(index, list(subgraph.weights)) for index, subgraph in layout.fallbacks.items()],
-    }
-    blobs = (blob for subgraph in layout.fallbacks.values() for blob in (subgraph.model, *subgraph.weights.values()))
-    return [json.dumps(fields).encode(), *blobs]
-
-
-def _decode_layout(payloads: Sequence[memoryview]) -> Layout:
-    blobs = iter(payloads)
-    fields: Mapping[str, Any] = json.loads(bytes(next(blobs)))
-    return Layout(
-        Signature.from_json(fields["signature"]),
-        {symbol: (name, axis) for symbol, (name, axis) in fields["symbols"].items()},
-        tuple(map(StepSpec.from_json, fields["steps"])),
-        fields["fingerprint"],
-        dict(fields["rejected"]),
-        {(before, after): why for (before, after), why in fields["cuts"]},
-        {
-            index: Subgraph(bytes(next(blobs)), {name: next(blobs) for name in weights})
-            for index, weights in fields["fallbacks"]
-        },
-    )

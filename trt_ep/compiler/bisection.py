@@ -1,15 +1,13 @@
-"""Narrows a failure of TensorRT's down to single nodes, or to a place to split."""
+"""Narrows a failure of TensorRT's down to the least parts that still fail."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
-from trt_ep.errors import BuildError
-from trt_ep.graph.extract import named_positions
-from trt_ep.graph.model import Graph
-from trt_ep.graph.partition import Cut, narrowest_cut
+from trt_ep.graph.grouping import narrowest_cut
+from trt_ep.graph.prepared import Nodes, Prepared
 
 _LONGEST_QUOTE = 200
 # The parser looks for a plugin whenever it has nothing for an operator, and then reports only that.
@@ -22,49 +20,36 @@ _NOISE = re.compile(
 )
 
 
-@dataclass
-class Verdicts:
-    rejected: dict[int, str] = field(default_factory=dict)
-    cuts: dict[Cut, str] = field(default_factory=dict)
+class Failure(NamedTuple):
+    """TensorRT failed on these nodes together."""
 
-    def reject(self, node: int, verb: str, error: BuildError) -> None:
-        self.rejected[node] = f"{verb} it: {quote(error)}"
-
-    def merge(self, found: Verdicts) -> None:
-        self.rejected |= found.rejected
-        if not found.rejected:  # Otherwise the cuts may be needless, and the next attempt will tell.
-            self.cuts |= found.cuts
+    nodes: Nodes
+    message: str
+    suspects: Nodes = ()  # Those that the message names.
 
 
-def assign_blame(
-    graph: Graph,
-    nodes: tuple[int, ...],
-    error: BuildError,
-    trial: Callable[[tuple[int, ...]], BuildError | None],
-    verb: str,
-) -> Verdicts:
-    """Halves `nodes`, which failed with `error`, for as long as a half fails too."""
-    found = Verdicts()
-    failing = [(nodes, error)]
+Trial = Callable[[Nodes], Failure | None]
+
+
+def least_failures(prepared: Prepared, failure: Failure, trial: Trial) -> Iterator[Failure]:
+    """Halves the nodes for as long as a half fails too. What is left is a single node, or a part to split."""
+    failing = [failure]
     while failing:
-        part, failure = failing.pop()
-        if len(part) == 1:
-            found.reject(part[0], verb, failure)
-            continue
-        suspects = [part[position] for position in named_positions(str(failure))[:2] if position < len(part)]
-        if guilty := [((index,), alone) for index in suspects if (alone := trial((index,)))]:
-            failing += guilty
-            continue
-        at = narrowest_cut(graph, part)
-        halves = [(half, problem) for half in (part[:at], part[at:]) if (problem := trial(half))]
-        failing += halves
-        if not halves:
-            found.cuts[part[at - 1], part[at]] = f"{verb} it in one engine with what comes before: {quote(failure)}"
-    return found
+        failure = failing.pop()
+        smaller = []
+        if len(nodes := failure.nodes) > 1:
+            smaller = [alone for node in failure.suspects[:2] if (alone := trial((node,)))]
+        if len(nodes) > 1 and not smaller:
+            at = narrowest_cut(prepared, nodes)
+            smaller = [half for part in (nodes[:at], nodes[at:]) if (half := trial(part))]
+        failing += smaller
+        if not smaller:
+            yield failure
 
 
-def quote(error: BuildError) -> str:
-    text = " ".join(_NOISE.sub("", str(error)).split())
+def quote(message: str) -> str:
+    """TensorRT's message, less what only its own developers can use."""
+    text = " ".join(_NOISE.sub("", message).split())
     if text == "false" or _NO_IMPORTER.search(text):
         return "the operator is not implemented"
     if not text:

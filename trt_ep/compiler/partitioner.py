@@ -2,203 +2,200 @@
 
 from __future__ import annotations
 
-import logging
+import copy
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
-from trt_ep.compiler.bisection import Verdicts, assign_blame
+from trt_ep.compiler.bisection import Failure, least_failures, quote
 from trt_ep.compiler.builder.messages import Outcome
-from trt_ep.compiler.builder.worker import Worker
+from trt_ep.compiler.source import Source
 from trt_ep.errors import BuildError
 from trt_ep.graph import cost
-from trt_ep.graph.extract import boundary, extract, extract_canonical, named_positions
-from trt_ep.graph.infer import refine
-from trt_ep.graph.model import Graph
-from trt_ep.graph.partition import Group, bad_crossings, partition
-from trt_ep.graph.probe import Observed
-from trt_ep.graph.screen import screen
-from trt_ep.spec import dtypes
-from trt_ep.spec.options import PlacementOptions
-from trt_ep.spec.partitioning import Layout, Network, StepSpec
-from trt_ep.spec.profiles import Profile, Shapes, exactly
+from trt_ep.graph.grouping import Group, Reasons, bad_crossings, group_nodes, narrowest_cut
+from trt_ep.graph.lowered import Lowered, named_in
+from trt_ep.graph.nodes import label, op_of, walk
+from trt_ep.graph.prepared import Nodes, Prepared
+from trt_ep.graph.types import spec_of
+from trt_ep.spec.options import Options
+from trt_ep.spec.partitioning import Network, Partition, Partitioning, Verdicts
 
-log = logging.getLogger("trt_ep")
-
-Nodes = tuple[int, ...]
+Query = Callable[[Lowered], Outcome]
 
 
-class Planner:
-    def __init__(self, graph: Graph, options: PlacementOptions, worker: Worker, earlier: Layout | None) -> None:
-        """Starts from what `earlier`, a layout of the same graph, had found out."""
-        self._graph = graph
-        self._options = options
-        self._worker = worker
-        self._verdicts = Verdicts(dict(earlier.rejected), dict(earlier.cuts)) if earlier else Verdicts()
-        self._networks: dict[Nodes, Network | BuildError] = {}
-        self._asked_alone: set[int] = set()
-        self.met_passing_fault = False
+class Parsed(NamedTuple):
+    """Nodes that the parser took, and read as ONNX means them."""
 
-    def plan(self) -> Layout:
-        """A layout whose every engine parses as the model means it."""
-        everything = tuple(range(len(self._graph.nodes)))
-        screened = screen(self._graph, self._options.exclude_ops)
-        if screened or self._verdicts != Verdicts() or (everything and self._parse_error(everything)):
-            refine(self._graph)
-            screened = screen(self._graph, self._options.exclude_ops)
-        unwanted: dict[int, str] = {}
+    lowered: Lowered
+    network: Network
+
+
+Test = Callable[[Parsed], object]
+"""Raises BuildError for nodes that parse, and yet are at fault."""
+
+
+class Partitioner:
+    """Turns TensorRT's failures into verdicts on nodes, until every engine that is left parses."""
+
+    def __init__(self, source: Source, options: Options, query: Query, earlier: Verdicts | None = None) -> None:
+        """With `earlier`, it goes on from the verdicts of a partitioning that has failed."""
+        self._source = source
+        self._placement = options.placement
+        self._half = bool(options.engine.precision)
+        self._query = query
+        self._refined = earlier is not None
+        self.prepared = source.prepared(refined=self._refined)
+        self.verdicts = copy.deepcopy(earlier) if earlier else Verdicts()
+        self._answers: dict[object, Parsed | Failure] = {}
+        self._asked_alone: set[object] = set()
+
+    def partition(self) -> Partitioning:
+        """Most models stay whole, and are spared the slow symbolic inference that cuts need."""
+        if not self._refined and self.prepared.nodes and (self._excluded() or self._trial(self.prepared.nodes)):
+            self._refined, self.prepared = True, self._source.prepared(refined=True)
+        prepared, kept_off = self.prepared, self._excluded()
+        if self._refined:
+            kept_off = self._lower(prepared.nodes, self._half).objections | kept_off
         while True:
-            groups, reasons = partition(self._graph, screened | self._verdicts.rejected | unwanted, self._verdicts.cuts)
+            rejected = {node: why for node in prepared.nodes if (why := self.verdicts.rejected.get(node.name or ""))}
+            groups, reasons = group_nodes(prepared, rejected | kept_off, self.verdicts.cuts)
             engines = [group.nodes for group in groups if group.on_tensorrt]
-            if refused := [(nodes, error) for nodes in engines if (error := self._parse_error(nodes))]:
-                for nodes, error in refused:
-                    self._blame_parser_error(nodes, error)
-            elif dropped := {i: why for nodes in engines if (why := self._why_drop(nodes, reasons)) for i in nodes}:
-                unwanted |= dropped
+            if refusals := [failure for nodes in engines if (failure := self._trial(nodes))]:
+                for failure in refusals:
+                    self._blame_refusal(failure)
+            elif dropped := {n: why for nodes in engines if (why := self._why_drop(nodes, reasons)) for n in nodes}:
+                kept_off |= dropped
             else:
-                networks = {nodes: found for nodes, found in self._networks.items() if isinstance(found, Network)}
-                return lay_out(self._graph, groups, reasons, self._verdicts, networks)
+                break
+        parsed = {nodes: answer for nodes in engines if isinstance(answer := self._parse(nodes, self._half), Parsed)}
+        partitioning = describe(prepared, groups, reasons, parsed, self.verdicts, self._half, self._refined)
+        on_tensorrt = (each.digests for each in partitioning.partitions if each.backend == "tensorrt")
+        self._source.lowered = dict(zip(on_tensorrt, (each.lowered for each in parsed.values()), strict=True))
+        return partitioning
 
-    def blame_build(
-        self, nodes: Nodes, error: BuildError, observed: Observed, build: Callable[[Nodes, Profile], object]
-    ) -> None:
-        """Finds, by trial builds, the least part of a failed engine to leave out or to split at."""
+    def blame(self, failure: Failure, verb: str, test: Test | None = None) -> None:
+        """Finds the least parts of `failure` that fail too, and passes a verdict on each."""
+        before, cuts = len(self.verdicts), []
+        for least in least_failures(self.prepared, failure, lambda part: self._trial(part, test)):
+            nodes, why = least.nodes, quote(least.message)
+            converted = self._lower(nodes, True).converted if self._half else ()
+            if converted and not self._trial(nodes, test, half=False):
+                self.verdicts.in_fp32 |= {node.name or "": f"{verb} it in fp16: {why}" for node in converted}
+            elif len(nodes) == 1:
+                self.verdicts.rejected[nodes[0].name or ""] = f"{verb} it: {why}"
+            else:
+                at = narrowest_cut(self.prepared, nodes)
+                reason = f"{verb} it in one engine with what comes before: {why}"
+                cuts.append((nodes[at - 1].name or "", nodes[at].name or "", reason))
+        if len(self.verdicts) == before:  # Otherwise the cuts may be needless, and the next attempt will tell.
+            self.verdicts.cuts += cuts
 
-        refine(self._graph)
+    def _blame_refusal(self, failure: Failure) -> None:
+        if objections := self._lower(failure.nodes, self._half).objections if not failure.suspects else {}:
+            self.verdicts.rejected |= {node.name or "": why for node, why in objections.items()}
+            return
+        culprit = failure.suspects[0] if failure.suspects else None
+        self.blame(Failure((culprit,), failure.message) if culprit else failure, "TensorRT refuses")
+        # The parser stops at its first error. Asking now about nodes of the same kind, each alone,
+        # keeps the number of rounds from growing with the model.
+        for node in failure.nodes if culprit else ():
+            if culprit and node is not culprit and op_of(node) == op_of(culprit) and node not in self._asked_alone:
+                self._asked_alone.add(node)
+                if (alone := self._trial((node,))) and _gist(alone.message) == _gist(failure.message):
+                    self.blame(alone, "TensorRT refuses")
 
-        def trial(part: Nodes) -> BuildError | None:
-            network = self._parse(part)
-            if isinstance(network, BuildError):
-                return network
-            try:
-                build(part, exactly(observed_shapes(boundary(self._graph, part)[0], network, observed)))
-            except BuildError as failure:
-                return self._noted(failure)
-            return None
+    def _trial(self, nodes: Nodes, test: Test | None = None, half: bool = True) -> Failure | None:
+        answer = self._parse(nodes, half and self._half)
+        if isinstance(answer, Failure):
+            return answer
+        try:
+            if test:
+                test(answer)
+        except BuildError as error:
+            return Failure(nodes, str(error), named_in(nodes, str(error)))
+        return None
 
-        self._verdicts.merge(assign_blame(self._graph, nodes, self._noted(error), trial, "TensorRT fails to build"))
+    def _parse(self, nodes: Nodes, half: bool) -> Parsed | Failure:
+        key = (nodes, *(half and node.name not in self.verdicts.in_fp32 for node in nodes))
+        if key not in self._answers:
+            self._answers[key] = self._ask(self._lower(nodes, half))
+        return self._answers[key]
 
-    def _why_drop(self, nodes: Nodes, on_fallback: Mapping[int, str]) -> str | None:
-        least = self._options.min_engine_nodes
+    def _ask(self, lowered: Lowered) -> Parsed | Failure:
+        if known := lowered.objections or bad_crossings(self.prepared, lowered.nodes):
+            return Failure(lowered.nodes, next(iter(known.values())))
+        try:
+            outcome = self._query(lowered)
+            message = lowered.disagreement(outcome.network, outcome.inner_shapes)
+        except BuildError as error:
+            message = str(error)
+        return (
+            Failure(lowered.nodes, message, named_in(lowered.nodes, message))
+            if message
+            else Parsed(lowered, outcome.network)
+        )
+
+    def _lower(self, nodes: Nodes, half: bool) -> Lowered:
+        return Lowered(self.prepared, nodes, self.verdicts, half)
+
+    def _excluded(self) -> Reasons:
+        listed = self._placement.exclude_ops
+        inner = ((outer, node) for outer in (self.prepared.nodes if listed else ()) for node in walk(outer))
+        return {
+            outer: f"exclude_ops lists {n.op_type}" for outer, n in inner if n.op_type in listed or op_of(n) in listed
+        }
+
+    def _why_drop(self, nodes: Nodes, on_fallback: Reasons) -> str | None:
+        least = self._placement.min_engine_nodes
         if least is not None:
             return f"its engine would have fewer nodes than min_engine_nodes={least}" if len(nodes) < least else None
-        if on_fallback and not cost.pays(self._graph, nodes, on_fallback):
+        if on_fallback and not cost.pays(self.prepared, nodes, on_fallback):
             return "its engine would save less than its transfers cost; min_engine_nodes=1 keeps it"
         return None
 
-    def _blame_parser_error(self, nodes: Nodes, error: BuildError) -> None:
-        named = named_positions(str(error))
-        if not named:
-            self._verdicts.merge(assign_blame(self._graph, nodes, error, self._parse_error, "TensorRT refuses"))
-            return
-        culprit = nodes[named[0]]
-        self._verdicts.reject(culprit, "TensorRT refuses", error)
-        # The parser stops at its first error. Asking now about nodes of the same kind, each alone,
-        # keeps the number of rounds from growing with the model.
-        for index in nodes:
-            if self._graph.nodes[index].op == self._graph.nodes[culprit].op and index not in self._asked_alone:
-                self._asked_alone.add(index)
-                if index != culprit and (alone := self._parse_error((index,))) and _gist(alone) == _gist(error):
-                    self._verdicts.reject(index, "TensorRT refuses", alone)
 
-    def _parse_error(self, nodes: Nodes) -> BuildError | None:
-        result = self._parse(nodes)
-        return result if isinstance(result, BuildError) else None
-
-    def _parse(self, nodes: Nodes) -> Network | BuildError:
-        if nodes not in self._networks:
-            try:
-                if blocked := bad_crossings(self._graph, nodes):
-                    raise BuildError(next(iter(blocked.values())))
-                piece, names = extract_canonical(self._graph, nodes)
-                self._networks[nodes] = self._compare(nodes, names, self._worker.query(piece.for_tensorrt()))
-            except BuildError as error:
-                self._networks[nodes] = self._noted(error)
-        return self._networks[nodes]
-
-    def _compare(self, nodes: Nodes, names: Mapping[str, str], outcome: Outcome) -> Network:
-        """The parsed network, if its types and shapes are those that ONNX gives."""
-        network = outcome.network
-        assert network
-        inputs, outputs = boundary(self._graph, nodes)
-        if [port.name for port in (*network.inputs, *network.outputs)] != [names[n] for n in (*inputs, *outputs)]:
-            raise BuildError("it merges or drops an input or an output")
-        ports = {port.name: port for port in (*network.inputs, *network.outputs)}
-        shapes = {**outcome.inner_shapes, **{name: port.shape for name, port in ports.items()}}
-        for name in inputs:
-            port, spec = ports[names[name]], self._graph.spec(name)
-            if port.dtype != dtypes.tensorrt_name(spec.type) or len(port.shape) != len(spec.shape or ()):
-                raise BuildError(f"it changes the type or rank of a {spec.type} input")
-            if port.is_shape_tensor and (spec.type not in dtypes.INDEX_TYPES or -1 in port.shape):
-                raise BuildError(f"it needs a {spec.type} input as a shape, which takes integers of fixed length")
-        for position, index in enumerate(nodes):
-            for name in self._graph.nodes[index].outputs:
-                spec, shape, output = self._graph.spec(name), shapes.get(names[name]), ports.get(names[name])
-                if output and output.dtype != dtypes.tensorrt_name(spec.type):
-                    raise BuildError(f"node_{position}_0: it computes {output.dtype} where ONNX has {spec.type}")
-                if shape is not None and spec.shape is not None and not _agree(shape, spec.shape):
-                    raise BuildError(f"node_{position}_0: it computes shape {shape} where ONNX has {spec.shape}")
-        return network
-
-    def _noted(self, error: BuildError) -> BuildError:
-        self.met_passing_fault |= error.passing
-        return error.with_traceback(None)  # Its frames would hold the session in a cycle.
+def without_tensorrt(prepared: Prepared, reason: str) -> Partitioning:
+    """The whole model as one partition on the fallback."""
+    groups = [Group(False, prepared.nodes)] if prepared.nodes else []
+    return describe(prepared, groups, dict.fromkeys(prepared.nodes, reason), {}, Verdicts(), False, False)
 
 
-def observed_shapes(inputs: Sequence[str], network: Network, observed: Observed) -> Shapes:
-    return tuple(
-        observed.values.get(name, ()) if port.is_shape_tensor else observed.shapes[name]
-        for name, port in zip(inputs, network.inputs, strict=True)
-    )
-
-
-def lay_out(
-    graph: Graph,
+def describe(
+    prepared: Prepared,
     groups: Sequence[Group],
-    reasons: Mapping[int, str],
+    reasons: Reasons,
+    parsed: Mapping[Nodes, Parsed],
     verdicts: Verdicts,
-    networks: Mapping[Nodes, Network],
-) -> Layout:
-    steps: list[StepSpec] = []
+    half: bool,
+    refined: bool,
+) -> Partitioning:
+    """The groups as plain data. Outputs that are constants come from a first partition that has no nodes."""
+    partitions: list[Partition] = []
     fallbacks = {}
-    cut_reasons = {after: why for (_, after), why in verdicts.cuts.items()}
-    constant_outputs = [name for name in graph.outputs if name in graph.constants]
-    for group in [Group(False, ()), *groups] if constant_outputs else groups:
-        inputs, outputs = boundary(graph, group.nodes) if group.nodes else ([], constant_outputs)
-        named: dict[str, list[str]] = {}
-        for index in group.nodes:
-            if why := reasons.get(index) or (index == group.nodes[0] and cut_reasons.get(index)):
-                named.setdefault(why, []).append(graph.nodes[index].label)
-        digests = extract_canonical(graph, group.nodes)[0].digests() if group.on_tensorrt else ("", "")
-        if not group.on_tensorrt:
-            fallbacks[len(steps)] = extract(graph, group.nodes, inputs, outputs).for_onnxruntime()
-        steps.append(
-            StepSpec(
-                "tensorrt" if group.on_tensorrt else "fallback",
-                group.nodes,
-                tuple(map(graph.spec, inputs)),
-                tuple(map(graph.spec, outputs)),
-                dict(Counter(graph.nodes[index].proto.op_type for index in group.nodes).most_common()),
-                cost.flops(graph, group.nodes),
-                named,
-                *digests,
-                network=networks[group.nodes] if group.on_tensorrt else None,
-            )
+    cut_reasons = {after: why for _, after, why in verdicts.cuts}
+    constants = [value for value in prepared.model.graph.outputs if value.is_initializer()]
+    for _, nodes in [Group(False, ()), *groups] if constants else groups:
+        inputs, outputs = (
+            tuple(map(spec_of, side)) for side in (prepared.boundary(nodes) if nodes else ([], constants))
         )
-    found = dict(verdicts.rejected), dict(verdicts.cuts)
-    return Layout(graph.signature, graph.symbols, tuple(steps), graph.fingerprint(), *found, fallbacks)
+        named: dict[str, list[str]] = {}
+        for node in nodes:
+            if why := reasons.get(node) or (node is nodes[0] and cut_reasons.get(node.name or "")):
+                named.setdefault(why, []).append(label(node))
+        op_types = dict(Counter(node.op_type for node in nodes).most_common())
+        common = (len(nodes), inputs, outputs, op_types, cost.flops(nodes), named)
+        if nodes in parsed:
+            lowered, network = parsed[nodes]
+            not_in_fp16 = lowered.why_not_in_fp16 if half else None
+            partitions.append(
+                Partition("tensorrt", *common, lowered.subgraph().digests(), network, lowered.notes, not_in_fp16)
+            )
+        else:
+            fallbacks[len(partitions)] = prepared.for_fallback(nodes, inputs, [spec.name for spec in outputs])
+            partitions.append(Partition("fallback", *common))
+    return Partitioning(prepared.signature, prepared.symbols, tuple(partitions), verdicts, refined, fallbacks=fallbacks)
 
 
-def without_tensorrt(graph: Graph, reason: str) -> Layout:
-    nodes = tuple(range(len(graph.nodes)))
-    return lay_out(graph, [Group(False, nodes)] if nodes else [], dict.fromkeys(nodes, reason), Verdicts(), {})
-
-
-def _agree(parsed: Sequence[int], inferred: Sequence[object]) -> bool:
-    return len(parsed) == len(inferred) and all(
-        ours == theirs or theirs < 0 or not isinstance(ours, int) for theirs, ours in zip(parsed, inferred, strict=True)
-    )
-
-
-def _gist(error: BuildError) -> str:
-    return re.sub(r"(input|output|tensor|node)_\d+|\d+", "", str(error))
+def _gist(message: str) -> str:
+    return re.sub(r"(input|output|tensor|node)_\d+|\d+", "", message)

@@ -1,20 +1,24 @@
-"""What an emulated engine computes: its partition, on ONNX Runtime."""
+"""What an emulated engine computes, and the shapes of its results."""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Mapping
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from trt_ep.errors import TrtEpError, from_onnxruntime
+from trt_ep.emulator.machine import Machine
+from trt_ep.errors import DeviceError, TrtEpError
 from trt_ep.gpu.device import EngineOrigin
-from trt_ep.host.ort_model import OrtModel
 from trt_ep.spec import dtypes
 from trt_ep.spec.dtypes import Array
 from trt_ep.spec.profiles import Shape, Shapes
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+    from trt_ep.emulator.arithmetic import Arithmetic
 
 _MOST_SHAPES = 1024
 _CONTROL_FLOW = {"If", "Loop", "Scan"}
@@ -28,13 +32,16 @@ _FIRST_SHAPE_OPERAND = {
 
 
 class _Loaded(NamedTuple):
-    run: Callable[[Mapping[str, Array]], list[Any]]
+    arithmetic: Arithmetic
     data_dependent: bool
     control_flow: bool
 
 
 class Computation:
-    def __init__(self, origin: EngineOrigin) -> None:
+    """Holds an engine to the graph and weights on the builder's receipt."""
+
+    def __init__(self, origin: EngineOrigin, machine: Machine) -> None:
+        self._machine = machine
         self._origin = origin
         self._lock = threading.Lock()
         self._loaded: _Loaded | None = None
@@ -45,8 +52,10 @@ class Computation:
         return not (self._load().data_dependent or self._load().control_flow)
 
     def run(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
-        ports = self._origin.network.outputs
-        return {port.name: np.asarray(result) for port, result in zip(ports, self._load().run(feeds), strict=True)}
+        """Both are by the network's names."""
+        network = self._origin.network
+        results = self._load().arithmetic.run([feeds[port.name] for port in network.inputs])
+        return {port.name: result for port, result in zip(network.outputs, results, strict=True)}
 
     def output_shapes(self, sizes: Shapes) -> Mapping[str, Shape] | str:
         """With -1 where the data decides. Or why the sizes do not fit together."""
@@ -61,7 +70,7 @@ class Computation:
         network = self._origin.network
         declared = {port.name: port.shape for port in network.outputs}
         fixed = not any(port.is_shape_tensor or -1 in port.shape for port in (*network.inputs, *network.outputs))
-        if fixed or not self.capturable:  # On made-up data a loop might never end.
+        if fixed or not self.capturable:  # On sample data a loop might never end.
             return declared
         problem = ""
         for filler in (1, 0):
@@ -78,42 +87,33 @@ class Computation:
         return problem
 
     def _load(self) -> _Loaded:
-        import onnx
-
-        from trt_ep.graph.model import walk
+        from trt_ep.emulator.arithmetic import Arithmetic
+        from trt_ep.graph.serialize import from_subgraph
 
         with self._lock:
             if self._loaded is None:
-                subgraph = self._origin.subgraph()
-                model = onnx.load_model_from_string(subgraph.model)
-                try:
-                    run: Any = partial(OrtModel(subgraph, None).run, None)
-                except TrtEpError:  # Its CPU provider lacks kernels that TensorRT has, such as most for bfloat16.
-                    run = partial(_run_reference, model)
-                shape_inputs = {port.name for port in self._origin.network.inputs if port.is_shape_tensor}
-                control_flow = any(n.op_type in _CONTROL_FLOW for outer in model.graph.node for n in walk(outer))
-                self._loaded = _Loaded(run, _is_data_dependent(model.graph, shape_inputs), control_flow)
+                subgraph, receipt = self._origin.subgraph(), self._origin.receipt
+                if receipt and subgraph.digests() != receipt.digests:
+                    part = "weights" if subgraph.digests()[0] == receipt.digests[0] else "graph"
+                    self._machine.violations.append(
+                        message := f"TensorRT built this plan from other {part} than the model's"
+                    )
+                    raise DeviceError(message)
+                model = from_subgraph(subgraph)
+                pairs = zip(model.graph.inputs, self._origin.network.inputs, strict=True)
+                data = {value for value, port in pairs if not port.is_shape_tensor}
+                control_flow = any(node.op_type in _CONTROL_FLOW for node in model.graph)
+                data_dependent = _is_data_dependent(model.graph, data)
+                self._loaded = _Loaded(Arithmetic(model, self._machine.tamper), data_dependent, control_flow)
             return self._loaded
 
 
-def _run_reference(model: Any, feeds: Mapping[str, Array]) -> list[Any]:
-    from onnx.reference import ReferenceEvaluator
-
-    try:
-        return list(ReferenceEvaluator(model).run(None, dict(feeds)))
-    except Exception as error:
-        raise from_onnxruntime(error) from None
-
-
-def _is_data_dependent(graph: Any, shape_inputs: set[str]) -> bool:
-    data = {value.name for value in graph.input} - shape_inputs
-    for node in graph.node:
-        first = _FIRST_SHAPE_OPERAND.get(node.op_type, 1 if node.op_type.startswith("Reduce") else len(node.input))
+def _is_data_dependent(graph: ir.Graph, data: set[ir.Value]) -> bool:
+    for node in graph:
+        first = _FIRST_SHAPE_OPERAND.get(node.op_type, 1 if node.op_type.startswith("Reduce") else len(node.inputs))
         last = 2 if node.op_type in ("OneHot", "Pad") else None
-        if node.op_type in _SIZED_BY_DATA or not data.isdisjoint(node.input[first:last]):
+        if node.op_type in _SIZED_BY_DATA or not data.isdisjoint(node.inputs[first:last]):
             return True
-        if node.op_type.startswith("Random") or (
-            node.op_type not in ("Shape", "Size") and not data.isdisjoint(node.input)
-        ):
-            data.update(node.output)
+        if node.op_type.startswith("Random") or not (node.op_type in ("Shape", "Size") or data.isdisjoint(node.inputs)):
+            data.update(node.outputs)
     return False

@@ -46,7 +46,7 @@ class ExecutionContext:
         self._laid_out_for: Shapes | None = None
         self._progress = _Progress()
         taken = self._machine.exclusive_profiles and any(other._profile == 0 for other in engine._contexts)
-        self._profile: int | None = None if taken and self._is_dynamic() else 0
+        self._profile: int | None = None if taken and self._network.is_dynamic else 0
 
     def __del__(self) -> None:
         self._machine.memory.held.pop(id(self), None)
@@ -256,9 +256,6 @@ class ExecutionContext:
         if isinstance(shapes, str):
             raise _Invalid(shapes)
         return shapes
-
-    def _is_dynamic(self) -> bool:
-        return any(port.is_shape_tensor or -1 in port.shape for port in self._network.inputs)
 
     def _modify(self, function: str) -> None:
         self._progress.version += 1

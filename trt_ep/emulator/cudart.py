@@ -52,7 +52,7 @@ def _call(results: int = 0, usual_error: int = UNKNOWN_ERROR, unsafe: bool = Fal
             except _Failure as failure:
                 self._machine.thread.last_error = failure.args[0]
                 return (Error(failure.args[0]), *[None] * results)
-            return (Error.cudaSuccess, value)[: results + 1]
+            return (Error.cudaSuccess, *value) if results > 1 else (Error.cudaSuccess, value)[: results + 1]
 
         return cast(Function, call)
 
@@ -107,6 +107,11 @@ class CudaRuntime:
                 self._wait(stream.mark())
 
     # Memory
+
+    @_call(2)
+    def cudaMemGetInfo(self) -> tuple[int, int]:
+        with self._machine.lock:
+            return self._machine.memory.free_on(self._machine.device), self._machine.memory.limit
 
     @_call(1, Error.cudaErrorMemoryAllocation, unsafe=True)
     def cudaMalloc(self, size: int) -> int:
@@ -254,7 +259,7 @@ class CudaRuntime:
 
     def _allocate(self, size: int, device: int | None) -> int:
         with self._machine.lock:
-            if not self._machine.memory.has_room(size):
+            if self._machine.memory.free_on(device) < size:
                 raise _Failure(Error.cudaErrorMemoryAllocation)
             return self._machine.memory.allocate(size, device) if size else 0
 

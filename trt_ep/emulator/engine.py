@@ -10,9 +10,10 @@ from trt_ep.emulator.computation import Computation
 from trt_ep.emulator.context import ExecutionContext
 from trt_ep.emulator.machine import Machine, tensorrt_call
 from trt_ep.gpu.device import EngineOrigin
-from trt_ep.spec.partitioning import Bytes
+from trt_ep.spec.digest import Bytes, digest
 
 _PLAN_MAGICS = (b"ftrt", b"vtrt")
+_PLAN_SIZE_FIELD = slice(16, 24)
 _KERNELS = b"kernels of the emulator"
 _CONTEXT_BYTES = 4096
 
@@ -34,7 +35,14 @@ class Runtime(_ThreadSafe):
     def deserialize_cuda_engine(self, serialized_engine: Bytes) -> CudaEngine | None:
         plan = memoryview(serialized_engine)
         self._machine.require_device(self._machine.device, "deserialize_cuda_engine")
-        if bytes(plan[:4]) not in _PLAN_MAGICS or not self._machine.memory.has_room(len(plan)):
+        is_whole = bytes(plan[:4]) in _PLAN_MAGICS and int.from_bytes(plan[_PLAN_SIZE_FIELD], "little") == len(plan)
+        if not is_whole or self._machine.memory.free_on(self._machine.device) < len(plan):
+            return None
+        if (receipt := self._origin.receipt) and receipt.plan != digest(plan):
+            self._machine.violations.append("a plan is not the one that TensorRT built for its partition")
+            return None
+        if receipt and receipt.profiles != self._origin.profiles:
+            self._machine.violations.append("a plan was built for other ranges than those that it is used for")
             return None
         return CudaEngine(self._machine, self._trt, self._origin, len(plan))
 
@@ -42,16 +50,15 @@ class Runtime(_ThreadSafe):
 class CudaEngine(_ThreadSafe):
     def __init__(self, machine: Machine, trt: Any, origin: EngineOrigin, size: int) -> None:
         self._machine = machine
-        machine.memory.held[id(self)] = size
+        machine.memory.held[id(self)] = machine.device, size
         self._trt = trt
         self._origin = origin
         self._device = machine.device
         self._ports = {port.name: port for port in (*origin.network.inputs, *origin.network.outputs)}
-        self._computation = Computation(origin)
+        self._computation = Computation(origin, machine)
         self._contexts: weakref.WeakSet[ExecutionContext] = weakref.WeakSet()
         self._configs: weakref.WeakSet[RuntimeConfig] = weakref.WeakSet()
-        dynamic = any(port.is_shape_tensor or -1 in port.shape for port in origin.network.inputs)
-        self.num_optimization_profiles = len(origin.profiles) if dynamic else 1
+        self.num_optimization_profiles = len(origin.profiles) if origin.network.is_dynamic else 1
 
     def __del__(self) -> None:
         self._machine.memory.held.pop(id(self), None)
@@ -84,11 +91,11 @@ class CudaEngine(_ThreadSafe):
     def create_execution_context(self, runtime_config: RuntimeConfig) -> ExecutionContext | None:
         self._machine.require_device(self._device, "create_execution_context")
         with self._machine.lock:
-            if not self._machine.memory.has_room(_CONTEXT_BYTES):
+            if self._machine.memory.free_on(self._device) < _CONTEXT_BYTES:
                 return None
             user_managed = runtime_config._strategy == self._trt.ExecutionContextAllocationStrategy.USER_MANAGED
             context = ExecutionContext(self, user_managed)
-            self._machine.memory.held[id(context)] = _CONTEXT_BYTES
+            self._machine.memory.held[id(context)] = self._device, _CONTEXT_BYTES
             self._contexts.add(context)
             runtime_config._adopt(context)
         return context

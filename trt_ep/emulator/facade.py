@@ -14,7 +14,7 @@ from trt_ep.errors import OptionError, suggest
 from trt_ep.gpu.device import EngineOrigin, identify, rtx_edition
 from trt_ep.gpu.edition import Edition
 from trt_ep.host import janitor
-from trt_ep.spec.partitioning import Bytes
+from trt_ep.spec.digest import Bytes
 
 
 class Emulator:
@@ -24,12 +24,21 @@ class Emulator:
         engine_latency: Seconds that each enqueue takes on its stream.
         devices: How many GPUs there are. The provider option `device_id` picks one.
         exclusive_profiles: Refuse two contexts on one profile, as TensorRT did before version 10.
+        memory_bytes: The size of each GPU. Engines, contexts and device allocations count, and pinned memory does not.
     """
 
-    def __init__(self, engine_latency: float = 0.0, devices: int = 1, exclusive_profiles: bool = False) -> None:
-        if engine_latency < 0 or devices < 1:
-            raise OptionError("An Emulator needs engine_latency >= 0 and devices >= 1")
+    def __init__(
+        self,
+        engine_latency: float = 0.0,
+        devices: int = 1,
+        exclusive_profiles: bool = False,
+        memory_bytes: int | None = None,
+    ) -> None:
+        if engine_latency < 0 or devices < 1 or (memory_bytes is not None and not memory_bytes >= 0):
+            raise OptionError("An Emulator needs engine_latency >= 0, devices >= 1 and memory_bytes >= 0")
         self._machine = Machine(engine_latency, devices, exclusive_profiles)
+        if memory_bytes is not None:
+            self._machine.memory.limit = int(memory_bytes)
         self.cudart = CudaRuntime(self._machine)
         """Stands in for `cuda.bindings.runtime`."""
         self.violations: list[str] = self._machine.violations

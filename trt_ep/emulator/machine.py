@@ -30,6 +30,7 @@ class Machine:
         self.streams: dict[int, Any] = {}
         self.thread = threading.local()
         self.sticky_error = 0
+        self.tamper: Callable[[Any], None] | None = None  # Changes each engine's onnx_ir model before it runs.
         self.initialized: set[int] = set()  # Devices with a context, which costs a real one much memory.
         self._failures: dict[str, deque[int | None]] = {}
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 import ctypes
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ import numpy as np
 from trt_ep.gpu.memory import aligned_host_array
 
 _POISON = 0xFF  # NaN as a float, and -1 as an integer.
+_PINNED_LIMIT = 1 << 36
 _QUARANTINED_BYTES = 1 << 22
 
 
@@ -47,26 +48,30 @@ class Memory:
     """The caller holds the machine's lock."""
 
     def __init__(self, violation: Callable[[str], None]) -> None:
-        self.limit = 1 << 36
-        self.held: dict[int, int] = {}  # By engines and contexts, whose destructors can take no lock.
+        self.limit = 1 << 36  # Of each device.
+        self.held: dict[
+            int, tuple[int, int]
+        ] = {}  # Device and size, by engines and contexts. Destructors take no lock.
         self._violation = violation
         self._addresses: list[int] = []
         self._blocks: dict[int, Block] = {}
-        self._allocated = 0
+        self._allocated: Counter[int | None] = Counter()
         self._quarantine: deque[Block] = deque(maxlen=16)
 
     @property
     def in_use(self) -> int:
-        return self._allocated + sum(list(self.held.values()))
+        return self._allocated.total() + sum(size for _, size in list(self.held.values()))
 
-    def has_room(self, size: int) -> bool:
-        return self.in_use + size <= self.limit
+    def free_on(self, device: int | None) -> int:
+        """The bytes left on a device, or in pinned memory for None."""
+        held = sum(size for owner, size in list(self.held.values()) if owner == device)
+        return (_PINNED_LIMIT if device is None else self.limit) - self._allocated[device] - held
 
     def allocate(self, size: int, device: int | None) -> int:
         block = Block(size, device)
         self._blocks[block.address] = block
         bisect.insort(self._addresses, block.address)
-        self._allocated += size
+        self._allocated[device] += size
         return block.address
 
     def free(self, address: int, pinned: bool) -> bool:
@@ -78,7 +83,7 @@ class Memory:
             self._violation("freed memory that queued work uses")
         del self._blocks[address]
         self._addresses.remove(address)
-        self._allocated -= block.bytes.size
+        self._allocated[block.device] -= block.bytes.size
         block.bytes.fill(_POISON)
         if block.bytes.size <= _QUARANTINED_BYTES:  # So that a stale pointer finds poison, not a new block.
             self._quarantine.append(block)

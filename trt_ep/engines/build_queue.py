@@ -2,20 +2,38 @@
 
 from __future__ import annotations
 
+import logging
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from trt_ep.errors import SessionClosed
+from trt_ep.runtime.dispatch import stepping_aside
+from trt_ep.runtime.run import Run
 from trt_ep.spec.profiles import Shapes
+
+log = logging.getLogger("trt_ep")
+
+_POLL_SECONDS = 0.05
 
 
 @dataclass
 class Build:
+    """Work that should give an engine for these shapes."""
+
     shapes: Shapes
     work: Callable[[], None]
+    awaited: bool
     done: threading.Event = field(default_factory=threading.Event)
     error: BaseException | None = None
+
+    def wait(self, run: Run) -> None:
+        """Returns when the work is done, and raises if the run is terminated first."""
+        with stepping_aside():
+            while not self.done.wait(_POLL_SECONDS):
+                run.check_terminate()
+        if run.laps:
+            run.laps.lap("wait", "wait for a build")
 
 
 class BuildQueue:
@@ -56,6 +74,8 @@ class BuildQueue:
                 build.work()
             except BaseException as error:
                 build.error = error
+                if not build.awaited and not isinstance(error, SessionClosed):
+                    log.warning("A background build failed: %s", error)
             with self._lock:
                 del self._pending[engine]
                 entry = next(iter(self._pending.items()), None)

@@ -1,4 +1,4 @@
-"""Made-up inputs, for when there are no real ones."""
+"""Sample inputs, for when there are no real ones."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from trt_ep.compiler.ranges import GivenProfile
+from trt_ep.engines.given import GivenProfile
 from trt_ep.errors import InvalidArgument
 from trt_ep.spec import dtypes
 from trt_ep.spec.partitioning import Dim, TensorSpec
@@ -16,7 +16,7 @@ from trt_ep.spec.profiles import Shape
 _FREE_SIZE = 32  # Survives the five halvings of a usual convolutional network.
 
 
-def make_up_feeds(
+def sample_feeds(
     inputs: Sequence[TensorSpec],
     profiles: Sequence[GivenProfile],
     shapes: Mapping[str, Shape],
@@ -46,11 +46,13 @@ def make_up_feeds(
 def _fill(spec: TensorSpec, shape: Shape, random: np.random.Generator) -> dtypes.Array:
     """Integers are ones, which serve as an index, a length and a mask alike."""
     if spec.type not in dtypes.BY_NAME:
-        raise InvalidArgument(f"Cannot make up the input {spec.name!r}, which is a {spec.type}")
+        raise InvalidArgument(f"Cannot make a sample of the input {spec.name!r}, which is a {spec.type}")
     dtype = dtypes.BY_NAME[spec.type].dtype
     try:
         if spec.type == dtypes.STRING:
             return np.full(shape, "1", dtype)
         return np.ones(shape, dtype) if dtype.kind in "iub" else np.asarray(random.random(shape), dtype)
     except (MemoryError, ValueError):
-        raise InvalidArgument(f"Cannot make up the input {spec.name!r}: shape {list(shape)} is too large") from None
+        raise InvalidArgument(
+            f"Cannot make a sample of the input {spec.name!r}: shape {list(shape)} is too large"
+        ) from None

@@ -99,6 +99,12 @@ class Cuda:
         """TensorRT reports a lost GPU as it does any other failure. This raises if that was the cause."""
         self.call("cudaFree", 0)
 
+    def has_free(self, size: int) -> bool:
+        """Whether that much memory is free. Like `check_alive`, it raises if the GPU is lost."""
+        self.check_alive()
+        status, free, _ = self.api.cudaMemGetInfo()
+        return bool(status) or free >= size
+
     def new_stream(self) -> int:
         return int(self._native(self.call("cudaStreamCreateWithFlags", self.api.cudaStreamNonBlocking)))
 

@@ -12,7 +12,8 @@ from typing import Any, Protocol
 from trt_ep.errors import DeviceError, OptionError
 from trt_ep.gpu import edition as editions
 from trt_ep.gpu.edition import Edition
-from trt_ep.spec.partitioning import Bytes, Network, Subgraph
+from trt_ep.spec.digest import Bytes
+from trt_ep.spec.partitioning import Network, Receipt, Subgraph
 from trt_ep.spec.profiles import Profile
 
 log = logging.getLogger("trt_ep")
@@ -24,6 +25,7 @@ class EngineOrigin:
 
     network: Network
     profiles: tuple[Profile, ...]
+    receipt: Receipt | None
     subgraph: Callable[[], Subgraph]
 
 

@@ -39,11 +39,18 @@ class Edition:
         """What TensorRT-RTX builds for when it is told nothing: Ampere and later."""
         return tuple(target for target in self.known_targets if target != "sm75")
 
-    def target_of(self, architecture: str, gpu_name: str, hardware_compatible: bool) -> str:
-        """What a plan must have been built for, to load on this GPU."""
+    def lists(self, architecture: str) -> bool:
+        """Whether it is meant to run on such a GPU. TensorRT-RTX compiles on the GPU, and so suits newer ones too."""
+        return not self.is_rtx or architecture in self.known_targets or self._is_newer(architecture)
+
+    def targets_of(self, architecture: str, gpu_name: str, hardware_compatible: bool) -> tuple[str, ...]:
+        """What to build for, for a plan to load on this GPU."""
         if self.is_rtx:
-            return architecture
-        return _ANY_AMPERE_OR_LATER if hardware_compatible else f"{architecture} {gpu_name}"
+            return self.portable_targets if self._is_newer(architecture) else (architecture,)
+        return (_ANY_AMPERE_OR_LATER if hardware_compatible else f"{architecture} {gpu_name}",)
+
+    def _is_newer(self, architecture: str) -> bool:
+        return all(int(architecture[2:]) > int(target[2:]) for target in self.known_targets)
 
     def set_targets(self, config: Any, targets: Sequence[str]) -> bool:
         if not self.is_rtx:

@@ -20,15 +20,16 @@ from trt_ep.spec.profiles import Shape
 class DeviceTensor:
     """A contiguous tensor in device memory, which `owner` keeps alive."""
 
-    __slots__ = ("address", "dtype", "host", "nbytes", "owner", "shape")
+    __slots__ = ("address", "dtype", "host", "nbytes", "owner", "shape", "user")
 
-    def __init__(self, address: int, shape: Shape, dtype: np.dtype[Any], owner: Any) -> None:
+    def __init__(self, address: int, shape: Shape, dtype: np.dtype[Any], owner: Any, host: Array | None = None) -> None:
         self.address = address
         self.shape = shape
         self.dtype = dtype
         self.nbytes = math.prod(shape) * dtype.itemsize
         self.owner = owner
-        self.host: Array | None = None  # A copy, if the step that made it knew that one would be needed.
+        self.host = host  # A copy, if the step that made it knew that one would be needed.
+        self.user: Gpu | None = None  # The last session that queued work for it on a user's stream.
 
     def overlaps(self, other: DeviceTensor) -> bool:
         return self.address < other.address + other.nbytes and other.address < self.address + self.nbytes

@@ -5,8 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterable
 
-from trt_ep.graph.extract import boundary
-from trt_ep.graph.model import Graph, Node, attribute, walk
+import onnx_ir as ir
+
+from trt_ep.graph.nodes import attribute, walk
+from trt_ep.graph.prepared import Nodes, Prepared
+from trt_ep.graph.types import static_sizes
 
 FREE_DIMENSION = 64
 # In operations of the fallback: what one node costs it however small, and what an engine's launch and transfers cost.
@@ -18,44 +21,39 @@ _MOVES_ONLY = {"Shape", "Size", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "I
 _WEIGHT_OPERAND = {"Conv": 1, "ConvInteger": 1, "QLinearConv": 3}
 
 
-def flops(graph: Graph, nodes: Iterable[int]) -> float:
-    return float(sum(_flops(graph, graph.nodes[index]) for index in nodes))
+def flops(nodes: Iterable[ir.Node]) -> float:
+    """The nodes' operations, with every free dimension taken as FREE_DIMENSION and every body run once."""
+    return float(sum(_flops(inner) for node in nodes for inner in walk(node)))
 
 
-def pays(graph: Graph, nodes: tuple[int, ...], on_fallback: Collection[int]) -> bool:
+def pays(prepared: Prepared, nodes: Nodes, on_fallback: Collection[ir.Node]) -> bool:
     """Whether an engine saves more than it costs to launch it and to move tensors to and from the host."""
-    inputs, outputs = boundary(graph, nodes)
-    moved = [name for name in inputs if name not in graph.producer or graph.producer[name] in on_fallback]
-    moved += [
-        name
-        for name in outputs
-        if any(i in on_fallback for i in graph.consumers.get(name, ())) or name in graph.outputs
-    ]
-    cost = LAUNCH_COST + TRANSFER_COST * sum(math.prod(_shape(graph, name)) for name in moved)
-    return flops(graph, nodes) + NODE_COST * len(nodes) >= cost
+    inputs, outputs = prepared.boundary(nodes)
+    moved = [value for value in inputs if value.producer() is None or value.producer() in on_fallback]
+    moved += [v for v in outputs if v.is_graph_output() or any(node in on_fallback for node in prepared.readers[v])]
+    cost = LAUNCH_COST + TRANSFER_COST * sum(math.prod(_shape(value)) for value in moved)
+    return flops(nodes) + NODE_COST * len(nodes) >= cost
 
 
-def _shape(graph: Graph, name: str) -> list[int]:
-    shape = graph.spec(name).shape
-    return [size if isinstance(size, int) else FREE_DIMENSION for size in ((None,) if shape is None else shape)]
+def _shape(value: ir.Value | None) -> list[int]:
+    sizes = None if value is None else static_sizes(value)
+    return [FREE_DIMENSION if size is None else size for size in ([None] if sizes is None else sizes)] or [1]
 
 
-def _flops(graph: Graph, node: Node) -> int:
-    if node.op in _MOVES_ONLY or not node.outputs:
+def _flops(node: ir.Node) -> int:
+    op = node.op_type
+    if op in _MOVES_ONLY or not node.outputs:
         return 0
-    operands = [_shape(graph, name) or [1] for name in node.proto.input]
-    results = math.prod(_shape(graph, node.outputs[0]))
-    if node.op in _WEIGHT_OPERAND:
-        return 2 * results * math.prod(operands[_WEIGHT_OPERAND[node.op]][1:])
-    if node.op == "ConvTranspose":
+    operands = [*map(_shape, node.inputs), *[[1]] * 4]
+    results = math.prod(_shape(node.outputs[0]))
+    if op in _WEIGHT_OPERAND:
+        return 2 * results * math.prod(operands[_WEIGHT_OPERAND[op]][1:])
+    if op == "ConvTranspose":
         return 2 * math.prod(operands[0]) * math.prod(operands[1][1:])
-    if "MatMul" in node.op or node.op in ("Gemm", "Einsum"):
-        return 2 * results * operands[0][0 if attribute(node.proto, "transA") == 1 else -1]
-    if node.op in ("LSTM", "GRU", "RNN"):
+    if "MatMul" in op or op in ("Gemm", "Einsum"):
+        return 2 * results * operands[0][0 if attribute(node, "transA") == 1 else -1]
+    if op in ("LSTM", "GRU", "RNN"):
         return 2 * math.prod(operands[0][:2]) * (math.prod(operands[1]) + math.prod(operands[2]))
-    if node.op.endswith("Attention") and len(operands) > 1:
+    if op.endswith("Attention"):
         return 4 * results * operands[1][-2:][0]
-    largest = max([results, *(math.prod(_shape(graph, name)) for name in node.inputs if name not in graph.constants)])
-    # Shapes inside bodies are not inferred, so a product there counts as one over a free dimension.
-    inner = (2 * FREE_DIMENSION if n.op_type in ("MatMul", "Gemm", "Conv") else 1 for n in walk(node.proto))
-    return largest * sum(inner)
+    return max([results, *(math.prod(_shape(value)) for value in node.inputs if value and not value.is_initializer())])

@@ -1,120 +1,153 @@
-"""Types, ranks and symbolic shapes for every tensor.
+"""Types, ranks and symbolic shapes for every value, in bodies too.
 
-ONNX's inference and onnx-shape-inference each leave ranks unknown that the other finds, so both run.
+ONNX's inference and onnx-shape-inference each leave ranks unknown that the other finds, so both are used.
 """
 
 from __future__ import annotations
 
-import dataclasses
 import json
 import logging
 import re
-from typing import Any
+from collections.abc import Collection
 
 import onnx
+import onnx_ir as ir
 
 from trt_ep.errors import TrtEpError
-from trt_ep.graph.extract import extract
-from trt_ep.graph.model import Graph, spec_of, type_name, without_shape
-from trt_ep.graph.to_ir import to_ir
+from trt_ep.graph.extract import copy_of
+from trt_ep.graph.nodes import all_values
+from trt_ep.graph.serialize import for_onnxruntime, graphs_in, is_weight, to_proto
+from trt_ep.graph.types import set_type, static_sizes, type_proto
 from trt_ep.host.ort_model import one_off
 from trt_ep.spec import dtypes
+from trt_ep.spec.options import SessionOptions
 from trt_ep.spec.partitioning import Dim
 
 log = logging.getLogger("trt_ep")
 
-
-def infer(graph: Graph, session_options: Any) -> None:
-    """Fills `graph.types` and `graph.specs`. Shapes in the file count only where no rule gives one."""
-    opaque = [name for node in graph.nodes if "." in node.op for name in node.outputs]
-    hints = {name: _rank_only(graph.declared[name]) for name in opaque if name in graph.declared}
-    _infer_with_onnx(graph, hints)
-    if untyped := [name for name in graph.producer if name not in graph.types]:
-        hints |= {name: without_shape(graph.declared[name]) for name in untyped if name in graph.declared} | hints
-        hints |= _ask_onnxruntime(graph, untyped, session_options)
-        _infer_with_onnx(graph, hints)
-    graph.specs = {name: spec_of(name, proto) for name, proto in graph.types.items()}
+_LONGEST_TRACKED = 4096
+_INFERENCE_ERRORS = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, RuntimeError)
 
 
-def refine(graph: Graph) -> None:
+def infer(model: ir.Model, symbols: Collection[str], session_options: SessionOptions) -> None:
+    """Types every value that can be. What the file declares counts only where no rule gives an answer."""
+    results = [value for node in model.graph for value in node.outputs if value.name]
+    for node in model.graph:
+        for value in node.outputs if node.domain or not onnx.defs.has(node.op_type) else ():
+            _take_declared(value)
+    _infer_with_onnx(model, symbols)
+    if untyped := [value for value in results if value.type is None and "type" not in value.meta]:
+        _ask_onnxruntime(model, untyped, session_options)
+        _infer_with_onnx(model, symbols)
+
+
+def refine(model: ir.Model, symbols: Collection[str]) -> None:
     """Adds the ranks and formulas that cuts need. It is slow, and a model that stays whole does without."""
-    shapes = (spec.shape for spec in graph.specs.values())
-    if graph.refined or all(shape is not None and all(isinstance(size, int) for size in shape) for shape in shapes):
+    values = {value.name: value for value in all_values(model.graph)}
+    if all(value.shape is not None and value.shape.is_static() for value in values.values()):
         return
     import onnx_shape_inference
 
-    model = to_ir(_model(graph, {name: graph.types[name] for name in graph.producer if name in graph.types}))
+    proto = _outline(model)
+    _hide_long_vectors(proto, values)
+    for info in (info for graph in graphs_in(proto.graph) for info in (*graph.input, *graph.output, *graph.value_info)):
+        if info.name in values and "type" in values[info.name].meta:
+            info.ClearField("type")
+    outline = ir.from_proto(proto)
     try:
-        onnx_shape_inference.infer_symbolic_shapes(model, warn_on_missing=False)
+        onnx_shape_inference.infer_symbolic_shapes(outline, warn_on_missing=False)
     except Exception as error:  # What it found before the node that it failed on still holds.
         log.debug("Symbolic shape inference stopped early: %s", error)
-    specs = dict(graph.specs)
-    for value in (value for node in model.graph for value in node.outputs):
-        if value.name in specs and value.shape is not None and specs[value.name].type.startswith("tensor("):
-            shape = tuple(_dim(graph, size if isinstance(size, int) else size.value) for size in value.shape)
-            known = value.metadata_props.get(onnx_shape_inference.SYM_DATA_KEY)
-            values = tuple(_dim(graph, item) for item in json.loads(known)) if known else None
-            specs[value.name] = dataclasses.replace(specs[value.name], shape=shape, values=values)
-    graph.specs, graph.refined = specs, True
+    for found in (value for node in outline.graph.all_nodes() for value in node.outputs):
+        if (value := values.get(found.name)) and found.shape is not None and isinstance(found.type, ir.TensorType):
+            value.type = value.type or found.type
+            value.shape = ir.Shape([_dim(getattr(size, "value", size), symbols) for size in found.shape])
+            if known := found.metadata_props.get(onnx_shape_inference.SYM_DATA_KEY):
+                value.meta["values"] = tuple(_dim(item, symbols) for item in json.loads(known))
 
 
-def _model(graph: Graph, known: dict[str, onnx.TypeProto]) -> onnx.ModelProto:
-    model = graph.empty_model()
-    model.graph.node.extend(node.proto for node in graph.nodes)
-    model.graph.input.extend(onnx.ValueInfoProto(name=name, type=graph.types[name]) for name in graph.inputs)
-    model.graph.value_info.extend(onnx.ValueInfoProto(name=name, type=proto) for name, proto in known.items())
-    for name, constant in graph.constants.items():
-        constant.write(model.graph.initializer.add(), name, location="unread")
-    return model
+def infer_node(node: ir.Node) -> None:
+    """Types the outputs of one standard node from its inputs. Raises one of ONNX's errors if they do not fit."""
+    assert node.version
+    inputs = {value.name or "": value for value in node.inputs if value is not None}
+    found = onnx.shape_inference.infer_node_outputs(
+        onnx.defs.get_schema(node.op_type, node.version, node.domain),
+        ir.serde.serialize_node(node),
+        {name: type_proto(value) for name, value in inputs.items()},
+        {n: ir.serde.serialize_tensor(v.const_value) for n, v in inputs.items() if v.const_value and not is_weight(v)},
+        opset_imports=[onnx.helper.make_opsetid(node.domain, node.version)],
+    )
+    for value in node.outputs:
+        if value.name in found:
+            set_type(value, found[value.name])
 
 
-def _infer_with_onnx(graph: Graph, hints: dict[str, onnx.TypeProto]) -> None:
-    model = _model(graph, hints)
-    for name, constant in graph.constants.items():
-        graph.types[name] = onnx.helper.make_tensor_type_proto(constant.header.data_type, constant.header.dims)
-    try:
-        model = onnx.shape_inference.infer_shapes(model, data_prop=True)
-    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError) as error:
-        log.debug("ONNX's shape inference failed: %s", error)
-    for value in model.graph.value_info:
-        for dim in value.type.tensor_type.shape.dim:
-            if dim.dim_param not in graph.symbols and not dim.HasField("dim_value"):
-                dim.Clear()  # A made-up name would keep the symbolic pass from finding the formula.
-        if type_name(value.type):
-            graph.types[value.name] = value.type
+def _outline(model: ir.Model) -> onnx.ModelProto:
+    """The model without its weights, and with all that is known of its values."""
+    proto, _ = to_proto(model)
+    proto.graph.ClearField("output")
+    for graph, target in zip((model.graph, *model.graph.subgraphs()), graphs_in(proto.graph), strict=True):
+        for value in (value for node in graph for value in node.outputs if value.type is not None):
+            target.value_info.add(name=value.name, type=type_proto(value))
+    return proto
 
 
-def _ask_onnxruntime(graph: Graph, names: list[str], session_options: Any) -> dict[str, onnx.TypeProto]:
-    """It knows its own operators, and those that the user registered."""
-    subgraph = extract(graph, range(len(graph.nodes)), graph.inputs, names).for_onnxruntime()
+def _infer_with_onnx(model: ir.Model, symbols: Collection[str]) -> None:
+    values, proto = {value.name: value for value in all_values(model.graph)}, _outline(model)
+    for data_prop in (False, True):
+        try:
+            proto = onnx.shape_inference.infer_shapes(proto, data_prop=data_prop)
+        except _INFERENCE_ERRORS as error:
+            log.debug("ONNX's shape inference failed: %s", error)
+        for graph in graphs_in(proto.graph):
+            for info in (*graph.value_info, *graph.output, *(() if graph is proto.graph else graph.input)):
+                for dim in info.type.tensor_type.shape.dim:
+                    if dim.dim_param not in symbols and not dim.HasField("dim_value"):
+                        dim.Clear()  # An invented name would keep `refine` from finding the formula.
+                if info.name in values and (data_prop or len(info.type.tensor_type.shape.dim) == 1):
+                    set_type(values[info.name], info.type)
+        _hide_long_vectors(proto, values)
+
+
+def _hide_long_vectors(proto: onnx.ModelProto, values: dict[str | None, ir.Value]) -> None:
+    """Both libraries track each element of a vector, so a chain of Concat could take any amount of memory."""
+    sizes = ((name, static_sizes(value)) for name, value in values.items())
+    long = {name for name, shape in sizes if shape and len(shape) == 1 and (shape[0] or 0) > _LONGEST_TRACKED}
+    for node in (node for graph in graphs_in(proto.graph) for node in graph.node) if long else ():
+        tracked = node.op_type in ("Concat", "Gather", "Slice", "Add", "Sub", "Mul", "Cast", "Squeeze", "Unsqueeze")
+        vectors = all(len(values[name].shape or ()) <= 1 for name in node.input if name in values)
+        if not long.isdisjoint(node.output) or (tracked and vectors and not long.isdisjoint(node.input)):
+            node.op_type = "Hidden"
+
+
+def _take_declared(value: ir.Value) -> None:
+    """Only the type and the rank, since a size in the file may be that of the input which the exporter traced."""
+    if "declared" in value.meta:
+        set_type(value, value.meta["declared"])
+        value.shape = None if value.shape is None else ir.Shape([None] * len(value.shape))
+
+
+def _ask_onnxruntime(model: ir.Model, untyped: list[ir.Value], session_options: SessionOptions) -> None:
+    """ONNX Runtime knows its own operators, and those that the user registered."""
+    subgraph = for_onnxruntime(copy_of(model, list(model.graph), model.graph.inputs, untyped))
+    for value in untyped:
+        _take_declared(value)
     try:
         outputs = one_off(subgraph, session_options).session.get_outputs()
     except TrtEpError as error:
         log.debug("ONNX Runtime inferred no types: %s", error)
-        return {}
-    return {
-        # It reports an unknown rank as it does a scalar's.
-        arg.name: onnx.helper.make_tensor_type_proto(dtypes.BY_NAME[arg.type].onnx, arg.shape or None)
-        for arg in outputs
-        if arg.type in dtypes.BY_NAME and (arg.shape or arg.name not in graph.declared)
-    }
+        return
+    for value, found in zip(untyped, outputs, strict=True):
+        if found.type in dtypes.BY_NAME:
+            value.type = ir.TensorType(ir.DataType(dtypes.BY_NAME[found.type].onnx))
+            value.shape = ir.Shape(found.shape) if found.shape else value.shape  # A scalar's looks like an unknown one.
 
 
-def _rank_only(proto: onnx.TypeProto) -> onnx.TypeProto:
-    relaxed = onnx.TypeProto()
-    relaxed.CopyFrom(proto)
-    for dim in relaxed.tensor_type.shape.dim:
-        dim.Clear()
-    return relaxed
-
-
-def _dim(graph: Graph, size: object) -> Dim:
+def _dim(size: object, symbols: Collection[str]) -> Dim:
     """Keeps a formula only if the model's input dimensions decide it."""
-    if isinstance(size, int):
-        return size
     if not isinstance(size, str):
-        return None
+        return size if isinstance(size, int) else None
     if re.fullmatch(r"-?\d+", size):
         return int(size)
     variables = re.findall(r"[A-Za-z_]\w*\b(?!\()", size)
-    return size if variables and all(name in graph.symbols for name in variables) else None
+    return size if variables and all(name in symbols for name in variables) else None

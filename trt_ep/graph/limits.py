@@ -7,7 +7,6 @@ from collections.abc import Iterable
 import onnx
 
 from trt_ep.errors import InvalidGraph
-from trt_ep.graph.model import bodies
 
 MAX_NODES = 250_000
 MAX_NESTING = 24
@@ -23,7 +22,8 @@ def check_limits(model: onnx.ModelProto, label: str) -> None:
         if depth > MAX_NESTING:
             return 0, 0
         for node in nodes:
-            inner = [measure(body.node, depth + 1) for body in bodies(node)]
+            bodies = (body for a in node.attribute for body in ([a.g] if a.HasField("g") else a.graphs))
+            inner = [measure(body.node, depth + 1) for body in bodies]
             if (key := (node.domain, node.op_type, node.overload)) in functions:
                 if key not in measured:
                     measured[key] = measure(functions[key].node, depth + 1)

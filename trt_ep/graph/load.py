@@ -1,11 +1,10 @@
-"""From a file to a flat, sorted graph."""
+"""From a file to a flat, sorted onnx_ir model in which every name is unique and every constant an initializer."""
 
 from __future__ import annotations
 
-import copy
 import math
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 
 import numpy as np
 import onnx
@@ -15,172 +14,190 @@ from onnx_ir.passes import common as passes
 
 from trt_ep.errors import InvalidGraph, InvalidProtobuf
 from trt_ep.graph.limits import check_limits
-from trt_ep.graph.model import STANDARD_DOMAINS, Constant, Graph, Node, bodies, spec_of, walk
-from trt_ep.graph.to_ir import to_ir
+from trt_ep.graph.nodes import all_values, op_of, prune, reads
+from trt_ep.graph.serialize import graphs_in, tensor_from_bytes
+from trt_ep.graph.types import declared_spec, set_type, static_sizes
 from trt_ep.graph.wire import split_weights
 from trt_ep.host.model_file import ModelFile
 from trt_ep.spec.partitioning import Signature
 
 
-def load(file: ModelFile, overridden: Collection[str]) -> Graph:
+def load(file: ModelFile, overridden: Collection[str]) -> tuple[ir.Model, Signature]:
     """Initializers that are also inputs become constants, except those named in `overridden`."""
-    model, raw_weights = _parse(file)
-    check_limits(model, file.label)
-    signature = _signature(model)
-    initialized = {tensor.name for tensor in model.graph.initializer} - set(overridden)
-    inputs = [value for value in model.graph.input if value.name not in initialized]
-    types, symbols = _name_dimensions(inputs)
-    declared = {value.name: copy.deepcopy(value.type) for value in (*model.graph.value_info, *model.graph.output)}
+    proto, raw_weights = _parse(file)
+    check_limits(proto, file.label)
     try:
-        weights = _detach_weights(model, raw_weights, file, overridden)
-        del model.graph.input[:]
-        model.graph.input.extend(onnx.ValueInfoProto(name=name, type=proto) for name, proto in types.items())
-        model = _flatten(model)
-    except (ValueError, TypeError, IndexError, ir.serde.SerdeError, ir.passes.PassError) as error:
+        _densify(proto)
+        signature = _signature(proto)
+        model = _to_ir(proto)
+        for position, tensor in enumerate(proto.graph.initializer):
+            value = model.graph.initializers[tensor.name]
+            value.const_value = _contents(value.const_value, file, raw_weights.get(position))
+        for name in overridden:
+            model.graph.initializers.pop(name).const_value = None
+        model.graph.inputs[:] = [value for value in model.graph.inputs if not value.is_initializer()]
+        passes.TopologicalSortPass()(model)
+        if model.functions:
+            passes.InlinePass()(model)
+        _name_uniquely(model.graph)
+        _lift_constants(model.graph, file)
+        prune(model.graph)
+    except (ValueError, TypeError, LookupError, ir.serde.SerdeError, ir.passes.PassError) as error:
         cause: BaseException = error
         while cause.__cause__:
             cause = cause.__cause__
         raise InvalidGraph(f"{file.label} is not a valid model: {str(cause)[:300]}") from None
+    for value in (*(value for node in model.graph for value in reads(node)), *model.graph.outputs):
+        if value.producer() is None and not value.is_graph_input() and not value.is_initializer():
+            raise InvalidGraph(f"{file.label} is not a valid model: nothing produces the tensor {value.name!r}")
+    for node in model.graph.all_nodes():
+        node.version = model.opset_imports.get(node.domain)
+    return model, signature
 
-    graph = Graph(
-        ir_version=model.ir_version,
-        opsets={"" if o.domain in STANDARD_DOMAINS else o.domain: o.version for o in model.opset_import},
-        signature=signature,
-        inputs=list(types),
-        outputs=list(dict.fromkeys(spec.name for spec in signature.outputs)),
-        nodes=[Node(node) for node in model.graph.node],
-        constants={
-            tensor.name: weights[tensor.external_data[0].value] if tensor.external_data else Constant.of(tensor)
-            for tensor in model.graph.initializer
-        },
-        types=types,
-        declared=declared,
-        symbols=symbols,
-    )
-    graph.prune()
-    defined = {*graph.inputs, *graph.constants, *graph.producer}
-    if missing := [name for name in (*graph.consumers, *graph.outputs) if name not in defined]:
-        raise InvalidGraph(f"{file.label} is not a valid model: nothing produces the tensor {missing[0]!r}")
-    return graph
+
+def name_dimensions(inputs: Iterable[ir.Value]) -> dict[str, tuple[str, int]]:
+    """Gives each free input dimension a name that is safe in a formula, and returns the input and axis of each."""
+    symbols: dict[str, tuple[str, int]] = {}
+    for position, value in enumerate(inputs):
+        if value.shape is not None and isinstance(value.type, ir.TensorType):
+            sizes: list[int | str | None] = list(static_sizes(value) or ())
+            for axis in (axis for axis, size in enumerate(sizes) if size is None):
+                name = getattr(value.shape[axis], "value", None) or ""
+                if not re.fullmatch(r"(?!unk__)[A-Za-z][A-Za-z0-9_]*", name):
+                    name = f"input{position}_dim{axis}"
+                sizes[axis] = name
+                symbols.setdefault(name, (value.name or "", axis))
+            value.shape = ir.Shape(sizes)
+    return symbols
 
 
 def _parse(file: ModelFile) -> tuple[onnx.ModelProto, dict[int, memoryview]]:
     try:
         structure, raw_weights = split_weights(memoryview(file.data))
-        model = onnx.load_model_from_string(structure)
+        proto = onnx.load_model_from_string(structure)
     except (ValueError, DecodeError):
-        model = onnx.ModelProto()
-    if not (model.graph.output and model.opset_import):
+        proto = onnx.ModelProto()
+    if not (proto.graph.output and proto.opset_import):
         raise InvalidProtobuf(f"{file.label} is not a whole ONNX model: it is truncated, or another kind of file")
-    for sparse in model.graph.sparse_initializer:
-        model.graph.initializer.append(_densify(sparse))
-    del model.graph.sparse_initializer[:]
-    return model, raw_weights
+    return proto, raw_weights
 
 
-def _signature(model: onnx.ModelProto) -> Signature:
-    initialized = {tensor.name for tensor in model.graph.initializer}
-    inputs = [spec_of(value.name, value.type) for value in model.graph.input]
+def _signature(proto: onnx.ModelProto) -> Signature:
+    initialized = {tensor.name for tensor in proto.graph.initializer}
+    inputs = list(map(declared_spec, proto.graph.input))
     return Signature(
         inputs=tuple(spec for spec in inputs if spec.name not in initialized),
         # Before IR version 4 every initializer had to be listed as an input.
-        overridable=tuple(spec for spec in inputs if spec.name in initialized and model.ir_version >= 4),
-        outputs=tuple(spec_of(value.name, value.type) for value in model.graph.output),
+        overridable=tuple(spec for spec in inputs if spec.name in initialized and proto.ir_version >= 4),
+        outputs=tuple(map(declared_spec, proto.graph.output)),
         metadata={
-            "producer_name": model.producer_name,
-            "graph_name": model.graph.name,
-            "domain": model.domain,
-            "description": model.doc_string,
-            "graph_description": model.graph.doc_string,
-            "version": model.model_version if model.HasField("model_version") else 2**63 - 1,  # As ONNX Runtime.
-            "custom_metadata_map": {entry.key: entry.value for entry in model.metadata_props},
+            "producer_name": proto.producer_name,
+            "graph_name": proto.graph.name,
+            "domain": proto.domain,
+            "description": proto.doc_string,
+            "graph_description": proto.graph.doc_string,
+            "version": proto.model_version if proto.HasField("model_version") else 2**63 - 1,  # As ONNX Runtime.
+            "custom_metadata_map": {entry.key: entry.value for entry in proto.metadata_props},
         },
     )
 
 
-def _name_dimensions(
-    inputs: Iterable[onnx.ValueInfoProto],
-) -> tuple[dict[str, onnx.TypeProto], dict[str, tuple[str, int]]]:
-    """Gives each free input dimension a name that is safe in a formula."""
-    types: dict[str, onnx.TypeProto] = {}
-    symbols: dict[str, tuple[str, int]] = {}
-    for position, value in enumerate(inputs):
-        types[value.name] = proto = onnx.TypeProto()
-        proto.CopyFrom(value.type)
-        for axis, dim in enumerate(proto.tensor_type.shape.dim):
-            if dim.HasField("dim_value") and dim.dim_value >= 0:
-                continue
-            if not re.fullmatch(r"(?!unk__)[A-Za-z][A-Za-z0-9_]*", dim.dim_param):
-                dim.dim_param = f"input{position}_dim{axis}"
-            symbols.setdefault(dim.dim_param, (value.name, axis))
-    return types, symbols
+def _to_ir(proto: onnx.ModelProto) -> ir.Model:
+    """What the file says of computed values may be wrong, so it is kept aside, in `meta["declared"]`."""
+    declared = {}
+    for graph in (*graphs_in(proto.graph), *(body for function in proto.functions for body in graphs_in(function))):
+        for info in (*graph.value_info, *graph.output, *graph.input):
+            if graph is proto.graph:
+                declared[info.name] = onnx.TypeProto.FromString(info.type.SerializeToString())
+            if graph is proto.graph or not info.type.HasField("tensor_type"):
+                info.ClearField("type")
+            for dim in info.type.tensor_type.shape.dim:
+                dim.ClearField("dim_param")
+        graph.ClearField("value_info")
+    for opset in proto.opset_import:
+        opset.domain = "" if opset.domain == "ai.onnx" else opset.domain
+    model = ir.from_proto(proto)
+    model.graph.outputs[:] = dict.fromkeys(model.graph.outputs)
+    for value in model.graph.inputs:
+        set_type(value, declared[value.name or ""])
+    for value in (value for node in model.graph for value in node.outputs if value.name in declared):
+        value.meta["declared"] = declared[value.name or ""]
+    return model
 
 
-def _detach_weights(
-    model: onnx.ModelProto, raw_weights: dict[int, memoryview], file: ModelFile, overridden: Collection[str]
-) -> dict[str, Constant]:
-    """Leaves references in place of large initializers, and values in place of all other external data."""
-    for node in (*model.graph.node, *(node for function in model.functions for node in function.node)):
-        for tensor in _inner_tensors(node):
-            if tensor.data_location == onnx.TensorProto.EXTERNAL:
-                tensor.raw_data = bytes(_external_bytes(tensor, file))
-                tensor.ClearField("data_location")
-                tensor.ClearField("external_data")
-    constants = {}
-    for index, tensor in enumerate(model.graph.initializer):
-        external = tensor.data_location == onnx.TensorProto.EXTERNAL
-        data = _external_bytes(tensor, file) if external else raw_weights.get(index)
-        if data is not None and len(data) != _size_in_bytes(tensor):
-            raise ValueError(f"the tensor {tensor.name!r} has {len(data)} bytes, which does not suit its shape")
-        constants[tensor.name] = Constant.of(tensor) if data is None else Constant.from_bytes(tensor, data)
-    del model.graph.initializer[:]
-    weights = {}
-    for index, (name, constant) in enumerate(constants.items()):
-        if name not in overridden:
-            weights[str(index)] = constant
-            constant.write(model.graph.initializer.add(), name, location=str(index))
-    return weights
+def _densify(proto: onnx.ModelProto) -> None:
+    def dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
+        values, indices = map(onnx.numpy_helper.to_array, (sparse.values, sparse.indices))
+        array = np.zeros(tuple(sparse.dims), values.dtype)
+        array[tuple(indices.T) if indices.ndim == 2 else np.unravel_index(indices, array.shape)] = values
+        return onnx.numpy_helper.from_array(array, sparse.values.name)
+
+    owners: list[onnx.GraphProto | onnx.FunctionProto] = [proto.graph, *proto.functions]
+    for owner in owners:
+        for graph in graphs_in(owner):
+            graph.initializer.extend(map(dense, graph.sparse_initializer))
+            graph.ClearField("sparse_initializer")
+        for node in (*owner.node, *(node for graph in graphs_in(owner) for node in graph.node)):
+            for each in (each for each in node.attribute if (node.op_type, each.name) == ("Constant", "sparse_value")):
+                each.CopyFrom(onnx.helper.make_attribute("value", dense(each.sparse_tensor)))
 
 
-def _inner_tensors(outer: onnx.NodeProto) -> Iterator[onnx.TensorProto]:
-    for node in walk(outer):
-        for attribute in node.attribute:
-            if attribute.name == "sparse_value" and node.op_type == "Constant":
-                attribute.CopyFrom(onnx.helper.make_attribute("value", _densify(attribute.sparse_tensor)))
-            if attribute.HasField("t"):
-                yield attribute.t
-            yield from attribute.tensors
-        for body in bodies(node):
-            yield from body.initializer
+def _name_uniquely(graph: ir.Graph) -> None:
+    """The main graph's names come first, and so stay the user's. A node with no name takes its first output's."""
+    for node in graph.all_nodes():
+        if not node.name or re.fullmatch(rf"node_{re.escape(node.op_type)}_\d+", node.name):  # onnx_ir's invention.
+            node.name = next((value.name for value in node.outputs if value.name), node.op_type)
+    kinds: list[list[ir.Value | ir.Node]] = [list(all_values(graph)), list(graph.all_nodes())]
+    for things in kinds:
+        taken, seen = {thing.name for thing in things}, set()
+        for count, thing in enumerate(things):
+            if (name := thing.name) in seen:
+                while name in taken:
+                    name = f"{name}_{count}"
+                thing.name = name
+            taken.add(name)
+            seen.add(name)
 
 
-def _external_bytes(tensor: onnx.TensorProto, file: ModelFile) -> memoryview:
-    where = {entry.key: entry.value for entry in tensor.external_data}
-    location, start = where.get("location", ""), int(where.get("offset", 0))
-    size = _size_in_bytes(tensor)
-    data = file.external(location)[start : start + size]
-    if start < 0 or len(data) != size:
-        raise InvalidProtobuf(f"{file.label}: {location!r} is truncated, and lacks part of the tensor {tensor.name!r}")
-    return data
+def _lift_constants(main: ir.Graph, file: ModelFile) -> None:
+    """A body's outputs must be its own, so a Constant that gives one stays, and an initializer gets an Identity."""
+    for graph in (main, *main.subgraphs()):
+        for value in [] if graph is main else list(graph.initializers.values()):
+            if value.is_graph_output():
+                graph.append(copy := ir.node("Identity", [value], name=f"{value.name}/output"))
+                copy.outputs[0].name = copy.name
+                graph.outputs[:] = [copy.outputs[0] if each is value else each for each in graph.outputs]
+            graph.initializers.pop(value.name or "").const_value = _contents(value.const_value, file)
+            main.register_initializer(value)
+        for node in graph:
+            for each in [each for each in node.attributes.values() if each.type == ir.AttributeType.TENSOR]:
+                node.attributes[each.name] = ir.AttrTensor(each.name, _contents(each.value, file))
+            if op_of(node) == "Constant" and (graph is main or not node.outputs[0].is_graph_output()):
+                old = node.outputs[0]
+                new = ir.Value(name=old.name, const_value=ir.convenience.get_const_tensor(old))
+                old.replace_all_uses_with(new, replace_graph_outputs=True)
+                main.register_initializer(new)
+                graph.remove(node, safe=True)
+    for value in main.initializers.values():
+        assert value.const_value is not None
+        value.type, value.shape = ir.TensorType(value.const_value.dtype), ir.Shape(value.const_value.shape.numpy())
 
 
-def _size_in_bytes(tensor: onnx.TensorProto) -> int:
-    return math.ceil(math.prod(tensor.dims) * ir.DataType(tensor.data_type).itemsize)
-
-
-def _densify(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
-    values, indices = map(onnx.numpy_helper.to_array, (sparse.values, sparse.indices))
-    dense = np.zeros(tuple(sparse.dims), values.dtype)
-    dense[tuple(indices.T) if indices.ndim == 2 else np.unravel_index(indices, dense.shape)] = values
-    return onnx.numpy_helper.from_array(dense, sparse.values.name)
-
-
-def _flatten(proto: onnx.ModelProto) -> onnx.ModelProto:
-    model = to_ir(proto)
-    passes.TopologicalSortPass()(model)
-    if model.functions:
-        passes.InlinePass()(model)
-    for node in model.graph:  # So that `explain()` can call a node by something that the user knows.
-        node.name = node.name or next((value.name for value in node.outputs if value.name), None)
-    passes.NameFixPass()(model)
-    return ir.to_proto(model)
+def _contents(tensor: ir.TensorProtocol | None, file: ModelFile, data: memoryview | None = None) -> ir.TensorProtocol:
+    """The tensor as an array, checked against its shape. `data` and external data are used where they lie."""
+    assert tensor is not None
+    if tensor.dtype == ir.DataType.STRING:
+        return tensor
+    shape = tensor.shape.numpy()
+    size = math.ceil(math.prod(shape) * tensor.dtype.itemsize)
+    if isinstance(tensor, ir.ExternalTensor):
+        start = tensor.offset or 0
+        data = file.external(str(tensor.location))[start : start + size]
+        if start < 0 or len(data) != size:
+            raise InvalidProtobuf(
+                f"{file.label}: {str(tensor.location)!r} is truncated, and lacks part of the tensor {tensor.name!r}"
+            )
+    data = memoryview(tensor.tobytes()) if data is None else data
+    if len(data) != size or min(shape, default=0) < 0:
+        raise ValueError(f"the tensor {tensor.name!r} has {len(data)} bytes, which does not suit its shape")
+    return tensor_from_bytes(data, tensor.dtype, shape)

@@ -1,15 +1,15 @@
-"""Nodes that TensorRT's parser would accept and turn into something else.
+"""Known miscompilations: nodes that TensorRT's parser would accept and turn into something else.
 
 Whether an operator is supported is the parser's to say. This is only what it gets wrong.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection
-
 import onnx
+import onnx_ir as ir
 
-from trt_ep.graph.model import STANDARD_DOMAINS, Graph, Node, attribute, bodies, type_name, walk
+from trt_ep.graph.nodes import attribute, constant, made_by, op_of, operands
+from trt_ep.graph.types import spec_of, static_sizes
 from trt_ep.spec import dtypes
 
 _MAX_RANK = 8
@@ -18,15 +18,17 @@ _PLUGIN_DOMAINS = ("trt.plugins", "trt")
 _INNER_TYPES = {"tensor(float8e4m3fn)", "tensor(float8e8m0)", "tensor(float4e2m1)", "tensor(int4)"}
 
 
-def screen(graph: Graph, exclude_ops: Collection[str]) -> dict[int, str]:
-    """The nodes to keep from TensorRT, each with the reason."""
-    reasons = {index: _objection(graph, node, exclude_ops) for index, node in enumerate(graph.nodes)}
-    return {index: reason for index, reason in reasons.items() if reason}
+def objection(node: ir.Node) -> str | None:
+    """Why TensorRT must not get a node that has been through all the passes."""
+    if op_of(node) == "TensorScatter":
+        return "TensorRT would write the result over its input"
+    checks = (_foreign, _loop, _pooling, _recurrent, _types)
+    return node.meta.get("objection") or next(filter(None, (check(node) for check in checks)), None)
 
 
-def crossing_objection(graph: Graph, name: str, entering: bool) -> str | None:
+def crossing_objection(value: ir.Value, entering: bool) -> str | None:
     """Why a tensor cannot enter or leave an engine."""
-    spec = graph.spec(name)
+    spec = spec_of(value)
     if not dtypes.tensorrt_name(spec.type):
         return f"a {spec.type or 'tensor of unknown type'} cannot enter or leave an engine"
     if entering and spec.shape is None:
@@ -34,96 +36,72 @@ def crossing_objection(graph: Graph, name: str, entering: bool) -> str | None:
     return None
 
 
-def _objection(graph: Graph, outer: Node, exclude_ops: Collection[str]) -> str | None:
-    for node in walk(outer.proto):
-        if node.op_type in exclude_ops or f"{node.domain}.{node.op_type}" in exclude_ops:
-            return f"exclude_ops lists {node.op_type}"
-        if node.op_type == "TensorScatter":
-            return "TensorRT would write the result over its input"
-        if reason := _foreign(node) or _loop(graph, node) or _pooling(graph, node) or _recurrent(node):
-            return reason
-    specs = [graph.spec(name) for name in (*outer.inputs, *outer.outputs)]
-    for name in (*(spec.type for spec in specs), *_types_in_bodies(outer.proto)):
-        if name == "tensor(double)":
+def _types(node: ir.Node) -> str | None:
+    for spec in (spec_of(value) for value in (*node.inputs, *node.outputs) if value is not None):
+        if spec.type == "tensor(double)":
             return "TensorRT would compute float64 as float32; export the model in float32 if that is enough"
-        if name and name not in _INNER_TYPES and not dtypes.tensorrt_name(name):
-            return f"TensorRT has no type for {name}"
-    if any(len(spec.shape or ()) > _MAX_RANK for spec in specs):
-        return f"TensorRT allows at most {_MAX_RANK} dimensions"
+        if spec.type and spec.type not in _INNER_TYPES and not dtypes.tensorrt_name(spec.type):
+            return f"TensorRT has no type for {spec.type}"
+        if len(spec.shape or ()) > _MAX_RANK:
+            return f"TensorRT allows at most {_MAX_RANK} dimensions"
     return None
 
 
-def _types_in_bodies(outer: onnx.NodeProto) -> list[str]:
-    codes, names = [], []
-    for node in walk(outer):
-        if node is not outer:
-            codes += [a.i for a in node.attribute if a.name in ("to", "dtype")]
-            codes += [a.t.data_type for a in node.attribute if a.HasField("t")]
-        for body in bodies(node):
-            codes += [tensor.data_type for tensor in body.initializer]
-            names += [type_name(value.type) for value in (*body.input, *body.output)]
-    return names + [type_name(onnx.helper.make_tensor_type_proto(code, None)) for code in codes]
-
-
-def _foreign(node: onnx.NodeProto) -> str | None:
-    if node.domain in STANDARD_DOMAINS or (node.domain in _PLUGIN_DOMAINS and not onnx.defs.has(node.op_type)):
+def _foreign(node: ir.Node) -> str | None:
+    if not node.domain or (node.domain in _PLUGIN_DOMAINS and not onnx.defs.has(node.op_type)):
         return None
-    return f"TensorRT ignores domains, and could take {node.domain}.{node.op_type} for another operator"
+    return f"TensorRT ignores domains, and could take {op_of(node)} for another operator"
 
 
-def _loop(graph: Graph, node: onnx.NodeProto) -> str | None:
-    if node.op_type != "Loop" or len(node.input) < 2:
+def _loop(node: ir.Node) -> str | None:
+    if node.op_type != "Loop":
         return None
-    body = attribute(node, "body")
-    trips, condition = node.input[:2]
-    if not condition and not _keeps_going(graph, body):
+    trips, condition = operands(node, 2)
+    keeps_going = _keeps_going(attribute(node, "body"))
+    if condition is None and not keeps_going:
         return "TensorRT ignores a loop body's condition when the loop is given none"
-    has_scan_outputs = len(node.output) > len(node.input) - 2
-    if has_scan_outputs and not (trips and _keeps_going(graph, body) and (not condition or _is_true(graph, condition))):
+    has_scan_outputs = len(node.outputs) > max(len(node.inputs) - 2, 0)
+    if has_scan_outputs and not (trips and keeps_going and (condition is None or _is_true(condition))):
         return "the loop may exit early, and TensorRT would pad its scan outputs to the trip limit"
     return None
 
 
-def _keeps_going(graph: Graph, body: onnx.GraphProto) -> bool:
-    name = body.output[0].name
-    for node in reversed(body.node):
-        if name in node.output:
-            if node.op_type == "Constant" and (value := attribute(node, "value")) is not None:
-                return bool(onnx.numpy_helper.to_array(value).all())
-            if node.op_type != "Identity":
-                return False
-            name = node.input[0]
-    return name == body.input[1].name or _is_true(graph, name)
+def _keeps_going(body: ir.Graph) -> bool:
+    value: ir.Value | None = body.outputs[0]
+    while copy := made_by(value, "Identity"):
+        value = copy.inputs[0]
+    if literal := made_by(value, "Constant"):
+        return "value" in literal.attributes and bool(attribute(literal, "value").numpy().all())
+    return value is body.inputs[1] or _is_true(value)
 
 
-def _is_true(graph: Graph, name: str) -> bool:
-    value = graph.constant(name)
-    return value is not None and bool(value.all())
+def _is_true(value: ir.Value | None) -> bool:
+    contents = constant(value)
+    return contents is not None and bool(contents.all())
 
 
-def _pooling(graph: Graph, node: onnx.NodeProto) -> str | None:
+def _pooling(node: ir.Node) -> str | None:
     if node.op_type not in ("MaxPool", "AveragePool", "LpPool") or not attribute(node, "ceil_mode"):
         return None
     kernel = attribute(node, "kernel_shape", [])
     rank = len(kernel)
     strides, dilations = (attribute(node, name, [1] * rank) for name in ("strides", "dilations"))
     pads = attribute(node, "pads", [0] * 2 * rank)
-    sizes = (graph.spec(node.input[0]).shape or (None,) * (rank + 2))[2:]
+    sizes = ((node.inputs[0] and static_sizes(node.inputs[0])) or [None] * (rank + 2))[2:]
     for size, width, stride, dilation, before, after in zip(
         sizes, kernel, strides, dilations, pads[:rank], pads[rank:], strict=False
     ):
         reach = (width - 1) * dilation + 1
-        if isinstance(size, int):
-            last_start = -((reach - size - before - after) // stride) * stride
-            in_padding = last_start >= size + before
-        else:
+        if size is None or stride < 1:
             in_padding = after + stride > reach
+        else:
+            in_padding = -((reach - size - before - after) // stride) * stride >= size + before
         if in_padding:
             return "with ceil_mode the last window can start in the padding, where TensorRT adds an element"
     return None
 
 
-def _recurrent(node: onnx.NodeProto) -> str | None:
+def _recurrent(node: ir.Node) -> str | None:
     if node.op_type in ("RNN", "GRU", "LSTM") and attribute(node, "layout"):
         return "TensorRT ignores layout=1; export the layer with the sequence axis first"
     return None

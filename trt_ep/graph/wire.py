@@ -7,7 +7,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
-from trt_ep.graph.model import WEIGHT_BYTES
+WEIGHT_BYTES = 4096
+"""Constants from this size up are weights."""
 
 _GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9  # Field numbers in ModelProto, GraphProto and TensorProto.
 _VARINT, _LENGTH_DELIMITED = 0, 2

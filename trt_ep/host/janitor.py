@@ -7,10 +7,11 @@ from __future__ import annotations
 
 import _thread
 import logging
-import os
 import threading
 from collections import deque
 from collections.abc import Callable
+
+from trt_ep.host.posix import after_fork
 
 log = logging.getLogger("trt_ep")
 
@@ -58,4 +59,4 @@ class _Janitor:
 _janitor = _Janitor()
 defer = _janitor.defer
 flush = _janitor.flush
-os.register_at_fork(after_in_child=_janitor.reset)
+after_fork(_janitor.reset)

@@ -9,9 +9,8 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from trt_ep.errors import Fail, InvalidProtobuf, NoSuchFile, OptionError
-from trt_ep.host.buffers import read_file
-from trt_ep.spec.digest import digest
-from trt_ep.spec.partitioning import Bytes
+from trt_ep.host.posix import read_file
+from trt_ep.spec.digest import Bytes, digest
 
 
 class ModelFile:

@@ -15,7 +15,7 @@ import onnxruntime as ort
 
 from trt_ep.errors import from_onnxruntime
 from trt_ep.spec import dtypes
-from trt_ep.spec.options import Provider
+from trt_ep.spec.options import Provider, SessionOptions
 from trt_ep.spec.partitioning import Subgraph
 
 CPU = "CPUExecutionProvider"
@@ -26,7 +26,11 @@ _borrowing_options = threading.Lock()
 
 class OrtModel:
     def __init__(
-        self, subgraph: Subgraph, session_options: Any, providers: Sequence[Provider] = ((CPU, {}),), **overrides: Any
+        self,
+        subgraph: Subgraph,
+        session_options: SessionOptions,
+        providers: Sequence[Provider] = ((CPU, {}),),
+        **overrides: Any,
     ) -> None:
         """`overrides` are attributes of the session options, for this session alone."""
         with _borrow(session_options, overrides) as options, _on_disk_if_large(subgraph) as model:
@@ -49,10 +53,11 @@ class OrtModel:
             raise from_onnxruntime(error) from None
 
 
-def one_off(subgraph: Subgraph, session_options: Any = None) -> OrtModel:
+def one_off(subgraph: Subgraph, session_options: SessionOptions = None, threads: int = 0) -> OrtModel:
     """A session that runs the nodes as they are written, and leaves failures to its caller to report."""
     unoptimized = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    return OrtModel(subgraph, session_options, graph_optimization_level=unoptimized, log_severity_level=4)
+    settings = {"graph_optimization_level": unoptimized, "log_severity_level": 4, "intra_op_num_threads": threads}
+    return OrtModel(subgraph, session_options, **settings)
 
 
 def wrap(array: dtypes.Array) -> Any:

@@ -1,1 +1,1 @@
-"""Runs a plan on a GPU, through the vendor's own calls. Nothing here uses ONNX or the builder."""
+"""Runs a partitioning on a GPU, through the vendor's own calls. Nothing here uses ONNX or the builder."""

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import logging
 import threading
+import traceback
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -153,7 +154,9 @@ def _compute(job: _Job) -> Callable[[], None]:
     try:
         return partial(job.future.set_result, work())
     except BaseException as error:
-        return partial(job.future.set_exception, error.with_traceback(None))  # Its frames would hold the session.
+        del work  # The traceback keeps these frames, and their variables would keep the session.
+        traceback.clear_frames(error.__traceback__)
+        return partial(job.future.set_exception, error)
 
 
 def _current() -> Dispatcher | None:

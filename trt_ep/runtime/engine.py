@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,13 +15,22 @@ from trt_ep.gpu import vendor_log
 from trt_ep.gpu.device import EngineOrigin
 from trt_ep.gpu.tensors import Gpu
 from trt_ep.spec import dtypes
+from trt_ep.spec.digest import Bytes
 from trt_ep.spec.options import Options
-from trt_ep.spec.partitioning import Bytes, Port
+from trt_ep.spec.partitioning import Port
 from trt_ep.spec.profiles import Shape
+
+# TensorRT does not say why it gives no engine or context. With less than this to spare, memory is taken to be why.
+_HEADROOM = 1 << 28
+_LACK_OF_MEMORY = re.compile(r"out ?of ?memory|MemoryAllocation", re.I)
 
 
 class PlanRefused(DeviceError):
-    pass
+    """TensorRT does not load a plan, though there is room for it."""
+
+
+class ContextRefused(DeviceError):
+    """TensorRT makes no context, though there is room for one. TensorRT-RTX compiles kernels then, which can fail."""
 
 
 @dataclass(frozen=True)
@@ -54,16 +64,19 @@ class Engine:
         self._saved_kernels = kernels
         self._save_kernels = save_kernels
         self._lock = threading.Lock()  # Nothing says that a kernel cache is safe to share.
+        self._has_made_context = False
+        self._refusals: list[str] = []
         self._config: Any = None
         self._kernels: Any = None
         self._engine = gpu.cuda.device.load_engine(plan, origin)
         if self._engine is None:
-            gpu.cuda.check_alive()
-            raise PlanRefused(f"TensorRT refuses the plan{vendor_log.report()}")
+            if self._lacks_memory(reason := vendor_log.report(), len(plan)):
+                raise OutOfMemory(f"The GPU has no room for an engine of {len(plan):,} bytes{reason}")
+            raise PlanRefused(f"TensorRT refuses the plan{reason}")
         try:
             self.inputs = tuple(self._describe(port, is_input=True) for port in origin.network.inputs)
             self.outputs = tuple(self._describe(port, is_input=False) for port in origin.network.outputs)
-            self.has_profiles = any(port.is_shape_tensor or -1 in port.shape for port in origin.network.inputs)
+            self.has_profiles = origin.network.is_dynamic
             self.has_lanes = self._engine.num_optimization_profiles > len(self.profiles)
             self._configure(options.cuda_graph)
         except BaseException:
@@ -71,13 +84,18 @@ class Engine:
             raise
 
     def new_context(self) -> Any:
-        with self._lock:
-            context = self._engine.create_execution_context(self._config)
-        reason = vendor_log.report()
-        if context is None:  # TensorRT does not say why, and memory is the usual cause.
-            self.gpu.cuda.check_alive()
-            raise OutOfMemory(f"create_execution_context failed{reason}")
-        return context
+        """An IExecutionContext. A compilation that has failed twice is not tried again, since each can take seconds."""
+        if len(self._refusals) < 2:
+            with self._lock:
+                context = self._engine.create_execution_context(self._config)
+            reason = vendor_log.report()
+            if context is not None:
+                self._has_made_context = True
+                return context
+            if self._lacks_memory(reason, 0) or self._has_made_context:
+                raise OutOfMemory(f"create_execution_context failed{reason}")
+            self._refusals.append(reason)
+        raise ContextRefused(f"TensorRT cannot make a context for this engine on this GPU{self._refusals[-1]}")
 
     def save_kernels(self) -> None:
         with self._lock:
@@ -97,6 +115,9 @@ class Engine:
                 self._kernels = None
                 self._engine = None
             vendor_log.report()
+
+    def _lacks_memory(self, reason: str, size: int) -> bool:
+        return not self.gpu.cuda.has_free(size + _HEADROOM) or bool(_LACK_OF_MEMORY.search(reason))
 
     def _describe(self, port: Port, is_input: bool) -> Tensor:
         on_host = self._engine.get_tensor_location(port.name) == self.trt.TensorLocation.HOST

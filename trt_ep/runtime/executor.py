@@ -1,4 +1,4 @@
-"""Steps in run order. A plan never changes: a new partitioning makes a new one."""
+"""Steps in run order. An executor never changes: a new partitioning makes a new one."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from trt_ep.gpu.tensors import DeviceTensor, Gpu
 from trt_ep.runtime.engine_step import EngineStep
 from trt_ep.runtime.fallback_step import FallbackStep
 from trt_ep.runtime.run import DEVICE, HOST, Places, Run
-from trt_ep.spec.partitioning import Layout
+from trt_ep.spec.partitioning import Partitioning
 
 Step = EngineStep | FallbackStep
 
@@ -28,13 +28,18 @@ class Route(NamedTuple):
     aliased: set[int]  # Positions of outputs that are an input, or an earlier output, over again.
 
 
-class Plan:
-    def __init__(self, layout: Layout, steps: Sequence[Step], gpu: Gpu | None) -> None:
-        self.layout = layout
+class Repartitioned(Exception):
+    """The run's executor was replaced while it waited. It starts again on the new one."""
+
+
+class Executor:
+    """A partitioning made runnable."""
+
+    def __init__(self, partitioning: Partitioning, steps: Sequence[Step], gpu: Gpu | None) -> None:
+        self.partitioning = partitioning
         self.steps = steps
-        self.engines = [step for step in steps if isinstance(step, EngineStep)]
         self._gpu = gpu
-        self._outputs = [spec.name for spec in layout.signature.outputs]
+        self._outputs = [spec.name for spec in partitioning.signature.outputs]
         self._routes: dict[object, Route] = {}
 
     def run(self, names: tuple[str, ...], run: Run) -> list[Any]:
@@ -58,7 +63,7 @@ class Plan:
         is_on_device = type(value) is DeviceTensor
         if self._gpu and on_device and (is_on_device or (type(value) is np.ndarray and value.dtype != object)):
             result = self._gpu.clone(value) if aliased or not is_on_device else value
-            result.host = None  # Its new owner may write to it.
+            result.host = None  # Its new owner may write to it, which would leave the copy stale.
             return result
         value = self._gpu.to_host(value) if self._gpu else value
         return copy.deepcopy(value) if aliased else value

@@ -11,24 +11,29 @@ from trt_ep.host.ort_model import CUDA, OrtModel, unwrap
 from trt_ep.runtime.run import DEVICE, Places, Run
 from trt_ep.spec import dtypes
 from trt_ep.spec.options import Options
-from trt_ep.spec.partitioning import StepSpec, Subgraph
+from trt_ep.spec.partitioning import Partition, Subgraph
 
 _NO_SYNC = "disable_synchronize_execution_providers"
 _WORTH_THREADS = 1e6  # Operations. Each session with more than one thread starts a pool of its own.
 
 
 class FallbackStep:
-    def __init__(self, spec: StepSpec, subgraph: Subgraph, gpu: Gpu | None, options: Options, alone: bool) -> None:
-        self.spec = spec
-        self.inputs = [tensor.name for tensor in spec.inputs]
-        self.outputs = [tensor.name for tensor in spec.outputs]
-        self.fallback_runs = 0
+    """A partition as a session of ONNX Runtime's. `alone` says that it is the whole model."""
+
+    def __init__(
+        self, partition: Partition, subgraph: Subgraph, gpu: Gpu | None, options: Options, alone: bool
+    ) -> None:
+        self.partition = partition
+        self.inputs, self.outputs = partition.boundary
+        self.runs = 0
         self._counting = threading.Lock()
         self._gpu = gpu
-        small = not alone and spec.flops < _WORTH_THREADS and options.session_options is None
+        small = not alone and partition.flops < _WORTH_THREADS and options.session_options is None
         overrides = {"intra_op_num_threads": 1} if small else {}
         self._model = OrtModel(subgraph, options.session_options, options.fallback_providers, **overrides)
-        numeric = all(t.type in dtypes.BY_NAME and t.type != dtypes.STRING for t in (*spec.inputs, *spec.outputs))
+        numeric = all(
+            t.type in dtypes.BY_NAME and t.type != dtypes.STRING for t in (*partition.inputs, *partition.outputs)
+        )
         self._on_gpu = gpu is not None and numeric and CUDA in self._model.session.get_providers()
         self.device_inputs = set(self.inputs) if self._on_gpu else set()
 
@@ -42,9 +47,9 @@ class FallbackStep:
             results = self._model.run(self.outputs, feeds, run.options)
         values.update(zip(self.outputs, results, strict=True))
         with self._counting:
-            self.fallback_runs += bool(self.spec.nodes)
+            self.runs += bool(self.partition.nodes)
         if run.laps:
-            run.laps.lap("fallback", f"fallback: {', '.join(list(self.spec.op_types)[:4])}")
+            run.laps.lap("fallback", f"fallback: {', '.join(list(self.partition.op_types)[:4])}")
 
     def close(self) -> None:
         """No run may be under way."""

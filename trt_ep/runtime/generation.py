@@ -6,40 +6,22 @@ import time
 from collections.abc import Sequence
 
 from trt_ep.runtime.engine import Engine
-from trt_ep.runtime.slot import Slot
+from trt_ep.runtime.slot import ANY_THREAD, Slot
 from trt_ep.spec.profiles import Shapes, nearest
 
-ANY_THREAD = 0
-CLOSING = object()  # The holder of a slot that is being destroyed.
+CLOSING = object()
+"""The holder of a slot that is being destroyed."""
 
 _MOST_CHOICES = 4096
 _SHORTAGE_SECONDS = 30  # How long after running out of memory no context is added.
 
 
-class Lease:
-    """A slot, and who may use it."""
-
-    def __init__(self, generation: Generation, slot: Slot) -> None:
-        self.generation = generation
-        self.slot = slot
-        self.holder: object = None
-        self.thread = ANY_THREAD
-        self.lane: int = min(set(range(len(generation.leases) + 1)) - {lease.lane for lease in generation.leases})
-        self.shortages_before = generation.shortages
-        self.unwanted = False
-        self.choose(0)
-
-    def choose(self, choice: int) -> None:
-        """With exclusive profiles the engine has a copy of each for every lane."""
-        engine = self.generation.engine
-        self.choice = choice
-        self.profile = choice + self.lane * len(engine.profiles) * engine.has_lanes
-
-
 class Generation:
+    """An engine that never changes, with the slots that run it."""
+
     def __init__(self, engine: Engine, output_names: Sequence[str], capacity: int) -> None:
         self.engine = engine
-        self.leases: list[Lease] = []
+        self.slots: list[Slot] = []
         self.choices: dict[Shapes, int] = {}
         self.shortages = 0
         self.short_until = 0.0
@@ -49,13 +31,16 @@ class Generation:
 
     @property
     def has_room(self) -> bool:
-        return len(self.leases) < (1 if time.monotonic() < self.short_until else self._capacity)
+        """Whether another slot may be added."""
+        return len(self.slots) < (1 if time.monotonic() < self.short_until else self._capacity)
 
     def note_shortage(self) -> None:
+        """Holds the pool at one slot for a while."""
         self.shortages += 1
         self.short_until = time.monotonic() + _SHORTAGE_SECONDS
 
     def choose(self, shapes: Shapes) -> int | None:
+        """The profile for these shapes, which is remembered in `choices`."""
         choice = nearest(self.engine.profiles, shapes)
         if choice is not None:
             if len(self.choices) >= _MOST_CHOICES:
@@ -63,33 +48,33 @@ class Generation:
             self.choices[shapes] = choice
         return choice
 
-    def add(self) -> Lease:
-        """Its context is created later, by its holder."""
-        lease = Lease(self, Slot(self.engine, self._output_names))
-        self.leases.append(lease)
-        return lease
+    def add(self) -> Slot:
+        """A new slot, whose context is created later, by its holder."""
+        lane = min(set(range(len(self.slots) + 1)) - {slot.lane for slot in self.slots})
+        self.slots.append(Slot(self, lane, self._output_names))
+        return self.slots[-1]
 
-    def next_best(self, thread: int, choice: int) -> Lease | None:
+    def next_best(self, thread: int, choice: int) -> Slot | None:
         """For when no idle slot is both this thread's and on the right profile."""
-        idle = [lease for lease in self.leases if lease.holder is None]
-        ours = [lease for lease in idle if thread != ANY_THREAD and lease.thread == thread]
-        spare = [lease for lease in idle if thread != ANY_THREAD and lease.thread == ANY_THREAD]
+        idle = [slot for slot in self.slots if slot.holder is None]
+        ours = [slot for slot in idle if thread != ANY_THREAD and slot.thread == thread]
+        spare = [slot for slot in idle if thread != ANY_THREAD and slot.thread == ANY_THREAD]
         if ours or spare or self.has_room:
-            lease = (ours or spare or [self.add()])[0]
-            lease.thread = thread
+            slot = (ours or spare or [self.add()])[0]
+            slot.thread = thread
         elif idle:
-            lease = idle[0]
+            slot = idle[0]
         else:
             return None
-        lease.choose(choice)
-        return lease
+        slot.choice = choice
+        return slot
 
 
-def give_up(leases: Sequence[Lease]) -> list[Lease]:
+def give_up(slots: Sequence[Slot]) -> list[Slot]:
     """Marks slots to be destroyed, and returns the idle ones, which the caller must dispose of."""
-    idle = [lease for lease in leases if lease.holder is None]
-    for lease in leases:
-        lease.unwanted = True
-    for lease in idle:
-        lease.holder = CLOSING
+    idle = [slot for slot in slots if slot.holder is None]
+    for slot in slots:
+        slot.unwanted = True
+    for slot in idle:
+        slot.holder = CLOSING
     return idle

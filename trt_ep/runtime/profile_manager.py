@@ -19,10 +19,11 @@ from queue import Empty, SimpleQueue
 from trt_ep.errors import OutOfMemory
 from trt_ep.gpu.tensors import Gpu
 from trt_ep.host import janitor
-from trt_ep.runtime.engine import Engine
-from trt_ep.runtime.generation import ANY_THREAD, CLOSING, Generation, Lease, give_up
+from trt_ep.runtime.engine import ContextRefused, Engine
+from trt_ep.runtime.generation import CLOSING, Generation, give_up
 from trt_ep.runtime.run import Run
-from trt_ep.spec.profiles import Profile, Shapes
+from trt_ep.runtime.slot import ANY_THREAD, Slot
+from trt_ep.spec.profiles import Shapes
 
 _POLL_SECONDS = 0.05  # How soon a waiting run notices `RunOptions.terminate`.
 
@@ -46,47 +47,42 @@ class ProfileManager:
         return generation.engine if generation else None
 
     @property
-    def profiles(self) -> tuple[Profile, ...]:
-        engine = self.engine
-        return engine.profiles if engine else ()
-
-    @property
     def contexts(self) -> int:
         with self._lock:
-            return sum(lease.slot.context is not None for lease in self._leases())
+            return sum(slot.context is not None for slot in self._slots())
 
-    def acquire(self, shapes: Shapes, run: Run) -> Lease | None:
+    def acquire(self, shapes: Shapes, run: Run) -> Slot | None:
         """Waits its turn for a slot. None if no profile holds the shapes. If this raises, call `abandon`."""
         thread = ANY_THREAD if self._threads is None else self._thread_id(self._threads)
         while True:
             with self._lock:
-                generation, lease = self._current, None
+                generation, slot = self._current, None
                 choice = generation.choices.get(shapes) if generation else None
                 if not generation or (choice is None and (choice := generation.choose(shapes)) is None):
                     self._stop_waiting(run)
                     return None
                 if not self._waiting or next(iter(self._waiting)) is run:
-                    for lease in generation.leases:
-                        if lease.holder is None and lease.thread == thread and lease.choice == choice:
+                    for slot in generation.slots:
+                        if slot.holder is None and slot.thread == thread and slot.choice == choice:
                             break
                     else:
-                        lease = generation.next_best(thread, choice)
-                if lease:
-                    lease.holder = run
+                        slot = generation.next_best(thread, choice)
+                if slot:
+                    slot.holder = run
                     if self._waiting:
                         self._stop_waiting(run)
-                    return lease
+                    return slot
                 bell = self._waiting.setdefault(run, SimpleQueue())
             with suppress(Empty):  # Not a Condition, which a Ctrl-C can leave with its lock in the wrong state.
                 bell.get(timeout=_POLL_SECONDS)
             run.check_terminate()
 
-    def release(self, lease: Lease, ran: bool = True) -> None:
+    def release(self, slot: Slot, ran: bool = True) -> None:
         with self._lock:
             self.runs += ran
-            if lease.unwanted:
-                janitor.defer(partial(self._dispose, lease))  # Freeing can stall, and the caller has its answer.
-            lease.holder = CLOSING if lease.unwanted else None
+            if slot.unwanted:
+                janitor.defer(partial(self._dispose, slot))  # Freeing can stall, and the caller has its answer.
+            slot.holder = CLOSING if slot.unwanted else None
             if self._waiting:
                 self._wake_first()
 
@@ -94,19 +90,19 @@ class ProfileManager:
         """Destroys the slot that a failed run holds, if any: nothing is known of its state."""
         with self._lock:
             self._stop_waiting(run)
-            held = [lease for lease in self._leases() if lease.holder is run]
-        for lease in held:
-            self._dispose(lease)
+            held = [slot for slot in self._slots() if slot.holder is run]
+        for slot in held:
+            self._dispose(slot)
 
-    def shed(self, lease: Lease) -> bool:
+    def shed(self, slot: Slot) -> bool:
         """Destroys a slot that ran out of memory. True if its run can wait for another, or room has been made."""
-        generation, peers = lease.generation, list(self._gpu.managers)
+        generation, peers = slot.generation, list(self._gpu.managers)
         with self._lock:
-            if crowded := len(generation.leases) > 1:
+            if crowded := len(generation.slots) > 1:
                 generation.note_shortage()
-        self._dispose(lease)
+        self._dispose(slot)
         self._gpu.pool.trim()
-        if crowded or generation.shortages != lease.shortages_before or generation is not self._current:
+        if crowded or generation.shortages != slot.shortages_before or generation is not self._current:
             return True
         if sum(peer._make_room() for peer in peers):
             return True
@@ -118,14 +114,14 @@ class ProfileManager:
     def _make_room(self) -> bool:
         """Frees every slot but one, and every old generation, as their runs end. False if there were none."""
         with self._lock:
-            kept = self._current.leases[:1] if self._current else []
-            surplus = [lease for lease in self._leases() if lease not in kept]
+            kept = self._current.slots[:1] if self._current else []
+            surplus = [slot for slot in self._slots() if slot not in kept]
             if self._current and surplus:
                 self._current.note_shortage()
             idle, old = give_up(surplus), [each for each in self._generations if each is not self._current]
-        for lease in idle:
-            self._dispose(lease)
-        while any(lease in lease.generation.leases for lease in surplus) or not all(each.freed for each in old):
+        for slot in idle:
+            self._dispose(slot)
+        while any(slot in slot.generation.slots for slot in surplus) or not all(each.freed for each in old):
             time.sleep(0.001)
         return bool(surplus or old)
 
@@ -138,12 +134,18 @@ class ProfileManager:
             old, self._current = self._current, generation
             if generation:
                 self._generations.append(generation)
-            idle = give_up(old.leases if old else [])
+            idle = give_up(old.slots if old else [])
             self._wake_first()
-        for lease in idle:
-            self._dispose(lease)
+        for slot in idle:
+            self._dispose(slot)
         if old:
             self._close_if_drained(old)
+
+    def drain(self) -> None:
+        """Frees the engine, and returns once the runs that use it have ended."""
+        self.publish(None)
+        self._make_room()
+        self._gpu.pool.trim()
 
     def fill(self) -> None:
         """Creates contexts ahead of traffic: the whole pool, or in per-thread mode one."""
@@ -152,29 +154,31 @@ class ProfileManager:
             while True:
                 with self._lock:
                     generation = self._current
-                    if not generation or not generation.has_room or (self._threads and generation.leases):
-                        return
-                    lease = generation.add()
-                    lease.holder = run
+                    if not generation or not generation.has_room or (self._threads and generation.slots):
+                        return None
+                    slot = generation.add()
+                    slot.holder = run
                 try:
-                    lease.slot.open()
+                    slot.open()
                 except OutOfMemory:
-                    if not self.shed(lease):
+                    if not self.shed(slot):
                         raise
+                except ContextRefused:  # The first run reports it, and the fallback answers.
+                    return self.abandon(run)
                 else:
-                    self.release(lease, ran=False)
+                    self.release(slot, ran=False)
         except BaseException:
             self.abandon(run)
             raise
 
     def _open_first(self, generation: Generation) -> None:
         """A context can take seconds to create, which no run that the old generation serves should wait for."""
-        lease = generation.add()
+        slot = generation.add()
         try:
-            lease.slot.open()
+            slot.open()
         except BaseException as error:
-            generation.leases.clear()
-            lease.slot.close()
+            generation.slots.clear()
+            slot.close()
             if not isinstance(error, OutOfMemory):  # There may be room once the old generation is gone.
                 generation.engine.close()
                 raise
@@ -187,22 +191,22 @@ class ProfileManager:
         if self._waiting:
             next(iter(self._waiting.values())).put(None)
 
-    def _leases(self) -> list[Lease]:
-        return [lease for generation in self._generations for lease in generation.leases]
+    def _slots(self) -> list[Slot]:
+        return [slot for generation in self._generations for slot in generation.slots]
 
-    def _dispose(self, lease: Lease) -> None:
-        generation = lease.generation
+    def _dispose(self, slot: Slot) -> None:
+        generation = slot.generation
         with self._gpu.cuda.current_to_free():
-            lease.slot.close()
+            slot.close()
         with self._lock:
-            if lease in generation.leases:  # After a Ctrl-C, two may come to dispose of it.
-                generation.leases.remove(lease)
+            if slot in generation.slots:  # After a Ctrl-C, two may come to dispose of it.
+                generation.slots.remove(slot)
             self._wake_first()
         self._close_if_drained(generation)
 
     def _close_if_drained(self, generation: Generation) -> None:
         with self._lock:
-            if generation is self._current or generation.leases or generation not in self._generations:
+            if generation is self._current or generation.slots or generation not in self._generations:
                 return
             self._generations.remove(generation)
         try:
@@ -220,9 +224,9 @@ class ProfileManager:
 
     def reclaim(self, thread: int) -> None:
         with self._lock:
-            idle = give_up([lease for lease in self._leases() if lease.thread == thread])
-        for lease in idle:
-            self._dispose(lease)
+            idle = give_up([slot for slot in self._slots() if slot.thread == thread])
+        for slot in idle:
+            self._dispose(slot)
 
 
 class _ThreadMark:

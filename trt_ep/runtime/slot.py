@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -11,19 +11,31 @@ from trt_ep.gpu.cuda import ALIGNMENT
 from trt_ep.gpu.memory import Arena
 from trt_ep.gpu.tensors import DeviceTensor
 from trt_ep.runtime.context import Context
-from trt_ep.runtime.engine import Engine
 from trt_ep.runtime.frame import Frame
 from trt_ep.runtime.run import DEVICE, HOST, Places, Run
 from trt_ep.spec.profiles import Shapes
 
+if TYPE_CHECKING:
+    from trt_ep.runtime.generation import Generation
+
+ANY_THREAD = 0
 _MOST_FRAMES = 256
 
 
 class Slot:
     """Only the holder of its lease may call it. After an error other than ShapesRefused, it can only be closed."""
 
-    def __init__(self, engine: Engine, output_names: Sequence[str]) -> None:
-        self._engine = engine
+    def __init__(self, generation: Generation, lane: int, output_names: Sequence[str]) -> None:
+        # The profile manager's, under its lock:
+        self.generation = generation
+        self.lane = lane  # With exclusive profiles, the engine has a copy of each for every lane.
+        self.holder: object = None
+        self.thread = ANY_THREAD
+        self.choice = 0  # The profile for its holder's shapes.
+        self.shortages_before = generation.shortages
+        self.unwanted = False
+
+        self._engine = engine = generation.engine
         self._output_names = output_names
         self._gpu = engine.gpu
         self._cuda = engine.gpu.cuda
@@ -47,7 +59,7 @@ class Slot:
             self.context = Context(self._engine, self._stream)
         return self.context
 
-    def compute(self, profile: int, shapes: Shapes, inputs: Sequence[Any], places: Places, run: Run) -> list[Any]:
+    def compute(self, shapes: Shapes, inputs: Sequence[Any], places: Places, run: Run) -> list[Any]:
         """Binds, enqueues and waits. On the user's stream it waits only if the host needs an output."""
         context = self.context or self.open()
         call, stream, laps = self._cuda.call, self._stream, run.laps
@@ -57,7 +69,7 @@ class Slot:
             self._in_use.clear()
         key = (shapes, places, *map(type, inputs))
         if key != self._bound:
-            self._bind(context, key, profile, shapes, inputs, places)
+            self._bind(context, key, shapes, inputs, places)
         frame = self._frame
         outputs: list[Any] = [None] * len(places)
         if laps:
@@ -112,11 +124,9 @@ class Slot:
             self._cuda.clean_up("cudaStreamDestroy", self._own_stream)
         self._own_stream = self._done = None
 
-    def _bind(
-        self, context: Context, key: object, profile: int, shapes: Shapes, inputs: Sequence[Any], places: Places
-    ) -> None:
+    def _bind(self, context: Context, key: object, shapes: Shapes, inputs: Sequence[Any], places: Places) -> None:
         self._bound = None
-        context.set_shapes(profile, shapes)
+        context.set_shapes(self.choice + self.lane * len(self._engine.profiles) * self._engine.has_lanes, shapes)
         frame = self._frames.get(key)
         if frame is None:
             allocated = context.allocated_outputs
@@ -160,8 +170,10 @@ class Slot:
                 on_host = np.empty(on_device.shape, tensor.dtype)
                 self._in_use.append(on_host)
                 self._copy(on_host.ctypes.data, on_device, self._cuda.to_host)
-                if place & DEVICE:
-                    on_device.host = on_host
+                if place & DEVICE:  # A new tensor, since the caller's own must not keep a copy that can go stale.
+                    outputs[index] = DeviceTensor(
+                        on_device.address, on_device.shape, tensor.dtype, on_device.owner, on_host
+                    )
                 else:
                     outputs[index] = on_host
         if context.allocator:

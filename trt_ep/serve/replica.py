@@ -12,7 +12,7 @@ from ray import serve
 from starlette.requests import Request
 from starlette.responses import Response
 
-from trt_ep.api.session import InferenceSession
+from trt_ep.api.tool_session import ToolSession
 from trt_ep.errors import DeviceLost, InvalidArgument, OptionError, suggest
 from trt_ep.serve import batching, routes
 
@@ -35,7 +35,7 @@ class Replica:
         self.max_request_bytes = max_request_bytes
         # Not "auto": a replica that has lost its GPU should fail, not serve from the CPU.
         session_options.setdefault("device", os.environ.get("TRT_EP_DEVICE") or "cuda:0")
-        self.session = InferenceSession(model, **session_options)
+        self.session = ToolSession(model, **session_options)
         self.session.warmup(*warmup)
         if any(part.backend == "tensorrt" and not part.profiles for part in self.session.explain().partitions):
             raise OptionError(
@@ -59,7 +59,7 @@ class Replica:
         try:
             if not self._batches:
                 return dict(zip(names, await self.session.arun(names, feeds), strict=True))
-            outcome = await self._run_batch(self.session._core.feeds.check(feeds))
+            outcome = await self._run_batch(self.session.checked(feeds))
             if isinstance(outcome, Exception):
                 raise outcome
             return {name: outcome[known.index(name)] for name in names}

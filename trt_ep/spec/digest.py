@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from blake3 import blake3
 
-from trt_ep.spec.partitioning import Bytes
+Bytes = bytes | memoryview
 
 _WORTH_THREADS = 1 << 22
 

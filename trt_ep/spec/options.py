@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 NewShapePolicy = Literal["build", "background", "fallback", "error"]
 Provider = tuple[str, Mapping[str, Any]]
+Progress = Callable[[str, str], None]
+"""Takes what the compiler is doing, and TensorRT's phase, which is empty when a job ends."""
+SessionOptions = Any
+"""ONNX Runtime's class of that name, which has no types, or None."""
 
 # Without a bound, a server with a thread for each request would fill the GPU with contexts.
 MAX_THREAD_CONTEXTS = 32
@@ -33,7 +37,7 @@ class BuildOptions:
 
 @dataclass(frozen=True)
 class PlacementOptions:
-    """Everything else that changes which nodes go where. Each field is a part of the layout's cache key."""
+    """Everything else that changes which nodes go where. Each field is a part of the partitioning's cache key."""
 
     min_engine_nodes: int | None = None
     exclude_ops: tuple[str, ...] = ()
@@ -55,9 +59,11 @@ class Options:
     cache_dir: Path | None = None
     build: bool = True
     strict: bool = False
+    without_tensorrt: str | None = None  # Why TensorRT is not used.
     expects_int8: bool = False
     cuda_graph: bool = False
     user_stream: int | None = None
     verbose_builds: bool = False
     fallback_providers: tuple[Provider, ...] = (("CPUExecutionProvider", {}),)
-    session_options: Any = field(default=None, compare=False)
+    on_progress: Progress | None = None
+    session_options: SessionOptions = field(default=None, compare=False)

@@ -6,24 +6,25 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from trt_ep.spec.digest import Bytes, digest
+from trt_ep.spec.profiles import Profile
 from trt_ep.spec.wording import counted
 
-# A size, a formula over the model's input dimensions, or None where only a run can tell.
+RULES = 2
+"""The version of trt_ep's own rules: all that decides where a node runs and what TensorRT gets for it."""
+
 Dim = int | str | None
-Bytes = bytes | memoryview
+"""A size, a formula over the model's input dimensions, or None where only a run can tell."""
 
 
 @dataclass(frozen=True)
 class TensorSpec:
+    """What is known of a tensor before a run."""
+
     name: str
     type: str  # As ONNX Runtime writes it: "tensor(float)", "seq(tensor(int64))". Empty if unknown.
     shape: tuple[Dim, ...] | None = None
     values: tuple[Dim, ...] | None = None  # Of a small integer tensor that is computed from shapes.
-
-    @classmethod
-    def from_json(cls, stored: Mapping[str, Any]) -> TensorSpec:
-        shape, values = (None if stored[key] is None else tuple(stored[key]) for key in ("shape", "values"))
-        return cls(stored["name"], stored["type"], shape, values)
 
 
 @dataclass(frozen=True)
@@ -35,18 +36,23 @@ class Port:
     shape: tuple[int, ...]
     is_shape_tensor: bool = False
 
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """What a profile gives ranges for: the dimensions or, of a shape tensor, the elements. A free one is -1."""
+        return (-1,) * (self.shape[0] if self.shape else 1) if self.is_shape_tensor else self.shape
+
 
 @dataclass(frozen=True)
 class Network:
-    inputs: tuple[Port, ...]
-    outputs: tuple[Port, ...]
+    """The boundary of a parsed partition, in the order of the partition's own inputs and outputs."""
 
-    @classmethod
-    def from_json(cls, stored: Mapping[str, Any]) -> Network:
-        def ports(side: str) -> tuple[Port, ...]:
-            return tuple(Port(**{**port, "shape": tuple(port["shape"])}) for port in stored[side])
+    inputs: tuple[Port, ...] = ()
+    outputs: tuple[Port, ...] = ()
 
-        return cls(ports("inputs"), ports("outputs"))
+    @property
+    def is_dynamic(self) -> bool:
+        """Whether its engine needs a profile."""
+        return any(-1 in port.sizes for port in self.inputs)
 
 
 @dataclass(frozen=True)
@@ -56,34 +62,57 @@ class Subgraph:
     model: bytes
     weights: Mapping[str, Bytes] = field(default_factory=dict)
 
+    def digests(self) -> tuple[str, str]:
+        """Of the graph, and of the weights."""
+        return digest(self.model), digest(*self.weights.values())
+
 
 @dataclass(frozen=True)
-class StepSpec:
+class Receipt:
+    """What the builder process gave to TensorRT, and a digest of the plan that came back."""
+
+    digests: tuple[str, str]
+    profiles: tuple[Profile, ...]
+    plan: str
+
+
+@dataclass(frozen=True)
+class Partition:
+    """Nodes that run together. They are known by the names of the tensors on their boundary."""
+
     backend: Literal["tensorrt", "fallback"]
-    nodes: tuple[int, ...]  # Positions in the prepared graph.
+    nodes: int
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
     op_types: Mapping[str, int]
     flops: float
     reasons: Mapping[str, list[str]]  # Why nodes are on the fallback, or an engine starts here, with node names.
-    graph_digest: str = ""
-    weights_digest: str = ""
-    network: Network | None = None
+    digests: tuple[str, str] = ("", "")  # Of the subgraph that TensorRT gets.
+    network: Network = Network()
+    notes: Mapping[str, list[str]] = field(default_factory=dict)  # What changed on the way to TensorRT.
+    not_in_fp16: str | None = None  # Why not, if that was asked for.
 
     @property
     def extent(self) -> str:
         """For messages, as in "an engine of 3 nodes"."""
-        return counted(len(self.nodes), "node")
+        return counted(self.nodes, "node")
 
-    @classmethod
-    def from_json(cls, stored: Mapping[str, Any]) -> StepSpec:
-        converted = {
-            "nodes": tuple(stored["nodes"]),
-            "inputs": _specs(stored["inputs"]),
-            "outputs": _specs(stored["outputs"]),
-            "network": stored["network"] and Network.from_json(stored["network"]),
-        }
-        return cls(**{**stored, **converted})
+    @property
+    def boundary(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        """The names of the inputs, and of the outputs."""
+        return tuple(spec.name for spec in self.inputs), tuple(spec.name for spec in self.outputs)
+
+
+@dataclass
+class Verdicts:
+    """What TensorRT's failures have shown, by node name. Each later partitioning starts from them."""
+
+    rejected: dict[str, str] = field(default_factory=dict)  # For the fallback, with the reason.
+    in_fp32: dict[str, str] = field(default_factory=dict)  # Not to be converted to fp16, with the reason.
+    cuts: list[tuple[str, str, str]] = field(default_factory=list)  # Two nodes that cannot share an engine, and why.
+
+    def __len__(self) -> int:
+        return sum(map(len, vars(self).values()))
 
 
 @dataclass(frozen=True)
@@ -95,22 +124,15 @@ class Signature:
     outputs: tuple[TensorSpec, ...]
     metadata: Mapping[str, Any]
 
-    @classmethod
-    def from_json(cls, stored: Mapping[str, Any]) -> Signature:
-        inputs, overridable, outputs = (_specs(stored[key]) for key in ("inputs", "overridable", "outputs"))
-        return cls(inputs, overridable, outputs, stored["metadata"])
-
 
 @dataclass(frozen=True)
-class Layout:
+class Partitioning:
+    """All of a model's partitions, in run order."""
+
     signature: Signature
     symbols: Mapping[str, tuple[str, int]]  # The input and axis that each name in a formula stands for.
-    steps: tuple[StepSpec, ...]
-    fingerprint: str  # Of the prepared graph that node positions refer to.
-    rejected: Mapping[int, str]  # Nodes that TensorRT failed on, with the reason.
-    cuts: Mapping[tuple[int, int], str]  # Pairs of nodes that do not build in one engine.
-    fallbacks: Mapping[int, Subgraph]  # By step index.
-
-
-def _specs(stored: Any) -> tuple[TensorSpec, ...]:
-    return tuple(map(TensorSpec.from_json, stored))
+    partitions: tuple[Partition, ...]
+    verdicts: Verdicts = field(default_factory=Verdicts)
+    refined: bool = False  # Whether it was made from the graph with symbolic shapes.
+    rules: int = RULES
+    fallbacks: Mapping[int, Subgraph] = field(default_factory=dict)  # By the partition's position.

@@ -22,6 +22,7 @@ class Span(NamedTuple):
 
 
 Profile = tuple[tuple[Span, ...], ...]
+Profiles = tuple[Profile, ...]
 # A profile with gaps (None) where only a run can tell the range.
 PartialProfile = tuple[tuple[Span | None, ...], ...]
 
@@ -86,10 +87,6 @@ def describe(names: Sequence[str], profile: PartialProfile) -> str:
         return str(span.min) if span.min == span.max else ":".join(map(str, span))
 
     return ", ".join(f"{name}[{','.join(map(size, spans))}]" for name, spans in zip(names, profile, strict=True))
-
-
-def profile_from_json(stored: Any) -> Profile:
-    return tuple(tuple(Span(*span) for span in spans) for spans in stored)
 
 
 def _flat(nested: Iterable[Iterable[Any]]) -> Iterator[Any]:

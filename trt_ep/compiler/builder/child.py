@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import resource
 import sys
 import threading
 import time
@@ -11,9 +10,9 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from trt_ep.compiler.builder.jobs import Toolchain
-from trt_ep.compiler.builder.messages import Job, Progress, receive_blocks, send_blocks
+from trt_ep.compiler.builder.messages import Job, Progress
 from trt_ep.gpu.edition import Edition, load_edition
-from trt_ep.host.buffers import allocate
+from trt_ep.host.posix import allocate, forbid_core_dumps, receive_blocks, send_blocks
 
 _IDLE_SECONDS = 30  # Then the process ends, to give back the builder's host and GPU memory.
 _STACK_BYTES = 1 << 30  # The builder recurses along the graph, and overflows a usual stack on a long one.
@@ -67,7 +66,7 @@ def main(edition: str, gpu: int, descriptor: int, parent: int) -> None:
             os._exit(1)
         os._exit(0)
 
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # Crashes are expected, and handled.
+    forbid_core_dumps()
     threading.stack_size(_STACK_BYTES)
     threading.Thread(target=work, daemon=True).start()
     while os.getppid() == parent:  # A parent that is killed cannot say goodbye.

@@ -11,9 +11,10 @@ from typing import Any
 from trt_ep.compiler.builder.messages import Job, Outcome
 from trt_ep.gpu import vendor_log
 from trt_ep.gpu.edition import Edition
+from trt_ep.spec.digest import digest
 from trt_ep.spec.options import BuildOptions
-from trt_ep.spec.partitioning import Network, Port
-from trt_ep.spec.profiles import Profile
+from trt_ep.spec.partitioning import Network, Port, Receipt, Subgraph
+from trt_ep.spec.profiles import Profile, Span
 
 # TensorRT-RTX logs this on a machine without a GPU, and builds all the same.
 _NO_GPU = re.compile(r"\n?.*cudaError (35|100):.*")
@@ -28,6 +29,8 @@ class _BadOption(Exception):
 
 
 class Toolchain:
+    """One Builder, for job after job."""
+
     def __init__(self, edition: Edition, report_phase: Callable[[str], None]) -> None:
         self._edition = edition
         self._trt = edition.trt
@@ -46,7 +49,7 @@ class Toolchain:
             _parse(parser, job.model, weights)
             outcome.network = _name_and_describe(network)
             if job.profiles:
-                plan = self._build(network, config, job, outcome)
+                plan = self._build(network, config, job, Subgraph(job.model, weights), outcome)
             else:
                 outcome.inner_shapes = _inner_shapes(network)
         except (_Refused, _BadOption) as refusal:
@@ -97,12 +100,10 @@ class Toolchain:
             raise _BadOption(f"{self._edition.label} has no {enum.__name__} {name}, only {', '.join(enum.__members__)}")
         return enum.__members__[name]
 
-    def _build(self, network: Any, config: Any, job: Job, outcome: Outcome) -> Any:
-        assert outcome.network
-        ports = outcome.network.inputs
-        if any(port.is_shape_tensor or -1 in port.shape for port in ports):
-            for profile in job.profiles * job.options.profile_copies:
-                self._add_profile(config, ports, profile)
+    def _build(self, network: Any, config: Any, job: Job, given: Subgraph, outcome: Outcome) -> Any:
+        profiles = job.profiles * job.options.profile_copies
+        if outcome.network.is_dynamic:
+            profiles = tuple(self._add_profile(config, outcome.network.inputs, profile) for profile in profiles)
         timings = None
         if self._edition.times_kernels:
             timings = config.create_timing_cache(job.timing_cache)
@@ -121,18 +122,24 @@ class Toolchain:
         if timings is not None:
             outcome.timing_cache = bytes(timings.serialize())
         outcome.plan_size = plan.nbytes
+        outcome.receipt = Receipt(given.digests(), profiles, digest(memoryview(plan).cast("B")))
         return plan
 
-    def _add_profile(self, config: Any, ports: tuple[Port, ...], profile: Profile) -> None:
-        target = self._builder.create_optimization_profile()
+    def _add_profile(self, config: Any, ports: tuple[Port, ...], profile: Profile) -> Profile:
+        """Returns the ranges as TensorRT has recorded them."""
+        target, recorded = self._builder.create_optimization_profile(), []
         for port, spans in zip(ports, profile, strict=True):
             low, opt, high = ([span[k] for span in spans] for k in range(3))
             if port.is_shape_tensor:
                 target.set_shape_input(port.name, low, opt, high)
+                low, opt, high = target.get_shape_input(port.name) if spans else (low, opt, high)
             elif -1 in port.shape:
                 target.set_shape(port.name, low, opt, high)
+                low, opt, high = target.get_shape(port.name)
+            recorded.append(tuple(map(Span, low, opt, high)))
         if config.add_optimization_profile(target) < 0:
             raise _Refused
+        return tuple(recorded)
 
 
 def _parse(parser: Any, model: bytes, weights: Mapping[str, memoryview]) -> None:

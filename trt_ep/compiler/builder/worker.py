@@ -6,26 +6,26 @@ import dataclasses
 import logging
 import os
 import re
-import signal
-import socket
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
-from trt_ep.compiler.builder.messages import Job, Outcome, Progress, receive_blocks, send_blocks
+from trt_ep.compiler.builder.messages import Job, Outcome, Progress
 from trt_ep.errors import BuildError, DeviceError, OptionError, SessionClosed
+from trt_ep.host import posix
+from trt_ep.spec.digest import Bytes
 from trt_ep.spec.options import Options
-from trt_ep.spec.partitioning import Bytes, Subgraph
-from trt_ep.spec.profiles import Profile
+from trt_ep.spec.partitioning import Subgraph
+from trt_ep.spec.profiles import Profiles
 
 log = logging.getLogger("trt_ep.tensorrt")
 
 _TICK_SECONDS = 0.2
-_OWN_FAULTS = {signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGTRAP}
+_LEAST_PARSER_SECONDS = 10
 _LACK_OF_RESOURCES = re.compile(
     r"out ?of ?memory|bad_alloc|MemoryError|cannot allocate|insufficient memory|no space left|too many open files", re.I
 )
@@ -39,11 +39,7 @@ def _forget_builds() -> None:
     _one_build_at_a_time = threading.Lock()
 
 
-os.register_at_fork(after_in_child=_forget_builds)
-
-
-class _Gone(Exception):
-    """The process ended by itself when idle, or was killed from outside."""
+posix.after_fork(_forget_builds)
 
 
 class Worker:
@@ -60,18 +56,18 @@ class Worker:
         self._last_words = b""
         self._closed = False
 
-    def query(self, subgraph: Subgraph) -> Outcome:
+    def query(self, model: bytes, weight_sizes: Mapping[str, int]) -> Outcome:
         """What the parser makes of a model. Raises BuildError if it refuses."""
-        return self._perform(self._job_for(subgraph), ())[0]
+        return self._perform(dataclasses.replace(self._job, model=model, weight_sizes=weight_sizes), ())
 
-    def build(
-        self, subgraph: Subgraph, profiles: tuple[Profile, ...], targets: tuple[str, ...], timing_cache: bytes = b""
-    ) -> tuple[Outcome, Bytes]:
-        job = self._job_for(subgraph, profiles=profiles, targets=targets, timing_cache=timing_cache)
+    def build(self, subgraph: Subgraph, profiles: Profiles, targets: tuple[str, ...], timing_cache: bytes) -> Outcome:
+        """An outcome with a plan. Raises BuildError if there is none."""
+        sizes = {name: len(data) for name, data in subgraph.weights.items()}
+        job = Job(subgraph.model, sizes, self._job.options, profiles, targets, timing_cache, self._job.verbose)
         while not _one_build_at_a_time.acquire(timeout=_TICK_SECONDS):
             self.check_open()
         try:
-            return self._perform(job, list(subgraph.weights.values()))
+            return self._perform(job, subgraph.weights.values())
         finally:
             _one_build_at_a_time.release()
 
@@ -96,70 +92,52 @@ class Worker:
         return process.wait()
 
     def start(self) -> None:
+        """Does nothing if the process is running."""
         self.check_open()
-        if self._process is not None:
+        if self._process is not None and self._process.poll() is None:
             return
-        ours, theirs = socket.socketpair()
-        with theirs:
-            self._connection = Connection(ours.detach())
-            try:
-                # Not multiprocessing, which would run the caller's script again.
-                self._process = subprocess.Popen(
-                    [*self._command, str(theirs.fileno()), str(os.getpid())],
-                    stdin=subprocess.DEVNULL,
-                    stdout=subprocess.DEVNULL,
-                    stderr=subprocess.PIPE,
-                    pass_fds=[theirs.fileno()],
-                    env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-                    start_new_session=True,  # So that Ctrl-C passes it by.
-                )
-            except OSError as error:
-                raise BuildError(f"the builder process could not be started: {error}", passing=True) from None
-        self._stderr = self._process.stderr
+        self.stop()
+        environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        try:  # Not multiprocessing, which would run the caller's script again.
+            process, descriptor = posix.start_process(self._command, environment)
+        except OSError as error:
+            raise BuildError(f"the builder process could not be started: {error}", transient=True) from None
+        self._connection, self._stderr, self._process = Connection(descriptor), process.stderr, process
 
-    def _job_for(self, subgraph: Subgraph, **fields: Any) -> Job:
-        sizes = {name: len(data) for name, data in subgraph.weights.items()}
-        return dataclasses.replace(self._job, model=subgraph.model, weight_sizes=sizes, **fields)
-
-    def _perform(self, job: Job, weights: Sequence[Bytes]) -> tuple[Outcome, Bytes]:
+    def _perform(self, job: Job, weights: Iterable[Bytes]) -> Outcome:
+        self.start()
+        self._last_words = b""
         try:
-            outcome, plan = self._exchange(job, weights)
-        except _Gone:
-            try:
-                outcome, plan = self._exchange(job, weights)
-            except _Gone:
-                raise BuildError("the builder process was killed, perhaps for lack of memory", passing=True) from None
+            self._connection.send(job)
+            if job.profiles:
+                posix.send_blocks(self._connection, weights)
+            outcome = self._await_outcome("build" if job.profiles else "parser")
+            if outcome.plan_size:
+                (outcome.plan,) = posix.receive_blocks(self._connection, [outcome.plan_size])
+        except (EOFError, ConnectionError):
+            raise self._explain_death() from None
+        except OSError as error:
+            self.stop()
+            raise BuildError(f"the model could not be passed to the builder: {error}", transient=True) from None
+        except BaseException:
+            self.stop()
+            raise
+        finally:
+            self._on_progress("" if job.profiles else "parsing")
         for level, message in outcome.log:
             # Refusals are routine here: what matters of them ends up in an error or in `explain()`.
             log.log(min(level, logging.INFO) if not job.verbose else logging.INFO, "%s", message)
         if outcome.bad_option:
             raise OptionError(outcome.error)
         if outcome.error:
-            raise BuildError(outcome.error, passing=bool(_LACK_OF_RESOURCES.search(outcome.error)))
-        return outcome, plan
+            raise BuildError(outcome.error, transient=bool(_LACK_OF_RESOURCES.search(outcome.error)))
+        return outcome
 
-    def _exchange(self, job: Job, weights: Sequence[Bytes]) -> tuple[Outcome, Bytes]:
-        self.start()
-        self._last_words = b""
-        try:
-            self._connection.send(job)
-            if job.profiles:
-                send_blocks(self._connection, weights)
-            outcome = self._await_outcome(building=bool(job.profiles))
-            return outcome, receive_blocks(self._connection, [outcome.plan_size])[0] if outcome.plan_size else b""
-        except (EOFError, ConnectionError):
-            raise self._explain_death() from None
-        except OSError as error:
-            self.stop()
-            raise BuildError(f"the model could not be passed to the builder: {error}", passing=True) from None
-        except BaseException:
-            self.stop()
-            raise
-
-    def _await_outcome(self, building: bool) -> Outcome:
-        deadline = time.monotonic() + self._timeout
-        phase = "parsing"
-        while not building or time.monotonic() < deadline:
+    def _await_outcome(self, who: str) -> Outcome:
+        # A short build_timeout is meant to split builds. A parser that gets no time at all would refuse every node.
+        seconds = self._timeout if who == "build" else max(self._timeout, _LEAST_PARSER_SECONDS)
+        deadline, phase = time.monotonic() + seconds, "parsing"
+        while time.monotonic() < deadline:
             self.check_open()
             self._on_progress(phase)
             ready = wait([self._connection, self._stderr], _TICK_SECONDS)
@@ -170,7 +148,7 @@ class Worker:
                 if isinstance(message, Outcome):
                     return message
                 phase = message.phase
-        raise BuildError(f"the build took longer than build_timeout, {self._timeout:g} s")
+        raise BuildError(f"the {who} took longer than build_timeout, {self._timeout:g} s")
 
     def _explain_death(self) -> Exception:
         try:
@@ -180,9 +158,9 @@ class Worker:
         self.check_open()
         last_words = self._last_words.decode(errors="replace").strip()[-500:]
         if _LACK_OF_RESOURCES.search(last_words):
-            return BuildError(f"the builder ran out of resources: {last_words}", passing=True)
-        if -status in _OWN_FAULTS:
-            return BuildError(f"TensorRT crashed ({signal.Signals(-status).name})")
+            return BuildError(f"the builder ran out of resources: {last_words}", transient=True)
+        if crash := posix.crash_name(status):
+            return BuildError(f"TensorRT crashed ({crash})")
         if status > 0:
             return DeviceError(f"TensorRT's builder does not start: {last_words}")
-        return _Gone()
+        return BuildError("the builder process was killed, perhaps for lack of memory", transient=True)

@@ -18,6 +18,7 @@ class BareLoop:
     def __init__(self, engine: Engine, profile: int, feed: Mapping[str, Any], outputs: list[Any]) -> None:
         """`feed` and `outputs` are samples, in the engine's order."""
         self._cuda = cuda = engine.gpu.cuda
+        self.current = cuda.current
         self._lock = threading.Lock()
         self._stream = cuda.new_stream()
         self._context = context = engine.new_context()

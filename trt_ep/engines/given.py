@@ -10,7 +10,7 @@ from typing import Any
 from trt_ep.errors import OptionError, suggest
 from trt_ep.spec import dtypes
 from trt_ep.spec.options import Options
-from trt_ep.spec.partitioning import Dim, Layout, StepSpec, TensorSpec
+from trt_ep.spec.partitioning import Dim, Partition, Partitioning, TensorSpec
 from trt_ep.spec.profiles import LARGEST_SIZE, PartialProfile, Span, holds
 
 log = logging.getLogger("trt_ep")
@@ -21,9 +21,9 @@ Spans = tuple[Span, ...]
 class GivenProfile:
     """One of the user's profiles, checked against the model."""
 
-    def __init__(self, given: Mapping[str, Any], layout: Layout, tolerate_unknown: bool) -> None:
-        self._symbols = layout.symbols
-        self._inputs = {spec.name: spec for spec in layout.signature.inputs}
+    def __init__(self, given: Mapping[str, Any], partitioning: Partitioning, tolerate_unknown: bool) -> None:
+        self._symbols = partitioning.symbols
+        self._inputs = {spec.name: spec for spec in partitioning.signature.inputs}
         self.shapes: dict[str, Spans] = {}
         self.values: dict[str, Spans] = {}
         dimensions = {size for spec in self._inputs.values() for size in spec.shape or () if isinstance(size, str)}
@@ -38,7 +38,7 @@ class GivenProfile:
             else:
                 valid = suggest(name, [*sorted(dimensions), *self._inputs])
                 raise OptionError(f"A profile names {name!r}, which is no input or dimension of the model. {valid}")
-        read = {spec.name for step in layout.steps if step.backend == "tensorrt" for spec in step.inputs}
+        read = {spec.name for each in partitioning.partitions if each.backend == "tensorrt" for spec in each.inputs}
         for spec in self._inputs.values():
             if spec.name in self.shapes or spec.shape is None:
                 continue
@@ -56,11 +56,11 @@ class GivenProfile:
         fed += [tuple(to_host(feeds[name]).ravel().tolist()) for name in self.values]
         return holds((*self.shapes.values(), *self.values.values()), tuple(fed))
 
-    def for_step(self, step: StepSpec) -> PartialProfile:
-        assert step.network
+    def for_partition(self, partition: Partition) -> PartialProfile:
+        """The ranges that follow for an engine's inputs."""
         return tuple(
             self._tensor(spec, port.is_shape_tensor, port.shape)
-            for spec, port in zip(step.inputs, step.network.inputs, strict=True)
+            for spec, port in zip(partition.inputs, partition.network.inputs, strict=True)
         )
 
     def _tensor(self, spec: TensorSpec, is_shape_tensor: bool, shape: tuple[int, ...]) -> tuple[Span | None, ...]:
@@ -107,17 +107,8 @@ class GivenProfile:
         )
 
 
-def given_profiles(options: Options, layout: Layout) -> list[GivenProfile]:
-    return [GivenProfile(given, layout, options.profiles_name_inner_tensors) for given in options.profiles]
-
-
-def fixed_sizes(step: StepSpec) -> list[list[bool]]:
-    """For each size in an engine's profile, whether the network fixes it."""
-    assert step.network
-    return [
-        [False] * (port.shape[0] if port.shape else 1) if port.is_shape_tensor else [size >= 0 for size in port.shape]
-        for port in step.network.inputs
-    ]
+def given_profiles(options: Options, partitioning: Partitioning) -> list[GivenProfile]:
+    return [GivenProfile(given, partitioning, options.profiles_name_inner_tensors) for given in options.profiles]
 
 
 def _is_three_numbers(triple: Any) -> bool:

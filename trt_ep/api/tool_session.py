@@ -1,0 +1,64 @@
+"""What the command line and the server need of a session beyond the public API."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from trt_ep.api.session import Feed, InferenceSession
+from trt_ep.engines.samples import sample_feeds
+from trt_ep.errors import InvalidArgument, suggest
+from trt_ep.runtime.bare_loop import BareLoop
+from trt_ep.spec.options import Progress
+from trt_ep.spec.profiles import Shape, nearest
+
+
+class ToolSession(InferenceSession):
+    """It can report a build's progress, and build for other GPUs than its own."""
+
+    def __init__(
+        self, *arguments: Any, on_progress: Progress | None = None, targets: tuple[str, ...] = (), **keywords: Any
+    ) -> None:
+        self._tool_settings = {"on_progress": on_progress, "targets": targets}
+        super().__init__(*arguments, **keywords)
+
+    @property
+    def device_name(self) -> str:
+        """The name of its GPU."""
+        return self._core.gpu.cuda.device.name if self._core.gpu else "no GPU"
+
+    def abort(self) -> None:
+        """Closes at once: runs that wait for a build fail."""
+        self._core.close(abort=True)
+
+    def checked(self, feed: Feed) -> Feed:
+        """The feed as a run would take it. Raises if it does not suit the model."""
+        return self._core.feeds.check(feed)
+
+    def sample_feed(self, known: Feed, shapes: Mapping[str, Shape]) -> dict[str, Any]:
+        """Completes `known` with sample inputs. `shapes` has those of inputs, or the sizes of named dimensions."""
+        core = self._core
+        dimensions = [size for spec in core.signature.inputs for size in spec.shape or () if isinstance(size, str)]
+        for name in shapes:
+            if name not in core.feeds.specs and (name not in dimensions or len(shapes[name]) > 1):
+                valid = suggest(name, dict.fromkeys([*core.feeds.specs, *dimensions]))
+                raise InvalidArgument(
+                    f"--shape names {name!r}, which is not an input, nor a dimension with one size. {valid}"
+                )
+        for name in known:
+            core.feeds.spec(name)
+        return sample_feeds(core.signature.inputs, core.program.given, shapes, known)
+
+    def bare_loop(self, feed: Feed, outputs: list[Any]) -> BareLoop | None:
+        """A yardstick on the session's own engine. None unless that is the whole model, and no values decide shapes."""
+        program = self._core.program
+        step = program.owners[0].step if len(program.executor.steps) == len(program.owners) == 1 else None
+        engine = step.manager.engine if step else None
+        if step and engine and not any(tensor.on_host for tensor in (*engine.inputs, *engine.outputs)):
+            ordered = {name: feed[name] for name in step.inputs}
+            by_name = dict(zip((arg.name for arg in self.get_outputs()), outputs, strict=True))
+            profile = nearest(engine.profiles, tuple(value.shape for value in ordered.values()))
+            if profile is not None and not engine.has_data_dependent_outputs:
+                with engine.gpu.cuda.current():
+                    return BareLoop(engine, profile, ordered, [by_name[name] for name in step.outputs])
+        return None

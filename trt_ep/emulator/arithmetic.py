@@ -1,0 +1,90 @@
+"""Runs the builder's graph as it is written: node by node, with each result rounded to its declared type.
+
+ONNX Runtime's CPU provider computes runs of float16 nodes in float32, which hides overflow, and lacks most kernels for
+bfloat16. So both become float32 here, with a cast down and up again after each node. Its optimizer stays off.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from onnx.reference import ReferenceEvaluator
+
+from trt_ep.errors import TrtEpError, from_onnxruntime
+from trt_ep.graph.nodes import all_values
+from trt_ep.graph.serialize import for_onnxruntime
+from trt_ep.host.ort_model import OrtModel, one_off
+from trt_ep.spec.dtypes import Array
+
+_SINGLE = ir.DataType.FLOAT
+_NARROW = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+_TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype", "precision", "softmax_precision", "stash_type")
+_EXACT = {"Reshape", "Transpose", "Squeeze", "Unsqueeze", "Concat", "Slice", "Gather", "Expand", "Identity", "Pad"}
+
+
+class Arithmetic:
+    """Takes over a model whose values are typed. `tamper` lets tests imitate a GPU's rounding, or a wrong kernel."""
+
+    def __init__(self, model: ir.Model, tamper: Callable[[ir.Model], None] | None) -> None:
+        self._inputs = [value.name or "" for value in model.graph.inputs]
+        self._output_types = [value.dtype for value in model.graph.outputs]
+        if tamper:
+            tamper(model)
+        _widen(model)
+        self._runner = _runner_for(model)
+
+    def run(self, inputs: Sequence[Array]) -> list[Array]:
+        """Both are in the graph's order."""
+        widened = (each.astype(np.float32) if each.dtype.name.endswith("float16") else each for each in inputs)
+        try:
+            results = self._runner.run(None, dict(zip(self._inputs, widened, strict=True)))
+        except TrtEpError:
+            raise
+        except Exception as error:
+            raise from_onnxruntime(error) from None
+        pairs = zip(results, self._output_types, strict=True)
+        return [np.asarray(result, dtype.numpy() if dtype in _NARROW else None) for result, dtype in pairs]
+
+
+def _runner_for(model: ir.Model) -> OrtModel | ReferenceEvaluator:
+    """ONNX Runtime lacks a few kernels, and has some only until opset 22, which changed nothing but their types."""
+    opset = model.opset_imports.get("", 0)
+    for version in dict.fromkeys((opset, min(opset, 21))):
+        model.opset_imports[""] = version
+        with suppress(TrtEpError):
+            return one_off(for_onnxruntime(model))
+    model.opset_imports[""] = opset
+    return ReferenceEvaluator(onnx.load_model_from_string(for_onnxruntime(model).model))
+
+
+def _round_trip(value: ir.Value, dtype: ir.DataType) -> None:
+    """Makes all who read a node's float32 result see it rounded to `dtype`."""
+    node = value.producer()
+    assert node is not None
+    assert node.graph is not None
+    down = ir.node("Cast", [None], {"to": dtype}, outputs=[ir.Value(name=f"{value.name}/narrow")])
+    up = ir.node("Cast", down.outputs, {"to": _SINGLE}, outputs=[ir.Value(name=f"{value.name}/rounded")])
+    up.outputs[0].type = ir.TensorType(_SINGLE)
+    value.replace_all_uses_with(up.outputs[0], replace_graph_outputs=True)
+    down.replace_input_with(0, value)
+    node.graph.insert_after(node, [down, up])
+
+
+def _widen(model: ir.Model) -> None:
+    for node in model.graph.all_nodes():
+        for name, each in list(node.attributes.items()):
+            if name in _TYPE_ATTRIBUTES and each.value in _NARROW:
+                node.attributes[name] = ir.AttrInt64(name, _SINGLE)
+            elif each.type == ir.AttributeType.TENSOR and each.value.dtype in _NARROW:
+                node.attributes[name] = ir.AttrTensor(name, ir.Tensor(each.value.numpy().astype(np.float32)))
+    for value in list(all_values(model.graph)):
+        if isinstance(value.type, ir.TensorType) and (dtype := value.type.dtype) in _NARROW:
+            value.type = ir.TensorType(_SINGLE)
+            if value.const_value is not None:
+                value.const_value = ir.Tensor(value.const_value.numpy().astype(np.float32))
+            elif (producer := value.producer()) is not None and producer.op_type not in _EXACT:
+                _round_trip(value, dtype)

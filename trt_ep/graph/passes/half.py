@@ -1,0 +1,113 @@
+"""Converts to float16 the nodes that ask for it in `meta["half"]`, where that is safe. Boundaries stay float32.
+
+ONNX Runtime's converter casts down and up again between two float32 nodes, which loses the range
+that they were kept for, and it needs all weights inside the protobuf message.
+"""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import MutableMapping
+
+import numpy as np
+import onnx_ir as ir
+
+from trt_ep.graph.nodes import add_constant, bodies, made_by, op_of, prune
+
+_SINGLE, _HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
+# Worth a cast to reach.
+_HEAVY = {"Conv", "ConvTranspose", "MatMul", "Gemm", "Einsum", "LSTM", "GRU", "RNN", "Attention"}
+# Safe in float16, and done so when every computed operand already is. Everything else sums, squares or
+# exponentiates, or may hold coordinates, and stays float32 along with all that joins its result.
+_FOLLOWING = {
+    *("Add", "Sub", "Mul", "Div", "Neg", "Abs", "Min", "Max", "Where", "Clip", "BatchNormalization"),
+    *("Relu", "LeakyRelu", "PRelu", "Elu", "Gelu", "Erf", "Tanh", "Sigmoid", "HardSigmoid", "HardSwish"),
+    *("MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool", "DepthToSpace", "SpaceToDepth"),
+    *("Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze", "Concat", "Split", "Slice", "Gather"),
+    *("Expand", "Tile", "Pad", "Identity", "Shape"),
+}
+_LARGEST, _SMALLEST = float(np.finfo(np.float16).max), float(np.finfo(np.float16).smallest_normal)
+
+
+def to_half(model: ir.Model) -> None:
+    """Each converted node gets `meta["converted"]`."""
+    if any(node.meta.get("half") for node in model.graph):
+        _Converter(model).convert(model.graph, {})
+        prune(model.graph)
+
+
+class _Converter:
+    def __init__(self, model: ir.Model) -> None:
+        self._model = model
+        self._born_half: set[ir.Value] = set()  # The float32 copies of results that were computed in float16.
+        # Attention masks and the like, and what is computed from them until a sensitive operator tames it.
+        self._extreme = {value for value in model.graph.initializers.values() if _out_of_range(value.const_value)}
+
+    def convert(self, graph: ir.Graph, halves: MutableMapping[ir.Value, ir.Value]) -> None:
+        """`halves` has the float16 twins that this graph's nodes can read."""
+        for node in list(graph):
+            for body in bodies(node):
+                self.convert(body, ChainMap({}, halves))
+            floats = [value for value in node.inputs if value is not None and value.dtype == _SINGLE]
+            filled = [each.value for each in node.attributes.values() if each.type == ir.AttributeType.TENSOR]
+            if not self._extreme.isdisjoint(floats) or any(map(_out_of_range, filled)):
+                if op_of(node) in _FOLLOWING or filled:
+                    self._extreme.update(node.outputs)
+            elif floats and node.meta.get("half") and self._is_safe(node, floats):
+                self._convert_node(graph, node, halves)
+
+    def _is_safe(self, node: ir.Node, floats: list[ir.Value]) -> bool:
+        op = op_of(node)
+        if any(made_by(value, "DequantizeLinear") for value in floats):
+            return False  # A Cast in between would keep TensorRT from its int8 kernels.
+        if node.outputs[0].dtype != _SINGLE and op != "Shape":
+            return False
+        if op in _HEAVY or (
+            op == "Gather" and floats[0].const_value is not None and floats[0].const_value.size >= 1024
+        ):
+            return True
+        if op == "Mul" and (floats[0] is floats[-1] or _only_summed(node.outputs[0])):
+            return False  # A square or a dot product, which leaves float16's range long before its operands do.
+        computed = [value for value in floats if value.const_value is None]
+        return op in _FOLLOWING and bool(computed) and self._born_half.issuperset(computed)
+
+    def _convert_node(self, graph: ir.Graph, node: ir.Node, halves: MutableMapping[ir.Value, ir.Value]) -> None:
+        node.meta["converted"] = True
+        for position, value in enumerate(node.inputs):
+            if value is not None and value.dtype == _SINGLE:
+                if value not in halves and (tensor := value.const_value) is not None:
+                    halves[value] = add_constant(self._model, _in_half(tensor))
+                elif value not in halves:
+                    graph.insert_before(node, down := _cast(value, _HALF, node))
+                    halves[value] = down.outputs[0]
+                node.replace_input_with(position, halves[value])
+        for value in (value for value in node.outputs if value.name and value.dtype == _SINGLE):
+            graph.insert_after(node, up := _cast(None, _SINGLE, node))
+            up.outputs[0].shape, value.type = value.shape, ir.TensorType(_HALF)
+            value.replace_all_uses_with(up.outputs[0], replace_graph_outputs=True)
+            up.replace_input_with(0, value)
+            halves[up.outputs[0]] = value
+            self._born_half.add(up.outputs[0])
+
+
+def _in_half(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    return ir.LazyTensor(lambda: ir.Tensor(tensor.numpy().astype(np.float16)), _HALF, ir.Shape(tensor.shape.numpy()))
+
+
+def _cast(source: ir.Value | None, to: ir.DataType, beside: ir.Node) -> ir.Node:
+    node = ir.node("Cast", [source], {"to": to}, version=beside.version)
+    node.meta.update(beside.meta)
+    node.outputs[0].type, node.outputs[0].shape = ir.TensorType(to), source.shape if source else None
+    return node
+
+
+def _only_summed(value: ir.Value) -> bool:
+    return bool(value.uses()) and all(node.op_type in ("ReduceSum", "ReduceMean") for node in value.consumers())
+
+
+def _out_of_range(tensor: ir.TensorProtocol | None) -> bool:
+    if tensor is None or tensor.dtype != _SINGLE:
+        return False
+    values = tensor.numpy()
+    largest = max(float(values.max(initial=0)), -float(values.min(initial=0)))
+    return largest > _LARGEST or 0 < largest < _SMALLEST

@@ -1,0 +1,94 @@
+"""Raises a model's opset to that of its newest node, and restates the older nodes whose meaning would change.
+
+ONNX's version converter works on whole protobuf models of one opset, and a rewritten model mixes several.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from trt_ep.graph.nodes import attribute, is_used
+from trt_ep.graph.rewrite import OPSET, Results, Rules, Unsupported, Writer
+
+_REDUCTIONS = ("Mean", "Max", "Min", "Prod", "L1", "L2", "LogSum", "LogSumExp", "SumSquare")
+# The opset in which attributes became inputs, and the inputs after the first, from then on.
+_ATTRIBUTES_TO_INPUTS = {
+    "Slice": (10, ("starts", "ends", "axes")),
+    "TopK": (10, ("k",)),
+    "Clip": (11, ("min", "max")),
+    "Pad": (11, ("pads", "value")),
+    "Dropout": (12, ("ratio",)),
+    "Split": (13, ("split",)),
+    **dict.fromkeys(("Squeeze", "Unsqueeze", "ReduceSum"), (13, ("axes",))),
+    **{f"Reduce{kind}": (18, ("axes",)) for kind in _REDUCTIONS},
+}
+_GRID_MODES = {"bilinear": "linear", "bicubic": "cubic"}
+
+_rules = Rules()
+
+
+def raise_opset(model: ir.Model) -> None:
+    """Does nothing to a model that no rule has touched."""
+    versions = {node.version or 0 for node in model.graph.all_nodes() if not node.domain}
+    if versions - {model.opset_imports.get("", 0)}:
+        _rules(model)
+        model.opset_imports[""] = max(OPSET, model.opset_imports.get("", 0), *versions)
+        model.ir_version = max(model.ir_version, 11)
+
+
+@_rules.on("*")
+def _restate(op: Writer, node: ir.Node) -> Results:
+    kind, version = node.op_type, node.version or OPSET
+    if node.domain or version >= OPSET:
+        return None
+    inputs: list[object] = list(node.inputs)
+    attributes = {name: each.value for name, each in node.attributes.items()}
+    if kind in ("Softmax", "LogSoftmax", "Hardmax") and version < 13:
+        return _over_trailing_axes(op, node)
+    if kind == "Upsample" or (kind == "Resize" and version < 11):
+        scales = inputs[1] if len(inputs) > 1 else np.float32(attributes["scales"])
+        return _old_resize(op, node, scales)
+    if kind in _ATTRIBUTES_TO_INPUTS and version < _ATTRIBUTES_TO_INPUTS[kind][0]:
+        moved = [attributes.pop(name, None) for name in _ATTRIBUTES_TO_INPUTS[kind][1]]
+        inputs[1:] = [moved] if kind == "TopK" else [None if each in ((), []) else each for each in moved]
+    elif kind == "DFT" and version < 20:
+        inputs = [*inputs, None][:2] + [attributes.pop("axis", 1)]  # noqa: RUF005
+    elif kind == "GridSample" and version < 20:
+        attributes["mode"] = _GRID_MODES.get(mode := attributes.get("mode", "linear"), mode)
+    elif kind == "RoiAlign" and version < 16:
+        attributes["coordinate_transformation_mode"] = "output_half_pixel"
+    elif kind == "BatchNormalization" and version < 14:
+        if not attributes.pop("spatial", 1) or any(map(is_used, node.outputs[1:])):
+            raise Unsupported("this form of it has no equal in the opset that the engine's other nodes need")
+        return op.BatchNormalization(*inputs, **attributes)
+    elif kind == "Scatter":
+        kind = "ScatterElements"
+    elif (kind, version < 21) == ("GroupNormalization", True) or (kind, version < 9) == ("Scan", True):
+        raise Unsupported("this form of it has no equal in the opset that the engine's other nodes need")
+    elif kind == "Resize" and attributes.get("coordinate_transformation_mode") == "tf_half_pixel_for_nn":
+        raise Unsupported("tf_half_pixel_for_nn has no equal in the opset that the engine's other nodes need")
+    elif kind != "Split" or version >= 18:
+        return None
+    if kind == "Split" and not any(each is not None for each in inputs[1:]):
+        attributes.setdefault("num_outputs", len(node.outputs))
+    return op.node(kind, inputs, attributes, len(node.outputs)).outputs
+
+
+def _over_trailing_axes(op: Writer, node: ir.Node) -> ir.Value:
+    """Before opset 13 these flattened all axes from `axis` on."""
+    (x,), axis = node.inputs, attribute(node, "axis", 1)
+    if axis == -1 or (x is not None and x.shape is not None and axis == len(x.shape) - 1):
+        return op.node(node.op_type, [x], {"axis": -1}).outputs[0]
+    flat = op.node(node.op_type, [op.Flatten(x, axis=axis)], {"axis": -1}).outputs[0]
+    return op.Reshape(flat, op.Shape(x), allowzero=1)
+
+
+def _old_resize(op: Writer, node: ir.Node, scales: object) -> ir.Value:
+    mode = attribute(node, "mode", "nearest").replace("bilinear", "linear")
+    if mode == "nearest" and node.op_type == "Resize":  # ONNX Runtime rounds up where it shrinks, and down elsewhere.
+        known = scales.const_value if isinstance(scales, ir.Value) else None
+        if known is None or (known.numpy() < 1).any():
+            raise Unsupported("a Resize of opset 10 that may shrink has no equal in later opsets")
+    settings = {"mode": mode, "coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+    return op.Resize(node.inputs[0], None, scales, **settings)

@@ -1,1 +1,0 @@
-"""Rewrites that leave results as they were, one to a file."""
