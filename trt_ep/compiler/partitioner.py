@@ -21,6 +21,8 @@ from trt_ep.graph.types import spec_of
 from trt_ep.spec.options import Options
 from trt_ep.spec.partitioning import Network, Partition, Partitioning, Verdicts
 
+_DEEPEST_EXPANSION = 3
+
 Query = Callable[[Lowered], Outcome]
 
 
@@ -83,13 +85,26 @@ class Partitioner:
             if converted and not self._trial(nodes, test, half=False):
                 self.verdicts.in_fp32 |= {node.name or "": f"{verb} it in fp16: {why}" for node in converted}
             elif len(nodes) == 1:
-                self.verdicts.rejected[nodes[0].name or ""] = f"{verb} it: {why}"
+                if not self._expands(nodes, test):
+                    self.verdicts.rejected[nodes[0].name or ""] = f"{verb} it: {why}"
             else:
                 at = narrowest_cut(self.prepared, nodes)
                 reason = f"{verb} it in one engine with what comes before: {why}"
                 cuts.append((nodes[at - 1].name or "", nodes[at].name or "", reason))
         if len(self.verdicts) == before:  # Otherwise the cuts may be needless, and the next attempt will tell.
             self.verdicts.cuts += cuts
+
+    def _expands(self, alone: Nodes, test: Test | None) -> bool:
+        """Offers ONNX's function body in place of a refused node, and then the bodies of the nodes in that."""
+        name, expanded = alone[0].name or "", self.verdicts.expanded
+        for depth in range(expanded.get(name, 0) + 1, _DEEPEST_EXPANSION + 1):
+            expanded[name] = depth
+            if self._lower(alone, False).expansion_depth < depth:
+                break
+            if not self._trial(alone, test):
+                return True
+        expanded.pop(name, None)
+        return False
 
     def _blame_refusal(self, failure: Failure) -> None:
         if objections := self._lower(failure.nodes, self._half).objections if not failure.suspects else {}:
@@ -117,7 +132,8 @@ class Partitioner:
         return None
 
     def _parse(self, nodes: Nodes, half: bool) -> Parsed | Failure:
-        key = (nodes, *(half and node.name not in self.verdicts.in_fp32 for node in nodes))
+        in_fp32, expanded = self.verdicts.in_fp32, self.verdicts.expanded
+        key = (nodes, *((half and node.name not in in_fp32, expanded.get(node.name or "")) for node in nodes))
         if key not in self._answers:
             self._answers[key] = self._ask(self._lower(nodes, half))
         return self._answers[key]

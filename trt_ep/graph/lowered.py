@@ -32,6 +32,7 @@ class Lowered:
         for position, outer in enumerate(model.graph):
             for node in walk(outer):
                 node.meta.update(origin=position, half=half and outer.name not in verdicts.in_fp32)
+                node.meta["expand"] = verdicts.expanded.get(outer.name or "", 0)
             if half and (why := verdicts.in_fp32.get(outer.name or "")):
                 model.meta["notes"].setdefault(f"kept in fp32: {why}", set()).add(position)
         for each in PASSES:
@@ -48,6 +49,11 @@ class Lowered:
     def converted(self) -> set[ir.Node]:
         """The partition's nodes that are at least partly in fp16 here, and not in the model."""
         return {self.nodes[node.meta["origin"]] for node in self.model.graph.all_nodes() if "converted" in node.meta}
+
+    @property
+    def expansion_depth(self) -> int:
+        """How many levels of function bodies have been written out."""
+        return max((node.meta.get("expanded", 0) for node in self.model.graph.all_nodes()), default=0)
 
     @property
     def why_not_in_fp16(self) -> str | None:

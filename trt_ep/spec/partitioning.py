@@ -109,6 +109,7 @@ class Verdicts:
 
     rejected: dict[str, str] = field(default_factory=dict)  # For the fallback, with the reason.
     in_fp32: dict[str, str] = field(default_factory=dict)  # Not to be converted to fp16, with the reason.
+    expanded: dict[str, int] = field(default_factory=dict)  # To be replaced by ONNX's function body, this many deep.
     cuts: list[tuple[str, str, str]] = field(default_factory=list)  # Two nodes that cannot share an engine, and why.
 
     def __len__(self) -> int:

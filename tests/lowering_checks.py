@@ -1,0 +1,52 @@
+"""Holds a lowering to ONNX Runtime's own kernel, through TensorRT's real parser and builder."""
+
+import os
+
+import numpy as np
+import onnxruntime
+from hypothesis import settings
+from support import reference
+
+import trt_ep
+from trt_ep.emulator import Emulator
+
+_THOROUGHNESS = int(os.environ.get("TRT_EP_TEST_EXAMPLES", "1"))
+
+
+def examples(count):
+    """Settings for a property test. TRT_EP_TEST_EXAMPLES multiplies the count."""
+    return settings(max_examples=count * _THOROUGHNESS)
+
+
+def unoptimized(model):
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.log_severity_level = 4
+    return reference(model, options)
+
+
+def assert_near(results, expected, tolerance):
+    """Floats may differ by this share of their largest value. Integers and shapes may not."""
+    for got, want in zip(results, expected, strict=True):
+        assert (got.dtype, got.shape) == (want.dtype, want.shape)
+        largest = np.abs(want[np.isfinite(want)]).max(initial=0) if want.dtype.kind == "f" else 0
+        np.testing.assert_allclose(got, want, rtol=0, atol=tolerance * float(largest))
+
+
+def assert_one_engine(model, *feeds, tolerance=1e-4, **keywords):
+    """The model is one engine with ONNX Runtime's answers. Returns its explanation."""
+    device, expected = Emulator(), unoptimized(model)
+    with trt_ep.InferenceSession(model, device=device, cache=False, **keywords) as session:
+        for feed in feeds:
+            assert_near(session.run(None, feed), expected.run(None, feed), tolerance)
+        explanation, stats = session.explain(), session.stats()
+    assert (stats.engine_runs, stats.fallback_runs) == (len(feeds), 0), str(explanation)
+    assert device.violations == []
+    return explanation
+
+
+def assert_left_on_fallback(model, feed, reason, tolerance=1e-4):
+    """The answer is still right, and `explain()` gives this reason."""
+    with trt_ep.InferenceSession(model, device=Emulator(), cache=False, min_engine_nodes=1) as session:
+        assert_near(session.run(None, feed), unoptimized(model).run(None, feed), tolerance)
+        assert any(reason in (part.reason or "") for part in session.explain().partitions), str(session.explain())
