@@ -27,6 +27,7 @@ class NullCudart:
     cudaMemcpyKind = cudart.cudaMemcpyKind
     cudaMemoryType = cudart.cudaMemoryType
     cudaStreamNonBlocking = cudart.cudaStreamNonBlocking
+    cudaEventDisableTiming = cudart.cudaEventDisableTiming
     cudaHostAllocDefault = cudart.cudaHostAllocDefault
 
     def __init__(self) -> None:
@@ -37,6 +38,11 @@ class NullCudart:
         return DONE
 
     cudaSetDevice = cudaMemcpyAsync = cudaStreamSynchronize = cudaStreamDestroy = cudaFree = cudaFreeHost = nothing
+
+    cudaEventRecord = cudaEventSynchronize = cudaEventDestroy = cudaStreamWaitEvent = nothing
+
+    def cudaEventCreateWithFlags(self, flags: int) -> tuple[Any, Any]:
+        return OK, cudart.cudaEvent_t(next(self._addresses))
 
     def cuCtxGetCurrent(self) -> tuple[Any, Any]:
         return OK, CONTEXT
@@ -61,6 +67,7 @@ class NullEngine:
     def __init__(self, network: Network) -> None:
         self.network = network
         self.ports = {port.name: port for port in (*network.inputs, *network.outputs)}
+        self.aliases = {network.outputs[new].name: network.inputs[old].name for new, old in network.aliases}
         self.names = list(self.ports)
         self.num_io_tensors = len(self.names)
 
@@ -85,8 +92,8 @@ class NullEngine:
     def is_shape_inference_io(self, name: str) -> bool:
         return False
 
-    def get_aliased_input_tensor(self, name: str) -> None:
-        return None
+    def get_aliased_input_tensor(self, name: str) -> str | None:
+        return self.aliases.get(name)
 
     def create_runtime_config(self) -> Any:
         return SimpleNamespace(set_execution_context_allocation_strategy=id, create_runtime_cache=lambda: None)

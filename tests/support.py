@@ -16,6 +16,7 @@ from trt_ep.compiler.builder.worker import Worker
 from trt_ep.graph.lowered import Lowered
 from trt_ep.graph.prepared import Prepared
 from trt_ep.host.model_file import ModelFile
+from trt_ep.spec.options import Variant
 from trt_ep.spec.partitioning import Verdicts
 
 ROOT = Path(__file__).parents[1]
@@ -127,7 +128,7 @@ def fail_builds(monkeypatch, when, error):
 
 def lower(model, half=False):
     """The whole model as TensorRT would get it."""
-    prepared = Prepared.load(ModelFile(model), (), None, analyse=True).refined
+    prepared = Prepared.load(ModelFile(model), Variant(), None, analyse=True).refined
     return Lowered(prepared, prepared.nodes, Verdicts(), half)
 
 

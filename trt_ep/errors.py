@@ -40,6 +40,10 @@ class Fail(TrtEpError, ort_errors.Fail):
     """A run failed or was terminated."""
 
 
+class StrictError(Fail):
+    """`strict=True`, and some nodes cannot run on TensorRT."""
+
+
 class RuntimeException(TrtEpError, ort_errors.RuntimeException):
     """An operator on the fallback raised."""
 

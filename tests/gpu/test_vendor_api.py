@@ -17,7 +17,7 @@ from trt_ep.emulator.driver import CudaDriver
 # The full edition cannot be installed everywhere, so what its bindings say of the names in use is recorded.
 RECORDED = json.loads((ROOT / "tests/gpu/full_edition_api.json").read_text())
 RTX_ONLY = re.compile(
-    "ComputeCapability|compute_capabilit|CudaGraphStrategy|cuda_graph_strategy|RuntimeCache|runtime_cache"
+    "ComputeCapability|compute_capabilit|Specialization|specialization|CudaGraphStrategy|cuda_graph_strategy|RuntimeCache|runtime_cache"
 )
 USES, OTHER_CALLS = tensorrt_uses()
 STAND_INS = {

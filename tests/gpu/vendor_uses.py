@@ -16,6 +16,7 @@ HOLDS = {
         "runtime_config": "IRuntimeConfig",
         "kernels": "IRuntimeCache",
         "capabilities": "ComputeCapability",
+        "kinds": "DynamicShapesKernelSpecializationStrategy",
         "strategy": "CudaGraphStrategy",
         "self.trt.get_plugin_registry()": "IPluginRegistry",
     },

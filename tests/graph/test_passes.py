@@ -10,10 +10,11 @@ from trt_ep.graph import lowered
 from trt_ep.graph.prepared import Prepared
 from trt_ep.graph.rewrite import Rules, Unsupported
 from trt_ep.host.model_file import ModelFile
+from trt_ep.spec.options import Variant
 
 
 def ops_left(model):
-    return [node.op_type for node in Prepared.load(ModelFile(model), (), None, True).model.graph.all_nodes()]
+    return [node.op_type for node in Prepared.load(ModelFile(model), Variant(), None, True).model.graph.all_nodes()]
 
 
 def test_folding_and_inference_take_little_memory_however_large_the_results():

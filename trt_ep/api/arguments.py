@@ -175,6 +175,7 @@ def _options(settings: Mapping[str, Any], session_options: Any) -> Options:
         expects_int8=settings.get("expects_int8", False),
         cuda_graph=flag("cuda_graph", False),
         user_stream=(settings["user_stream"] or LEGACY_STREAM) if "user_stream" in settings else None,
+        dump_subgraphs=settings.get("dump_subgraphs", False),
         verbose_builds=settings.get("verbose_builds", False),
         session_options=session_options,
     )

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from trt_ep.api.arrangement import Arrangement
 from trt_ep.api.ort_value import OrtValue, checked_shape, element_dtype
 from trt_ep.errors import InvalidArgument, suggest
 from trt_ep.gpu import dlpack
-from trt_ep.gpu.adopt import adopt, check_location, is_foreign_tensor
-from trt_ep.gpu.cuda import ALIGNMENT, LEGACY_STREAM
-from trt_ep.gpu.tensors import DeviceTensor, Gpu
+from trt_ep.gpu.adopt import Waits, adopt, check_location, is_foreign_tensor
+from trt_ep.gpu.cuda import LEGACY_STREAM
+from trt_ep.gpu.tensors import DeviceTensor, Gpu, check_fits
 from trt_ep.runtime.cuda_graph import capture_lock
 from trt_ep.runtime.run import Run
 from trt_ep.spec import dtypes
@@ -21,16 +23,33 @@ from trt_ep.spec import dtypes
 if TYPE_CHECKING:
     from trt_ep.api.session import InferenceSession
 
+_version = attrgetter("version")
+
 
 class IOBinding:
-    """Everything is bound by reference, and read or written when the binding is run. One thread at a time."""
+    """Everything is bound by reference, and read or written when the binding is run. One thread at a time.
+
+    A run looks only at what has been bound since the last, and at tensors that other libraries may have written.
+    """
 
     def __init__(self, session: InferenceSession) -> None:
         self._core = session._core
         self._session = session  # Dropping it would close the core.
+        self._output_types = {spec.name: spec.type for spec in self._core.signature.outputs}
+        # As the caller bound them. An output that each run allocates is "cpu" or "cuda".
         self._inputs: dict[str, Any] = {}
-        self._outputs: dict[str, Any] = {}  # "cpu" or "cuda" for one that each run allocates.
-        self._results: list[OrtValue] = []
+        self._outputs: dict[str, Any] = {}
+        # As a run takes them, and the names for which that must first be worked out again.
+        self._feeds: dict[str, Any] = {}
+        self._targets: dict[str, Any] = {}
+        self._stale_inputs: set[str] = set()
+        self._stale_outputs: set[str] = set()
+        self._arrangement: Arrangement | None = None
+        self._watched: list[DeviceTensor] = []  # Those of bound OrtValues, whose versions add up to `_versions`.
+        self._versions = 0
+        self._has_pointers = False
+        self._is_complete = False
+        self._results: dict[str, Any] | None = None
 
     def bind_cpu_input(self, name: str, arr_on_cpu: Any) -> None:
         self.bind_ortvalue_input(name, arr_on_cpu)
@@ -38,16 +57,24 @@ class IOBinding:
     def bind_input(
         self, name: str, device_type: str, device_id: int, element_type: Any, shape: Sequence[int], buffer_ptr: int
     ) -> None:
+        earlier = self._inputs.get(name)
         self.bind_ortvalue_input(
-            name, self._wrap_pointer(name, device_type, device_id, element_type, shape, buffer_ptr)
+            name, self._wrap(name, earlier, device_type, device_id, element_type, shape, buffer_ptr)
         )
 
     def bind_ortvalue_input(self, name: str, ortvalue: Any) -> None:
         """Also takes an array, or a tensor with DLPack or `__cuda_array_interface__`."""
-        self._core.feeds.spec(name)
-        if isinstance(ortvalue, np.ndarray | DeviceTensor):
-            self._core.feeds.convert(name, ortvalue)  # To fail here, as ONNX Runtime does.
-        self._inputs[name] = ortvalue
+        earlier, kind = self._inputs.get(name), type(ortvalue)
+        if kind is np.ndarray or kind is DeviceTensor:
+            converted = self._core.feeds.convert(name, ortvalue)  # To fail here, as ONNX Runtime does.
+            if converted is ortvalue and kind is np.ndarray and type(earlier) is np.ndarray:
+                self._inputs[name] = self._feeds[name] = ortvalue
+                return
+        if earlier is not ortvalue or ortvalue is None:
+            self._core.feeds.spec(name)
+            self._inputs[name] = ortvalue
+            self._stale_inputs.add(name)
+            self._is_complete = self._is_complete and earlier is not None and ortvalue is not None
 
     def bind_output(
         self,
@@ -61,7 +88,8 @@ class IOBinding:
         if buffer_ptr is None:
             self._bind_output(name, "cuda" if self._gpu_for(name, device_type, device_id) else "cpu")
         else:
-            self._bind_output(name, self._wrap_pointer(name, device_type, device_id, element_type, shape, buffer_ptr))
+            earlier = self._outputs.get(name)
+            self._bind_output(name, self._wrap(name, earlier, device_type, device_id, element_type, shape, buffer_ptr))
 
     def bind_ortvalue_output(self, name: str, ortvalue: Any) -> None:
         """Also takes an array, or a tensor with DLPack or `__cuda_array_interface__`."""
@@ -73,7 +101,7 @@ class IOBinding:
         """Waits for the whole GPU, as ONNX Runtime does, if an input may be written on a stream that is unknown."""
         gpu = self._core.gpu
         values = self._inputs.values()
-        if gpu and any(type(v) is DeviceTensor or (isinstance(v, OrtValue) and v._is_exported()) for v in values):
+        if gpu and any(type(v) is DeviceTensor or (isinstance(v, OrtValue) and v._consumers) for v in values):
             with gpu.cuda.current(), capture_lock:
                 gpu.cuda.call("cudaDeviceSynchronize")
 
@@ -84,25 +112,33 @@ class IOBinding:
 
     def get_outputs(self) -> list[OrtValue]:
         """In the order in which they were bound."""
-        if len(self._results) != len(self._outputs) or not self._outputs:
+        results = self._results
+        if results is None:
             raise InvalidArgument("The binding has no outputs yet: bind some, and run it")
-        return list(self._results)
+        if len(results) == len(self._outputs):
+            return list(results.values())
+        return list((self._arranged().values | results).values())
 
     def copy_outputs_to_cpu(self) -> list[Any]:
         return [value.numpy() if value._gpu else copy.deepcopy(value.numpy()) for value in self.get_outputs()]
 
     def clear_binding_inputs(self) -> None:
-        self._inputs.clear()
+        self._inputs, self._feeds, self._stale_inputs = {}, {}, set()
+        self._arrangement, self._is_complete = None, False
 
     def clear_binding_outputs(self) -> None:
-        self._outputs.clear()
-        self._results = []
+        self._outputs, self._targets, self._stale_outputs = {}, {}, set()
+        self._arrangement = self._results = None
 
     def _bind_output(self, name: str, target: Any) -> None:
-        names = [spec.name for spec in self._core.signature.outputs]
-        if name not in names:
-            raise InvalidArgument(f"The model has no output {name!r}. {suggest(name, names)}")
-        self._outputs[name] = target
+        if self._outputs.get(name) is target:
+            return
+        if name not in self._output_types:
+            raise InvalidArgument(f"The model has no output {name!r}. {suggest(name, self._output_types)}")
+        if self._results is not None:  # The last run's results stay what they were.
+            self._results = dict(zip(self._outputs, self.get_outputs(), strict=True)) if name in self._outputs else None
+        self._outputs[name], self._arrangement = target, None
+        self._stale_outputs.add(name)
 
     def _gpu_for(self, name: str, device_type: str, device_id: int) -> Gpu | None:
         gpu = self._core.gpu
@@ -113,9 +149,10 @@ class IOBinding:
             raise InvalidArgument(f"Cannot bind {name!r} on {device_type}:{device_id}: the session {ours}")
         return gpu
 
-    def _wrap_pointer(
-        self, name: str, device_type: str, device_id: int, element_type: Any, shape: Any, address: int
+    def _wrap(
+        self, name: str, earlier: Any, device_type: str, device_id: int, element_type: Any, shape: Any, address: int
     ) -> dtypes.Array | DeviceTensor:
+        """A bare pointer as a tensor, which is the `earlier` one if nothing has changed."""
         dtype, sizes = element_dtype(element_type), checked_shape(shape)
         if dtype.kind not in "biufV" or (not address and 0 not in sizes):
             raise InvalidArgument(f"The buffer given for {name!r} must be a pointer, not null, to numbers")
@@ -123,6 +160,8 @@ class IOBinding:
         if gpu is None:
             return dlpack.as_array(dlpack.View(address, sizes, None, dtype, None))
         tensor = DeviceTensor(address, sizes, dtype, None)
+        if type(earlier) is DeviceTensor and tensor.is_same(earlier):
+            return earlier
         with gpu.cuda.current():
             check_location(tensor, gpu, name)
         return tensor
@@ -131,54 +170,84 @@ class IOBinding:
         """Called with the GPU current."""
         if not self._outputs:
             raise InvalidArgument("The binding has no outputs: call bind_output first")
-        gpu, self._results = self._core.gpu, []
-        bound = (*self._inputs.values(), *self._outputs.values())
-        if gpu and gpu.user_stream is None and DeviceTensor in map(type, bound):
+        core, gpu, self._results = self._core, self._core.gpu, None
+        if self._watched and sum(map(_version, self._watched)) != self._versions:
+            self._stale_inputs.update(self._inputs)
+            self._stale_outputs.update(self._outputs)
+        if self._stale_inputs or self._stale_outputs or not self._is_complete:
+            self._refresh()
+        if gpu and self._has_pointers and gpu.user_stream is None:
             gpu.wait_for(LEGACY_STREAM)  # A bare pointer names no stream, and most libraries work on this one.
-        feeds = self._core.feeds.check(self._inputs)
-        targets = {name: self._target(name, value) for name, value in self._outputs.items() if type(value) is not str}
-        on_device = {name: target for name, target in targets.items() if type(target) is DeviceTensor}
-        run.on_device = frozenset(name for name, value in self._outputs.items() if name in on_device or _is_cuda(value))
-        in_use = [value for value in (*feeds.values(), *on_device.values()) if type(value) is DeviceTensor]
-        # An engine writes straight to the caller's memory where TensorRT allows it. Elsewhere a copy follows.
-        run.destinations = {
-            name: target
-            for name, target in on_device.items()
-            if target.address % ALIGNMENT == 0 and sum(map(target.overlaps, in_use)) == 1
-        }
-        results = self._core.execute(run, tuple(self._outputs), feeds)
-        delivered = [
-            self._deliver(name, result, targets.get(name)) for name, result in zip(self._outputs, results, strict=True)
-        ]
+        arrangement = self._arrangement or self._arranged()
+        run.on_device, run.destinations, run.in_place = (
+            arrangement.on_device,
+            arrangement.destinations,
+            arrangement.in_place,
+        )
+        results = core.execute(run, arrangement.names, self._feeds, arrangement.variant)
+        delivered = {}
+        for name, result in zip(run.delivered, results, strict=True):
+            target = self._targets.get(name)
+            if target is None:
+                delivered[name] = OrtValue(result, gpu)
+                continue
+            if gpu and type(target) is DeviceTensor:
+                gpu.overwrite(target, result, name)
+            else:
+                check_fits(result.shape, target.shape, name)
+                target[...] = result
+            delivered[name] = arrangement.values[name]
         self._results = delivered
 
-    def _target(self, name: str, value: Any) -> Any:
+    def _arranged(self) -> Arrangement:
+        if self._arrangement is None:
+            self._arrangement = Arrangement(self._core, self._feeds, self._outputs, self._targets)
+        return self._arrangement
+
+    def _refresh(self) -> None:
+        """Converts and checks what is stale, and orders the run after the streams that may have written it."""
+        checker = self._core.feeds
+        with Waits(self._core.gpu) as waits:
+            for name in list(self._stale_inputs):
+                value = self._inputs[name]
+                self._store(self._feeds, name, None if value is None else checker.convert(name, value, waits))
+                if _is_settled(value, self._feeds[name]):
+                    self._stale_inputs.discard(name)
+            for name in list(self._stale_outputs):
+                value = self._outputs[name]
+                self._store(self._targets, name, None if type(value) is str else self._target(name, value, waits))
+                if _is_settled(value, self._targets[name]):
+                    self._stale_outputs.discard(name)
+        if not self._is_complete:
+            self._feeds, self._is_complete = checker.completed(self._feeds), True
+        bound = (*self._inputs.values(), *self._outputs.values())
+        self._has_pointers = DeviceTensor in map(type, bound)
+        self._watched = list({value._value for value in bound if type(value) is OrtValue and value._gpu})
+        self._versions = sum(map(_version, self._watched))
+
+    def _store(self, tensors: dict[str, Any], name: str, new: Any) -> None:
+        old, tensors[name] = tensors.get(name), new
+        is_same = old is new or (type(old) is DeviceTensor and type(new) is DeviceTensor and new.is_same(old))
+        on_device = type(old) is DeviceTensor or type(new) is DeviceTensor
+        arrangement = self._arrangement
+        if arrangement and not is_same and (tensors is self._targets or (on_device and arrangement.has_device_targets)):
+            self._arrangement = None
+
+    def _target(self, name: str, value: Any, waits: Waits) -> Any:
         if isinstance(value, OrtValue):
-            value = value._for_session(self._core.gpu, name)
+            value = value._for_session(waits, name)
         elif not isinstance(value, np.ndarray | DeviceTensor):
-            value = adopt(value, self._core.gpu, name, to_write=True)
-        declared = next(spec.type for spec in self._core.signature.outputs if spec.name == name)
+            value = adopt(value, waits, name, to_write=True)
+        declared = self._output_types[name]
         if declared not in dtypes.BY_NAME or value.dtype != dtypes.BY_NAME[declared].dtype:
             raise InvalidArgument(f"The output {name!r} is {declared}, but its buffer holds {value.dtype}")
         if isinstance(value, np.ndarray) and not value.flags.writeable:
             raise InvalidArgument(f"The array given for the output {name!r} is read-only")
         return value
 
-    def _deliver(self, name: str, result: Any, target: Any) -> OrtValue:
-        gpu = self._core.gpu
-        if target is None:
-            return OrtValue(result, gpu)
-        if result.shape != target.shape:
-            raise InvalidArgument(
-                f"The output {name!r} has shape {list(result.shape)}, but its buffer has {list(target.shape)}"
-            )
-        if gpu and type(target) is DeviceTensor:
-            if type(result) is not DeviceTensor or result.address != target.address:
-                gpu.assign(target, result)
-        else:
-            target[...] = result
-        return OrtValue(target, gpu)
 
-
-def _is_cuda(target: Any) -> bool:
-    return type(target) is str and target == "cuda"
+def _is_settled(bound: Any, converted: Any) -> bool:
+    """Whether later runs can take `converted` as it is: it is no copy, and no other library's stream writes it."""
+    if type(bound) is OrtValue:
+        return converted is bound._value and not bound._consumers
+    return bound is converted or type(bound) is str

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import atexit
 import ctypes
+import logging
 import os
 import threading
 import time
 import traceback
 import weakref
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext, suppress
+from functools import partial
 from typing import Any, TypeVar
 
 from trt_ep.api.feeds import FeedChecker
 from trt_ep.compiler.source import Source
 from trt_ep.engines.program import Program
-from trt_ep.errors import SessionClosed
+from trt_ep.errors import CacheMiss, SessionClosed
 from trt_ep.gpu.device import Device
 from trt_ep.gpu.tensors import Gpu
 from trt_ep.host import janitor
@@ -26,11 +29,15 @@ from trt_ep.runtime.dispatch import Dispatcher
 from trt_ep.runtime.executor import Repartitioned
 from trt_ep.runtime.run import Run
 from trt_ep.runtime.trace import Laps, Trace
-from trt_ep.spec.options import Options
+from trt_ep.spec.options import Options, Variant
+
+log = logging.getLogger("trt_ep")
 
 Result = TypeVar("Result")
 
 _MOST_DISPATCH_THREADS = 8
+_RUNS_BETWEEN_REVIEWS = 256
+_TICKS_BETWEEN_REVIEWS = 5
 _CLOSED = "The session is closed"
 
 _open_cores: weakref.WeakSet[Core] = weakref.WeakSet()
@@ -47,8 +54,9 @@ class Core:
         self.dispatcher = Dispatcher(
             min(options.contexts, _MOST_DISPATCH_THREADS) if options.per_thread else options.contexts
         )
-        # An initializer is built into engines, so each set of overridden ones gets a program of its own.
-        self.programs: dict[tuple[str, ...], Program] = {}
+        self.programs: dict[Variant, Program] = {}
+        self._substitutes: dict[Variant, Program] = {}
+        self._runs = 0
         self._aborted = False
         self._pid = os.getpid()
         self._opening = threading.Lock()
@@ -59,12 +67,14 @@ class Core:
         self._active: dict[Run, int] = {}  # With the thread of each.
         _open_cores.add(self)
         try:
-            self.program = self._open_program(())
+            self.program = self._open_program(Variant())
         except BaseException:
             self.close()
             raise
         self.signature = self.program.executor.partitioning.signature
         self.feeds = FeedChecker(self.signature, self.gpu)
+        if self.gpu:
+            janitor.postpone(partial(_tick, weakref.ref(self), 1))
 
     def perform(self, action: Callable[..., Result], run_options: Any, *arguments: Any) -> Result:
         """Calls `action(run, *arguments)` with the GPU current, and holds off `close` until it returns."""
@@ -91,21 +101,44 @@ class Core:
                 run.laps.finish("run", "run")
 
     def run(self, run: Run, names: tuple[str, ...], feed: Mapping[str, Any]) -> list[Any]:
+        """For `perform`."""
         return self.execute(run, names, self.feeds.check(feed))
 
-    def execute(self, run: Run, names: tuple[str, ...], feeds: Mapping[str, Any]) -> list[Any]:
+    def execute(
+        self, run: Run, names: tuple[str, ...], feeds: Mapping[str, Any], variant: Variant | None = None
+    ) -> list[Any]:
         """For feeds that are already checked."""
         run.feeds, program = feeds, self.program
         if len(feeds) > len(self.signature.inputs):
-            overridden = tuple(sorted(self.feeds.overridable.intersection(feeds)))
-            program = self.programs.get(overridden) or self._open_program(overridden)
+            variant = (variant or Variant())._replace(
+                overridden=tuple(sorted(self.feeds.overridable.intersection(feeds)))
+            )
+        if variant:
+            program = self.programs.get(variant) or self._substitutes.get(variant) or self._open_variant(variant)
+        self._runs = runs = self._runs + 1
+        if not runs % _RUNS_BETWEEN_REVIEWS:
+            self.upkeep(review=True, timed=False)
         while True:
             try:
                 return program.executor.run(names, run)
             except Repartitioned:
                 continue
 
+    def upkeep(self, review: bool, timed: bool) -> None:
+        """Work that no run should wait long for. Like a run, it holds off `close`."""
+        run = Run()
+        try:
+            self._active[run] = threading.get_ident()
+            if self.gpu and not self._unusable:
+                for program in list(self.programs.values()):
+                    program.upkeep(review, timed)
+                if review:
+                    self.gpu.review()
+        finally:
+            self._active.pop(run, None)
+
     def check_usable(self) -> None:
+        """Raises if the session is closed, or belongs to another process."""
         if self._unusable:
             raise SessionClosed(self._unusable)
 
@@ -150,11 +183,22 @@ class Core:
                 self.gpu.close()
             _open_cores.discard(self)
 
-    def _open_program(self, overridden: tuple[str, ...]) -> Program:
+    def _open_variant(self, variant: Variant) -> Program:
+        """Caches can always be copied instead, which is what happens where their own engine may not be built."""
+        with suppress(CacheMiss) if variant.in_place else nullcontext():
+            may_build = self.options.on_new_shape in ("build", "background") or self.options.profiles
+            if may_build or not variant.in_place or not self.options.build:
+                return self._open_program(variant)
+        log.warning("The key-value cache is copied at each run, since no engine for its length may be built.")
+        plain = variant._replace(in_place=())
+        self._substitutes[variant] = self.programs.get(plain) or self._open_program(plain)
+        return self._substitutes[variant]
+
+    def _open_program(self, variant: Variant) -> Program:
         with self._opening:
-            if overridden in self.programs:
-                return self.programs[overridden]
-            program = Program(Source(self.file, overridden, self.options), self.options, self.gpu, self.trace)
+            if variant in self.programs:
+                return self.programs[variant]
+            program = Program(Source(self.file, variant, self.options), self.options, self.gpu, self.trace)
             try:
                 self._being_opened = program
                 if self._aborted:
@@ -164,10 +208,16 @@ class Core:
                 program.close()
                 raise
             else:
-                self.programs = {**self.programs, overridden: program}
+                self.programs = {**self.programs, variant: program}
             finally:
                 self._being_opened = None
             return program
+
+
+def _tick(reference: weakref.ref[Core], count: int) -> None:
+    if (core := reference()) and not core._unusable:
+        janitor.postpone(partial(_tick, reference, count + 1))
+        core.upkeep(review=count % _TICKS_BETWEEN_REVIEWS == 0, timed=True)
 
 
 @atexit.register

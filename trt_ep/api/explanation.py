@@ -4,24 +4,36 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import math
 import re
 import textwrap
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
+from trt_ep.cache.settings import format_size
 from trt_ep.engines.owner import EngineOwner
 from trt_ep.engines.program import Program
+from trt_ep.engines.traffic import seen_profile
+from trt_ep.spec import dtypes
+from trt_ep.spec.formulas import span_of, variables
 from trt_ep.spec.options import Options
 from trt_ep.spec.partitioning import Dim, TensorSpec
-from trt_ep.spec.profiles import describe
+from trt_ep.spec.profiles import Span, describe
 from trt_ep.spec.wording import counted
 
+_FREE_DIMENSION = 64
 _MOST_NAMES = 4
+_MOST_REASONS = 8
+_MOST_STEPS = 6
 _WIDTH = 100
 
 
 @dataclass(frozen=True)
 class Partition:
+    """One step, as `explain()` shows it."""
+
     backend: str  # "tensorrt" or "fallback".
     op_types: Mapping[str, int]
     reason: str | None  # Why its nodes are on the fallback, or why an engine is split from the one before.
@@ -36,9 +48,13 @@ class Partition:
 
 @dataclass(frozen=True)
 class Explanation:
+    """Printed, it opens with a summary, and shows only the steps that matter most if there are many."""
+
     partitions: list[Partition]  # In run order.
     node_share: float  # On TensorRT, from 0 to 1.
     flop_share: float
+    crossing_bytes: int = 0  # Between engines and fallback steps in one run, with free dimensions taken as 64.
+    seen_profiles: list[dict[str, Any]] = field(default_factory=list)  # The shapes of the runs so far, for `profiles`.
 
     def __str__(self) -> str:
         engines = sum(part.backend == "tensorrt" for part in self.partitions)
@@ -46,21 +62,36 @@ class Explanation:
             f"{counted(engines, 'TensorRT engine')}, {counted(len(self.partitions) - engines, 'fallback step')}. "
             f"On TensorRT: {_percent(self.node_share)} of nodes, {_percent(self.flop_share)} of arithmetic."
         ]
-        for number, part in enumerate(self.partitions, 1):
-            lines += ["", f"{number}. {_title(part)}"]
-            rows = [
-                ("ops", _some((f"{op} {count}" for op, count in part.op_types.items()), 2 * _MOST_NAMES)),
-                ("in", _some(f"{name} {kind}" for name, kind in part.inputs.items())),
-                ("out", _some(f"{name} {kind}" for name, kind in part.outputs.items())),
-                *(("ranges", profile) for profile in part.profiles),
-                *(("why", f"{_some(nodes)}: {why}") for why, nodes in part.nodes_by_reason.items()),
-                *(("note", note) for note in part.notes),
-            ]
-            for label, text in rows:
-                lines += textwrap.wrap(
-                    text, _WIDTH, initial_indent=f"   {label:<7}", subsequent_indent=" " * 10, break_long_words=False
-                )
+        if len(self.partitions) > 1:
+            lines.append(
+                f"{len(self.partitions)} steps. About {format_size(self.crossing_bytes)} cross between TensorRT and "
+                f"the fallback in each run, if every free dimension is {_FREE_DIMENSION}."
+            )
+        lines += self._reasons()
+        by_weight = sorted(range(len(self.partitions)), key=lambda at: -self.partitions[at].flop_share)
+        for at in sorted(by_weight[:_MOST_STEPS]):
+            lines += ["", f"{at + 1}. {_title(self.partitions[at])}", *_details(self.partitions[at])]
+        if hidden := by_weight[_MOST_STEPS:]:
+            lines += ["", f"{counted(len(hidden), 'smaller step')} not shown: --json and `partitions` have them all."]
+        if self.seen_profiles:
+            lines += ["", "The shapes so far, as ranges to build for, which are faster on a GPU than open ones:"]
+            lines.append(f"profiles={self.seen_profiles!r}")
         return "\n".join(lines)
+
+    def _reasons(self) -> list[str]:
+        by_reason: dict[str, list[str]] = {}
+        for part in (part for part in self.partitions if part.backend == "fallback"):
+            for why, nodes in part.nodes_by_reason.items():
+                by_reason.setdefault(why, []).extend(nodes)
+        ranked, lines = sorted(by_reason.items(), key=lambda pair: -len(pair[1])), ["", "On the fallback:"]
+        for why, nodes in ranked[:_MOST_REASONS]:
+            kinds = Counter(node.rpartition("(")[2][:-1] for node in nodes).most_common()
+            lines += _wrapped("   ", f"{_some(f'{count} {op}' for op, count in kinds)}: {why}")
+        if rest := ranked[_MOST_REASONS:]:
+            lines.append(
+                f"   {counted(sum(len(nodes) for _, nodes in rest), 'node')}, for {counted(len(rest), 'other reason')}"
+            )
+        return lines if ranked else []
 
     def to_json(self) -> str:
         return json.dumps(dataclasses.asdict(self), indent=2)
@@ -95,14 +126,18 @@ def explain(program: Program) -> Explanation:
     owners = {owner.step: owner for owner in program.owners}
     steps = [pair for pair in zip(executor.partitioning.partitions, executor.steps, strict=True) if pair[0].nodes]
     nodes, flops = sum(spec.nodes for spec, _ in steps), sum(spec.flops for spec, _ in steps)
-    partitions = []
+    partitions, declared = [], executor.partitioning.as_declared
     for spec, step in steps:
         profiles, notes = [], []
         if owner := owners.get(step):  # type: ignore[arg-type]
-            profiles = [describe(step.inputs, profile) for profile in owner.profiles]
+            profiles = [describe(step.inputs, profile) for profile in owner.supplier.profiles]
             notes = _engine_notes(owner, options)
         elif options.engine.precision:
             notes = ["not in fp16: only engines are converted"]
+        if spec.guard:
+            notes.insert(
+                0, "runs only if " + " and ".join(f"{name} is {str(value).lower()}" for name, value in spec.guard)
+            )
         partitions.append(
             Partition(
                 spec.backend,
@@ -111,8 +146,8 @@ def explain(program: Program) -> Explanation:
                 {why: list(names) for why, names in spec.reasons.items()},
                 spec.nodes,
                 spec.flops / flops if flops else spec.nodes / nodes,
-                {tensor.name: _kind(tensor) for tensor in spec.inputs},
-                {tensor.name: _kind(tensor) for tensor in spec.outputs},
+                {tensor.name: _kind(declared(tensor)) for tensor in spec.inputs},
+                {tensor.name: _kind(declared(tensor)) for tensor in spec.outputs},
                 profiles,
                 notes,
             )
@@ -120,15 +155,44 @@ def explain(program: Program) -> Explanation:
     left = [part for part in partitions if part.backend == "fallback"]
     if len(left) == len(partitions):
         return Explanation(partitions, 0.0, 0.0)
-    return Explanation(
-        partitions, 1 - sum(p.nodes for p in left) / nodes, max(1 - sum(p.flop_share for p in left), 0.0)
+    shares = 1 - sum(part.nodes for part in left) / nodes, max(1 - sum(part.flop_share for part in left), 0.0)
+    made_on = {tensor.name: spec.backend for spec, _ in steps for tensor in spec.outputs}
+    crossing = {
+        t.name: t for spec, _ in steps for t in spec.inputs if made_on.get(t.name, spec.backend) != spec.backend
+    }
+    seen = seen_profile(program)
+    return Explanation(partitions, *shares, sum(map(_bytes, crossing.values())), [seen] if seen else [])
+
+
+def _bytes(tensor: TensorSpec) -> int:
+    free = defaultdict[str, Span](lambda: Span(*(_FREE_DIMENSION,) * 3))
+    spans = (span_of(str(size), free) for size in tensor.shape or ())
+    return dtypes.BY_NAME[tensor.type].dtype.itemsize * math.prod(
+        max(s.opt, 0) if s else _FREE_DIMENSION for s in spans
     )
+
+
+def _details(part: Partition) -> list[str]:
+    rows = [
+        ("ops", _some((f"{op} {count}" for op, count in part.op_types.items()), 2 * _MOST_NAMES)),
+        ("in", _some(f"{name} {kind}" for name, kind in part.inputs.items())),
+        ("out", _some(f"{name} {kind}" for name, kind in part.outputs.items())),
+        *(("ranges", _some(re.split(r"(?<=\]), ", profile))) for profile in part.profiles),
+        *(("why", f"{_some(nodes)}: {why}") for why, nodes in list(part.nodes_by_reason.items())[:_MOST_NAMES]),
+        *(("note", note) for note in part.notes),
+    ]
+    return [line for label, text in rows for line in _wrapped(f"   {label:<7}", text)]
+
+
+def _wrapped(start: str, text: str) -> list[str]:
+    indent = " " * max(len(start), 5)
+    return textwrap.wrap(text, _WIDTH, initial_indent=start, subsequent_indent=indent, break_long_words=False)
 
 
 def _engine_notes(owner: EngineOwner, options: Options) -> list[str]:
     engine, partition = owner.step.manager.engine, owner.partition
     notes = [f"{_some(nodes)}: {note}" for note, nodes in partition.notes.items()]
-    if not owner.profiles:
+    if not owner.supplier.profiles:
         notes.append("not built yet: a run will show its shapes, and it is split if it then fails to build")
     elif engine and options.cuda_graph:
         branches = not partition.op_types.keys().isdisjoint(("If", "Loop", "Scan"))
@@ -156,8 +220,7 @@ def _kind(tensor: TensorSpec) -> str:
 
 def _size(size: Dim) -> str:
     text = "?" if size is None else str(size)
-    variables = dict.fromkeys(re.findall(r"[A-Za-z_]\w*\b(?!\()", text))
-    return f"f({','.join(variables)})" if "(" in text else text
+    return "?" if "UpTo" in text else f"f({','.join(variables(text))})" if "(" in text else text
 
 
 def _percent(share: float) -> str:

@@ -10,10 +10,10 @@ import numpy as np
 from trt_ep.api.device_choice import device_for_tensors
 from trt_ep.errors import InvalidArgument
 from trt_ep.gpu import dlpack
-from trt_ep.gpu.adopt import adopt, is_on_host
+from trt_ep.gpu.adopt import Waits, adopt, is_on_host
 from trt_ep.gpu.cuda import LEGACY_STREAM
 from trt_ep.gpu.device import Device
-from trt_ep.gpu.memory import Buffer
+from trt_ep.gpu.memory import UNKNOWN_STREAM, Buffer
 from trt_ep.gpu.tensors import DeviceTensor, Gpu
 from trt_ep.spec import dtypes
 from trt_ep.spec.dtypes import Array
@@ -59,10 +59,10 @@ class OrtValue:
     @classmethod
     def from_dlpack(cls, data: Any, /) -> OrtValue:
         if is_on_host(data):
-            return cls(adopt(data, None, "OrtValue"))
+            return cls(adopt(data, Waits(None), "OrtValue"))
         gpu = _sessionless_gpu(device_for_tensors("cuda", data.__dlpack_device__()[1]))
-        with gpu.cuda.current():
-            value = cls(adopt(data, gpu, "OrtValue"), gpu)
+        with gpu.cuda.current(), Waits(gpu) as waits:
+            value = cls(adopt(data, waits, "OrtValue"), gpu)
         value._producer = data
         return value
 
@@ -101,7 +101,9 @@ class OrtValue:
         if not self._gpu:
             return self._value
         with self._gpu.cuda.current():
-            return self._gpu.to_host(self._for_session(self._gpu, "OrtValue"))
+            with Waits(self._gpu) as waits:
+                tensor = self._for_session(waits, "OrtValue")
+            return self._gpu.to_host(tensor)
 
     def update_inplace(self, data: Array | OrtValue) -> None:
         source = data._value if isinstance(data, OrtValue) else data
@@ -114,10 +116,10 @@ class OrtValue:
             self._value[...] = data.numpy() if isinstance(data, OrtValue) else data
             return
         with self._gpu.cuda.current():
-            self._gpu.assign(
-                self._for_session(self._gpu, "OrtValue"),
-                data._for_session(self._gpu, "data") if isinstance(data, OrtValue) else data,
-            )
+            with Waits(self._gpu) as waits:
+                target = self._for_session(waits, "OrtValue")
+                source = data._for_session(waits, "data") if isinstance(data, OrtValue) else data
+            self._gpu.assign(target, source)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.array(self.numpy(), dtype, copy=copy)
@@ -137,7 +139,7 @@ class OrtValue:
             raise BufferError("An OrtValue is exported only where it is, and without a copy")
         if not self.is_tensor() or self._element().dlpack_code is None or (self._gpu and stream == 0):
             raise BufferError("DLPack takes only numeric tensors, and has no CUDA stream 0")
-        if self._gpu and (writing := self._export()) is not None and stream != -1:
+        if self._gpu and (writing := self._export(_consumer(stream))) is not None and stream != -1:
             with self._gpu.cuda.current():
                 self._gpu.cuda.order(stream or LEGACY_STREAM, writing)
         strides = None if self._gpu else self._value.strides
@@ -154,40 +156,56 @@ class OrtValue:
             "shape": self._value.shape,
             "strides": None,
             "typestr": self._value.dtype.str,
-            "stream": self._export(),
+            "stream": self._export(UNKNOWN_STREAM),
         }
 
-    def _export(self) -> int | None:
+    @property
+    def _consumers(self) -> tuple[int, ...]:
+        """The streams of the other libraries that have been given its memory."""
+        return self._value.owner.consumers if self._gpu and type(self._value.owner) is Buffer else ()
+
+    def _export(self, consumer: int) -> int | None:
         """Returns the stream that may still be writing it."""
-        if isinstance(self._value.owner, Buffer):
-            self._value.owner.exported = True
-        return self._value.user.user_stream if self._value.user else None
+        tensor = self._value
+        if isinstance(tensor.owner, Buffer) and consumer not in tensor.owner.consumers:
+            tensor.owner.consumers += (consumer,)
+            tensor.version += 1
+        return tensor.user.user_stream if tensor.user else None
 
-    def _is_exported(self) -> bool:
-        return bool(self._gpu and getattr(self._value.owner, "exported", False))
-
-    def _for_session(self, gpu: Gpu | None, name: str) -> Any:
-        """The tensor, ready for work on `gpu`, which must be current."""
-        if not self._gpu:
-            return self._value
-        if gpu is None or (gpu.cuda.api, gpu.cuda.ordinal) != (self._gpu.cuda.api, self._gpu.cuda.ordinal):
-            ours = f"GPU {gpu.cuda.ordinal} ({gpu.cuda.device.name})" if gpu else "no GPU"
+    def _for_session(self, waits: Waits, name: str) -> Any:
+        """The tensor, which is ready for the session's work once `waits` ends."""
+        ours, gpu, tensor = self._gpu, waits.gpu, self._value
+        if not ours:
+            return tensor
+        if gpu is not ours and (gpu is None or (gpu.cuda.api, gpu.cuda.ordinal) != (ours.cuda.api, ours.cuda.ordinal)):
             raise InvalidArgument(
-                f"The tensor given for {name!r} is on GPU {self._gpu.cuda.ordinal} ({self._gpu.cuda.device.name}), "
-                f"and the session is on another device: {ours}"
+                f"The tensor given for {name!r} is on another device than the session: {_apart(ours, gpu)}"
             )
-        if user := self._value.user:  # Its work may still read or write the tensor.
-            gpu.wait_for(user.user_stream)
-        self._value.user = gpu if gpu.user_stream is not None else None
+        if tensor.user is not (user := gpu if gpu.user_stream is not None else None):
+            if tensor.user:  # Its work may still read or write the tensor.
+                gpu.wait_for(tensor.user.user_stream)
+            tensor.user, tensor.version = user, tensor.version + 1
         if self._producer is not None:
-            return adopt(self._producer, gpu, name)  # It may have been written to since.
-        if self._is_exported():
-            gpu.wait_for(LEGACY_STREAM)
-        return self._value
+            return adopt(self._producer, waits, name)  # It may have been written to since.
+        if consumers := self._consumers:
+            waits.after(*(LEGACY_STREAM if stream == UNKNOWN_STREAM else stream for stream in consumers))
+        return tensor
 
     def _element(self) -> dtypes.ElementType:
         dtype = self._value.dtype
         return dtypes.BY_NAME[dtypes.STRING] if dtype.kind == "U" else dtypes.BY_NUMPY[dtype.name]
+
+
+def _apart(tensors: Gpu, sessions: Gpu | None) -> str:
+    if sessions is None:
+        return "the session has no GPU"
+    first, second = (f"GPU {gpu.cuda.ordinal} ({gpu.cuda.device.name})" for gpu in (tensors, sessions))
+    return "each is on an Emulator of its own" if first == second else f"it is on {first}, and the session on {second}"
+
+
+def _consumer(stream: int | None) -> int:
+    """DLPack's -1 names no stream. A thread's own default stream, its 2, is waited for by the legacy one."""
+    return UNKNOWN_STREAM if stream == -1 else LEGACY_STREAM if stream in (None, 2) else stream or 0
 
 
 def element_dtype(element_type: Any) -> np.dtype[Any]:
@@ -201,6 +219,7 @@ def element_dtype(element_type: Any) -> np.dtype[Any]:
 
 
 def checked_shape(shape: Any) -> tuple[int, ...]:
+    """A caller's shape as a tuple of sizes."""
     if shape is None or any(size < 0 for size in shape):
         raise InvalidArgument(f"{shape!r} is not a shape")
     return tuple(map(int, shape))

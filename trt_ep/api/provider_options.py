@@ -119,6 +119,8 @@ OPTIONS = (
            "Plugin libraries, for nodes in the domain `trt.plugins`."),
     _works("trt_detailed_build_log nv_detailed_build_log", "DETAILED_BUILD_LOG_ENABLE", "verbose_builds", _boolean,
            "Sends the builder's whole log to the logger `trt_ep.tensorrt`, at level INFO."),
+    _works("trt_dump_subgraphs nv_dump_subgraphs", "DUMP_SUBGRAPHS", "dump_subgraphs", _boolean,
+           "Writes each engine's graph to the working folder, as `trt-ep explain --dump` does."),
 
     _accepted("trt_max_partition_iterations", "MAX_PARTITION_ITERATIONS", "Partitioning always runs to its end."),
     _accepted("trt_engine_cache_prefix", "CACHE_PREFIX", "Entries are named by content, so models cannot collide."),
@@ -146,8 +148,6 @@ OPTIONS = (
     _refused("trt_int8_calibration_table_name", "INT8_CALIBRATION_TABLE_NAME",
              "Engines are strongly typed, and take no calibration table. Quantize the model to Q/DQ nodes."),
     _refused("trt_dla_enable", "DLA_ENABLE", "The DLA is not supported. Leave this out to run on the GPU."),
-    _refused("trt_dump_subgraphs nv_dump_subgraphs", "DUMP_SUBGRAPHS",
-             "Partitions are not written out. See them with `trt-ep explain`."),
     _refused("trt_engine_decryption_enable trt_engine_decryption_lib_path",
              "ENGINE_DECRYPTION_ENABLE ENGINE_DECRYPTION_LIB_PATH",
              "The cache is not encrypted. Keep it on an encrypted volume, or pass `cache=False`."),
@@ -163,7 +163,7 @@ OPTIONS = (
              "Auxiliary streams are TensorRT's own. Limit them with `trt_auxiliary_streams`."),
     _refused("nv_enable_profiling", "", "Use `SessionOptions.enable_profiling`."),
     _refused("nv_multi_rotary_cache_concat_offset", "",
-             "It tunes a contrib operator, and those run on the fallback. Leave this out."),
+             "Rotary caches are used as the model gives them. Leave this out."),
 )
 # fmt: on
 

@@ -57,6 +57,7 @@ class Stats:
     engine_runs: int
     fallback_runs: int
     contexts: int
+    failed_builds: int = 0
 
 
 class InferenceSession:
@@ -145,20 +146,21 @@ class InferenceSession:
         self._submit(output_names, input_feed, run_options, block=True, callback=deliver)
 
     def warmup(self, *feeds: Feed) -> None:
-        """Runs each feed, building what it needs whatever `on_new_shape` says, then creates contexts."""
+        """Runs each feed, building what it needs whatever `on_new_shape` says, then creates contexts and runs each."""
 
         def warm(run: Run) -> None:
-            run.warming = True
+            run.warming = {}
             for feed in feeds:
                 self._core.run(run, (), feed)
             for owner in self._core.program.owners:
-                owner.step.manager.fill()
+                owner.step.warm(run)
 
         self._core.perform(warm, None)
 
     def explain(self) -> Explanation:
         """The present partitioning. It can change at a run that first builds an engine."""
-        return explain(self._core.program)
+        programs = list(self._core.programs.values())  # The first is the plain one, unless only another has run.
+        return explain(next((each for each in programs if any(o.step.manager.runs for o in each.owners)), programs[0]))
 
     def stats(self) -> Stats:
         janitor.flush()  # Contexts of threads that have ended go first.
@@ -171,6 +173,7 @@ class InferenceSession:
             engine_runs=sum(manager.runs for manager in managers),
             fallback_runs=sum(part.fallback_runs if isinstance(part, EngineOwner) else part.runs for part in parts),
             contexts=sum(manager.contexts for manager in managers),
+            failed_builds=sum(program.compiler.failed_builds for program in programs if program.compiler),
         )
 
     def close(self) -> None:

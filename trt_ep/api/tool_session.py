@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Any
 
 from trt_ep.api.session import Feed, InferenceSession
@@ -27,9 +28,29 @@ class ToolSession(InferenceSession):
         """The name of its GPU."""
         return self._core.gpu.cuda.device.name if self._core.gpu else "no GPU"
 
+    @property
+    def concurrent_runs(self) -> int:
+        """How many submitted runs compute at once."""
+        return self._core.dispatcher.width
+
     def abort(self) -> None:
         """Closes at once: runs that wait for a build fail."""
         self._core.close(abort=True)
+
+    def dump(self, folder: Path) -> list[Path]:
+        """Writes one ONNX file for each engine, as TensorRT gets it but with the model's own names."""
+        return self._core.program.dump(folder)
+
+    def guessed_sizes(self, feed: Feed, given: Collection[str]) -> str:
+        """The free sizes of the sample inputs in `feed`, as `--shape` would give them."""
+        sizes = {}
+        for spec in (spec for spec in self._core.program.executor.partitioning.inputs if spec.name not in given):
+            for dim, size in zip(spec.shape or (), getattr(feed.get(spec.name), "shape", ()), strict=False):
+                if isinstance(dim, str) and dim not in given:
+                    sizes[dim] = str(size)
+                elif dim is None:
+                    sizes[spec.name] = "x".join(map(str, feed[spec.name].shape))
+        return ",".join(f"{name}={size}" for name, size in sizes.items())
 
     def checked(self, feed: Feed) -> Feed:
         """The feed as a run would take it. Raises if it does not suit the model."""
@@ -47,7 +68,7 @@ class ToolSession(InferenceSession):
                 )
         for name in known:
             core.feeds.spec(name)
-        return sample_feeds(core.signature.inputs, core.program.given, shapes, known)
+        return sample_feeds(core.program.executor.partitioning.inputs, core.program.given, shapes, known)
 
     def bare_loop(self, feed: Feed, outputs: list[Any]) -> BareLoop | None:
         """A yardstick on the session's own engine. None unless that is the whole model, and no values decide shapes."""

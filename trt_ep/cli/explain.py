@@ -15,9 +15,17 @@ from trt_ep.errors import TrtEpError
 @click.command("explain")
 @click.argument("model", type=click.Path(path_type=Path))
 @click.option("--dot", is_flag=True, help="Print a Graphviz picture. Pipe it to: dot -Tsvg")
+@click.option(
+    "--dump",
+    type=click.Path(file_okay=False, path_type=Path),
+    metavar="DIR",
+    help="Write each engine's graph there, as TensorRT gets it.",
+)
 @input_options
 @session_options
-def command(model: Path, dot: bool, files: Files, shapes: Any, as_json: bool, **options: Any) -> None:
+def command(
+    model: Path, dot: bool, dump: Path | None, files: Files, shapes: Any, as_json: bool, **options: Any
+) -> None:
     """Shows what in MODEL runs where, and why. Needs no GPU.
 
     Only a build proves that TensorRT takes a partition, so engines are built, with sample inputs if need be.
@@ -37,4 +45,6 @@ def command(model: Path, dot: bool, files: Files, shapes: Any, as_json: bool, **
                     f"Not every engine was built. Give --input or --shape, since sample inputs gave: {error}", err=True
                 )
         explanation = session.explain()
+        for path in session.dump(dump) if dump else ():
+            click.echo(f"Wrote {path}", err=True)
     click.echo(explanation.to_dot() if dot else explanation.to_json() if as_json else str(explanation))

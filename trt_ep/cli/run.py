@@ -16,7 +16,7 @@ from trt_ep.cache.store import replacing
 from trt_ep.cli.inputs import Files, input_options, only_feed
 from trt_ep.cli.output import print_json
 from trt_ep.cli.sessions import Opener, session_options
-from trt_ep.errors import from_onnxruntime
+from trt_ep.errors import DeviceError, OptionError, TrtEpError, from_onnxruntime
 from trt_ep.host.ort_model import CPU
 
 
@@ -55,6 +55,15 @@ def command(
         except KeyboardInterrupt:
             session.abort()  # Or the pool would wait for a build.
             raise
+        except TrtEpError as error:
+            if isinstance(error, DeviceError | OptionError) or not (
+                guessed := session.guessed_sizes(feed, [*files, *shapes])
+            ):
+                raise
+            advice = (
+                f"Sample inputs were made as if by --shape '{guessed}'. Give sizes that suit the model, or --input."
+            )
+            raise click.ClickException(f"{error}\n{advice}") from None
         names = [arg.name for arg in session.get_outputs()]
         explanation, stats = session.explain(), session.stats()
     errors = {}

@@ -7,7 +7,7 @@ import json
 import logging
 import os
 import platform
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,7 +21,7 @@ from trt_ep.errors import CacheMiss, OptionError
 from trt_ep.gpu.device import Device
 from trt_ep.host.model_file import ModelFile
 from trt_ep.spec.digest import Bytes, digest
-from trt_ep.spec.options import BuildOptions, Options, PlacementOptions
+from trt_ep.spec.options import BuildOptions, Options, PlacementOptions, Variant
 from trt_ep.spec.partitioning import RULES, Partition, Partitioning, Receipt
 from trt_ep.spec.profiles import Profiles
 from trt_ep.spec.records import from_json
@@ -36,14 +36,21 @@ class StoredPlan:
     key: Key
     plan: Bytes
     profiles: Profiles
-    learned: bool  # Whether the last profile grew from shapes that runs showed.
     receipt: Receipt | None  # Version 1 of the rules kept none.
+
+
+@dataclass
+class Refusals:
+    """What the builder has refused for one engine."""
+
+    builds: dict[str, str] = dataclasses.field(default_factory=dict)  # The error, by a digest of the profiles.
+    widths: list[tuple[int, int, int]] = dataclasses.field(default_factory=list)  # An input, an axis, and how narrow.
 
 
 class Artifacts:
     """With no cache folder, every lookup misses and nothing is kept."""
 
-    def __init__(self, file: ModelFile, overridden: Sequence[str], options: Options, device: Device) -> None:
+    def __init__(self, file: ModelFile, variant: Variant, options: Options, device: Device) -> None:
         try:
             self._store = Store(options.cache_dir, size_limit()) if options.cache_dir else None
         except ValueError as error:
@@ -61,7 +68,9 @@ class Artifacts:
             "tf32_override": os.environ.get("NVIDIA_TF32_OVERRIDE", ""),  # TensorRT reads it when it builds.
             **_parts(dataclasses.replace(options.engine, plugins=_plugin_digests(options.engine))),
         }
-        self._placement = {**_parts(options.placement), "overridden": json.dumps(sorted(overridden))}
+        self._placement = {**_parts(options.placement), "overridden": json.dumps(variant.overridden)}
+        if variant.in_place:
+            self._placement["caches in place"] = digest(json.dumps(variant.in_place).encode())
         self._about = {"model": file.path.name if file.path else ""}
 
     def locked(self, key: Key, check_cancelled: Callable[[], None]) -> AbstractContextManager[None]:
@@ -124,15 +133,28 @@ class Artifacts:
             profiles = from_json(Profiles, json.loads(header.key.variant["profiles"]))
             if self._store and serves(profiles) and (entry := self._store.get(header.key)):
                 receipt = from_json(Receipt | None, header.about.get("receipt"))
-                return StoredPlan(header.key, entry.payloads[0], profiles, header.about["learned"], receipt)
+                return StoredPlan(header.key, entry.payloads[0], profiles, receipt)
         return None
 
     def save_plan(self, partition: Partition, stored: StoredPlan) -> None:
         """Keeps it for later sessions."""
         if self._store and stored.receipt:
-            about = {"nodes": partition.nodes, "inputs": partition.boundary[0], "learned": stored.learned}
+            about = {"nodes": partition.nodes, "inputs": partition.boundary[0]}
             about |= {"receipt": dataclasses.asdict(stored.receipt)}
             self._store.put(stored.key, self._about | about, [stored.plan])
+
+    def no_plan(self, partition: Partition, asked: Profiles | None, present: Profiles) -> CacheMiss:
+        """The error for a session that may not build, and has no plan for these profiles."""
+        return self.miss(self.plan_key(partition, asked), "an engine")
+
+    def load_refusals(self, partition: Partition) -> Refusals | None:
+        """Those that any process has met."""
+        entry = self._store.get(self._refusals_key(partition)) if self._store else None
+        return from_json(Refusals, json.loads(bytes(entry.payloads[0]))) if entry else None
+
+    def save_refusals(self, partition: Partition, refusals: Refusals) -> None:
+        """Keeps them for later sessions."""
+        self.save_blob(self._refusals_key(partition), json.dumps(dataclasses.asdict(refusals)).encode())
 
     def pass_over(self, stored: StoredPlan) -> None:
         """For a plan that TensorRT refuses. The file stays, since the cause may lie in this machine."""
@@ -155,6 +177,9 @@ class Artifacts:
         """Keeps one of TensorRT's own caches."""
         if self._store and blob:
             self._store.put(key, self._about, [blob])
+
+    def _refusals_key(self, partition: Partition) -> Key:
+        return Key("refusals", self.plan_key(partition).parts | {"build_timeout": self._placement["build_timeout"]})
 
     def _usable(self, key: Key) -> Iterator[Header]:
         for header in self._store.family(key) if self._store else ():

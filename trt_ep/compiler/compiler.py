@@ -30,8 +30,9 @@ class Compiler:
     """One caller at a time, but for `cancel`."""
 
     def __init__(self, source: Source, options: Options, device: Device, should_retry: ShouldRetry) -> None:
-        self.artifacts = Artifacts(source.file, source.overridden, options, device)
+        self.artifacts = Artifacts(source.file, source.variant, options, device)
         self.builds = 0
+        self._plans_not_kept = self._refused = 0
         self._source = source
         self._options = options
         self._device = device
@@ -40,6 +41,11 @@ class Compiler:
         self._cancelled = False
         self._activity = ""
         self._met_transient_fault = False
+
+    @property
+    def failed_builds(self) -> int:
+        """Builds that gave no engine: those that failed, and trials."""
+        return self._refused + self._plans_not_kept
 
     def partitioning(self, stale: Partitioning | None = None) -> Partitioning:
         """From the cache if it can be. `stale` is one that will not do."""
@@ -54,9 +60,9 @@ class Compiler:
             return cached if cached and cached != stale else self._finish(self._partitioner(None))
 
     def split(
-        self, partitioning: Partitioning, partition: Partition, error: BuildError, feeds: Mapping[str, object]
+        self, partitioning: Partitioning, partition: Partition, error: BuildError, inputs: Mapping[str, object]
     ) -> Partitioning:
-        """A partitioning without the part of `partition` that does not build. Raises if the feeds are at fault."""
+        """A partitioning without the part of `partition` that does not build. Raises if its inputs are at fault."""
         from trt_ep.compiler.bisection import Failure
         from trt_ep.graph.lowered import named_in
         from trt_ep.graph.probe import probe
@@ -69,27 +75,30 @@ class Compiler:
             cached = self.artifacts.load_partitioning()
             if cached and len(cached.verdicts) > len(partitioning.verdicts):
                 return cached  # Another process got there first.
-            observed = probe(self._source.prepared(), feeds, self._options.session_options)
-            log.info("An engine of %s does not build, and is split: %s", partition.extent, error)
-            self._check_builder_works()
             partitioner = self._partitioner(partitioning.verdicts)
             nodes = self._source.nodes_of(partitioner.prepared, partition)
+            twin = partitioner.prepared.cut_out(nodes, partition.inputs, partition.boundary[1])
+            observed = probe(twin, inputs, self._options.session_options)
+            log.info("An engine of %s does not build, and is split: %s", partition.extent, error)
+            self._check_builder_works()
             partitioner.blame(
                 Failure(nodes, str(error), named_in(nodes, str(error))), "TensorRT fails to build", build_alone
             )
             return self._finish(partitioner)
 
-    def build(self, partition: Partition, subgraph: Subgraph, profiles: Profiles, learned: bool) -> StoredPlan:
-        """Builds a plan and keeps it in the cache. Raises BuildError."""
+    def build(self, partition: Partition, subgraph: Subgraph, profiles: Profiles) -> StoredPlan:
+        """A plan, which is lost unless it is passed to `keep`. Raises BuildError."""
         ranges = "; ".join(describe(partition.boundary[0], profile) for profile in profiles)
         log.info("Building an engine of %s for %s", partition.extent, ranges)
         self._activity = f"Building an engine of {partition.extent}"
         plan, receipt = self._plan(subgraph, profiles)
-        stored = StoredPlan(self.artifacts.plan_key(partition, profiles), plan, profiles, learned, receipt)
+        return StoredPlan(self.artifacts.plan_key(partition, profiles), plan, profiles, receipt)
+
+    def keep(self, partition: Partition, stored: StoredPlan) -> None:
+        """Caches and counts the plan that is to become the engine."""
         self._source.file.check_unchanged()
         self.artifacts.save_plan(partition, stored)
-        self.builds += 1
-        return stored
+        self.builds, self._plans_not_kept = self.builds + 1, self._plans_not_kept - 1
 
     def trial(self, subgraph: Subgraph, profile: Profile) -> tuple[Bytes, Receipt]:
         """A build that is not kept. Raises BuildError."""
@@ -128,7 +137,16 @@ class Compiler:
     def _plan(self, subgraph: Subgraph, profiles: Profiles) -> tuple[Bytes, Receipt]:
         key = self.artifacts.timing_key()
         timings = self.artifacts.load_blob(key)
-        outcome = self._ask(lambda worker: worker.build(subgraph, profiles, self.artifacts.targets, timings))
+
+        def build(worker: Worker) -> Outcome:
+            try:
+                return worker.build(subgraph, profiles, self.artifacts.targets, timings)
+            except BuildError:
+                self._refused += 1
+                raise
+
+        outcome = self._ask(build)
+        self._plans_not_kept += 1
         self.artifacts.save_blob(key, outcome.timing_cache)
         assert outcome.receipt
         return outcome.plan, outcome.receipt

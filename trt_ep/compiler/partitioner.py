@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import itertools
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -13,11 +14,12 @@ from trt_ep.compiler.builder.messages import Outcome
 from trt_ep.compiler.source import Source
 from trt_ep.errors import BuildError
 from trt_ep.graph import cost
+from trt_ep.graph.branches import branches_need_other_shapes, is_decided_on_host
+from trt_ep.graph.caches import caches_of_free_length
 from trt_ep.graph.grouping import Group, Reasons, bad_crossings, group_nodes, narrowest_cut
 from trt_ep.graph.lowered import Lowered, named_in
 from trt_ep.graph.nodes import label, op_of, walk
 from trt_ep.graph.prepared import Nodes, Prepared
-from trt_ep.graph.types import spec_of
 from trt_ep.spec.options import Options
 from trt_ep.spec.partitioning import Network, Partition, Partitioning, Verdicts
 
@@ -47,19 +49,26 @@ class Partitioner:
         self._half = bool(options.engine.precision)
         self._query = query
         self._refined = earlier is not None
-        self.prepared = source.prepared(refined=self._refined)
         self.verdicts = copy.deepcopy(earlier) if earlier else Verdicts()
+        self.prepared = source.prepared(refined=self._refined).opening(self.verdicts.opened)
         self._answers: dict[object, Parsed | Failure] = {}
         self._asked_alone: set[object] = set()
 
     def partition(self) -> Partitioning:
         """Most models stay whole, and are spared the slow symbolic inference that cuts need."""
-        if not self._refined and self.prepared.nodes and (self._excluded() or self._trial(self.prepared.nodes)):
+        if (
+            not self._refined
+            and self.prepared.nodes
+            and (self._ifs_to_open() or self._excluded() or self._trial(self.prepared.nodes))
+        ):
             self._refined, self.prepared = True, self._source.prepared(refined=True)
-        prepared, kept_off = self.prepared, self._excluded()
-        if self._refined:
-            kept_off = self._lower(prepared.nodes, self._half).objections | kept_off
+        prepared, kept_off = None, {}
         while True:
+            self.verdicts.opened |= self._ifs_to_open()
+            if prepared is not (opened := self.prepared.opening(self.verdicts.opened)):
+                self.prepared = prepared = opened
+                kept_off = self._screened()
+                continue
             rejected = {node: why for node in prepared.nodes if (why := self.verdicts.rejected.get(node.name or ""))}
             groups, reasons = group_nodes(prepared, rejected | kept_off, self.verdicts.cuts)
             engines = [group.nodes for group in groups if group.on_tensorrt]
@@ -85,7 +94,9 @@ class Partitioner:
             if converted and not self._trial(nodes, test, half=False):
                 self.verdicts.in_fp32 |= {node.name or "": f"{verb} it in fp16: {why}" for node in converted}
             elif len(nodes) == 1:
-                if not self._expands(nodes, test):
+                if is_decided_on_host(nodes[0]):
+                    self.verdicts.opened[nodes[0].name or ""] = f"{verb} it whole: {why}"
+                elif not self._expands(nodes, test):
                     self.verdicts.rejected[nodes[0].name or ""] = f"{verb} it: {why}"
             else:
                 at = narrowest_cut(self.prepared, nodes)
@@ -155,6 +166,22 @@ class Partitioner:
     def _lower(self, nodes: Nodes, half: bool) -> Lowered:
         return Lowered(self.prepared, nodes, self.verdicts, half)
 
+    def _ifs_to_open(self) -> dict[str, str]:
+        ifs = (
+            node for node in self.prepared.nodes if is_decided_on_host(node) and "If" not in self._placement.exclude_ops
+        )
+        return {
+            node.name or "": "its branches read different tensors" for node in ifs if branches_need_other_shapes(node)
+        }
+
+    def _screened(self) -> Reasons:
+        """What is known to be amiss without asking. A model that is not refined has already passed whole."""
+        branches = (
+            tuple(nodes) for _, nodes in itertools.groupby(self.prepared.nodes, self.prepared.guards.__getitem__)
+        )
+        objections = (self._lower(nodes, self._half).objections for nodes in branches if self._refined)
+        return {node: why for each in objections for node, why in each.items()} | self._excluded()
+
     def _excluded(self) -> Reasons:
         listed = self._placement.exclude_ops
         inner = ((outer, node) for outer in (self.prepared.nodes if listed else ()) for node in walk(outer))
@@ -193,7 +220,7 @@ def describe(
     constants = [value for value in prepared.model.graph.outputs if value.is_initializer()]
     for _, nodes in [Group(False, ()), *groups] if constants else groups:
         inputs, outputs = (
-            tuple(map(spec_of, side)) for side in (prepared.boundary(nodes) if nodes else ([], constants))
+            tuple(map(prepared.spec, side)) for side in (prepared.boundary(nodes) if nodes else ([], constants))
         )
         named: dict[str, list[str]] = {}
         for node in nodes:
@@ -201,16 +228,20 @@ def describe(
                 named.setdefault(why, []).append(label(node))
         op_types = dict(Counter(node.op_type for node in nodes).most_common())
         common = (len(nodes), inputs, outputs, op_types, cost.flops(nodes), named)
+        guard = prepared.guards[nodes[0]] if nodes else ()
         if nodes in parsed:
             lowered, network = parsed[nodes]
             not_in_fp16 = lowered.why_not_in_fp16 if half else None
             partitions.append(
-                Partition("tensorrt", *common, lowered.subgraph().digests(), network, lowered.notes, not_in_fp16)
+                Partition("tensorrt", *common, lowered.subgraph().digests(), network, lowered.notes, not_in_fp16, guard)
             )
         else:
             fallbacks[len(partitions)] = prepared.for_fallback(nodes, inputs, [spec.name for spec in outputs])
-            partitions.append(Partition("fallback", *common))
-    return Partitioning(prepared.signature, prepared.symbols, tuple(partitions), verdicts, refined, fallbacks=fallbacks)
+            partitions.append(Partition("fallback", *common, guard=guard))
+    facts = prepared.model.meta.get("broadcasts", ()), caches_of_free_length(prepared.model) if parsed else {}
+    return Partitioning(
+        prepared.signature, prepared.symbols, tuple(partitions), verdicts, refined, *facts, fallbacks=fallbacks
+    )
 
 
 def _gist(message: str) -> str:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Collection, Mapping
+from typing import TYPE_CHECKING, Any
 
 from trt_ep.errors import Fail
 from trt_ep.host.model_file import ModelFile
-from trt_ep.spec.options import Options
+from trt_ep.host.ort_model import one_off
+from trt_ep.spec.options import Options, Variant
 from trt_ep.spec.partitioning import Partition, Partitioning, Subgraph
 
 if TYPE_CHECKING:
@@ -19,9 +20,9 @@ if TYPE_CHECKING:
 class Source:
     """Finds a partition's nodes by its boundary, and gives them as they were written or as TensorRT gets them."""
 
-    def __init__(self, file: ModelFile, overridden: Sequence[str], options: Options) -> None:
+    def __init__(self, file: ModelFile, variant: Variant, options: Options) -> None:
         self.file = file
-        self.overridden = overridden
+        self.variant = variant
         self.lowered: dict[tuple[str, str], Lowered] = {}  # By digests. Partitioning leaves them here for the builds.
         self._options = options
         self._prepared: dict[bool, Prepared] = {}
@@ -35,12 +36,12 @@ class Source:
             self.file.check_unchanged()
             if analysed not in self._prepared:
                 session_options = self._options.session_options
-                self._prepared[analysed] = Prepared.load(self.file, self.overridden, session_options, analysed)
+                self._prepared[analysed] = Prepared.load(self.file, self.variant, session_options, analysed)
             return self._prepared[analysed].refined if refined else self._prepared[analysed]
 
-    def original(self, partition: Partition) -> Subgraph:
+    def original(self, partitioning: Partitioning, partition: Partition) -> Subgraph:
         """An engine's twin for ONNX Runtime: the user's own nodes, untouched by any rule of any version."""
-        prepared = self.prepared(analysed=False)
+        prepared = self.prepared(analysed=False).opening(partitioning.verdicts.opened)
         return prepared.for_fallback(self.nodes_of(prepared, partition), partition.inputs, partition.boundary[1])
 
     def as_built(self, partitioning: Partitioning, partition: Partition) -> Subgraph:
@@ -49,16 +50,38 @@ class Source:
 
         self.file.check_unchanged()
         if not (lowered := self.lowered.get(partition.digests)):
-            prepared, half = self.prepared(refined=partitioning.refined), bool(self._options.engine.precision)
-            lowered = Lowered(prepared, self.nodes_of(prepared, partition), partitioning.verdicts, half)
+            verdicts, half = partitioning.verdicts, bool(self._options.engine.precision)
+            prepared = self.prepared(refined=partitioning.refined).opening(verdicts.opened)
+            lowered = Lowered(prepared, self.nodes_of(prepared, partition), verdicts, half)
         return lowered.subgraph()
 
     def nodes_of(self, prepared: Prepared, partition: Partition) -> Nodes:
         """The nodes inside the partition's boundary."""
         try:
-            return prepared.between(*map(prepared.find, partition.boundary))
+            return prepared.between(*partition.boundary, partition.guard)
         except KeyError as name:
             raise Fail(f"{self.file.label} has no tensor {name}, which a stored engine needs") from None
+
+    def rehearse(self, partitioning: Partitioning, feeds: Mapping[str, Any], wanted: Collection[str]) -> dict[str, Any]:
+        """Computes the wanted tensors on ONNX Runtime alone, but for any in a branch that is not taken."""
+        needed, steps, values = set(wanted), [], dict(feeds)
+        for index, partition in reversed(list(enumerate(partitioning.partitions))):
+            if not needed.isdisjoint(partition.boundary[1]):
+                steps.append((partition, partitioning.fallbacks.get(index)))
+                needed.update(partition.boundary[0], dict(partition.guard))
+        for partition, subgraph in reversed(steps):
+            if partition.is_reached(values):
+                (inputs, outputs), subgraph = partition.boundary, subgraph or self.original(partitioning, partition)
+                results = one_off(subgraph, self._options.session_options).run(outputs, {n: values[n] for n in inputs})
+                values.update(zip(outputs, results, strict=True))
+        return values
+
+    def inputs_of(
+        self, partitioning: Partitioning, partition: Partition, feeds: Mapping[str, Any]
+    ) -> dict[str, Any] | None:
+        """What reaches a partition from these feeds, or None if its branch is not taken."""
+        values = self.rehearse(partitioning, feeds, [*partition.boundary[0], *dict(partition.guard)])
+        return {name: values[name] for name in partition.boundary[0]} if partition.is_reached(values) else None
 
     def close(self) -> None:
         """Lets the graph go."""

@@ -45,6 +45,7 @@ class ExecutionContext:
         self._scratch = (0, 0)
         self._laid_out_for: Shapes | None = None
         self._progress = _Progress()
+        self._inferred: tuple[int | None, Mapping[str, Shape]] = None, {}
         taken = self._machine.exclusive_profiles and any(other._profile == 0 for other in engine._contexts)
         self._profile: int | None = None if taken and self._network.is_dynamic else 0
 
@@ -111,7 +112,9 @@ class ExecutionContext:
     def get_tensor_shape(self, name: str) -> Any:
         shape = self._shapes.get(name, self._engine._ports[name].shape)
         with suppress(_Invalid):
-            shape = self._output_shapes(self._sizes()).get(name, shape)
+            if self._inferred[0] != self._progress.version:  # A model may have hundreds of outputs to ask about.
+                self._inferred = self._progress.version, self._output_shapes(self._sizes())
+            shape = self._inferred[1].get(name, shape)
         return self._engine._trt.Dims(shape)
 
     @tensorrt_call(failure=0)
@@ -165,10 +168,12 @@ class ExecutionContext:
             stream.run_to(stream.mark())
             early = compute()
         targets = {port: self._target(port, shapes[port.name], early, handle) for port in self._network.outputs}
-        regions = [*sources.values(), *targets.values(), *scratch]
-        for index in range(len(sources), len(regions)):
-            if any(regions[index].overlaps(other) for other in regions[:index]):
-                violations.append("an engine's output overlaps another of its buffers")
+        aliases = self._engine._aliases
+        if any(self._addresses[result] != self._addresses[source] for result, source in aliases.items()):
+            raise _Invalid("an output that updates a cache is not bound to that cache's address")
+        only_read = [region for port, region in sources.items() if port.name not in aliases.values()]
+        if _collide(only_read, [*targets.values(), *scratch]):
+            violations.append("an engine's output overlaps another of its buffers")
         version, in_graph = progress.version, stream.capture is not None
 
         def perform() -> None:
@@ -279,6 +284,16 @@ class _Progress:
 
     def note(self, mark: Mark) -> None:
         self.last_enqueue = mark
+
+
+def _collide(reads: list[Region], writes: list[Region]) -> bool:
+    marked = [(each.address, each.size, is_write) for is_write, side in enumerate((reads, writes)) for each in side]
+    read_to = written_to = 0
+    for address, size, is_write in sorted(each for each in marked if each[1]):
+        if address < (max(read_to, written_to) if is_write else written_to):
+            return True
+        read_to, written_to = (read_to, address + size) if is_write else (max(read_to, address + size), written_to)
+    return False
 
 
 @lru_cache

@@ -55,6 +55,8 @@ class CudaEngine(_ThreadSafe):
         self._origin = origin
         self._device = machine.device
         self._ports = {port.name: port for port in (*origin.network.inputs, *origin.network.outputs)}
+        inputs, outputs = origin.network.inputs, origin.network.outputs
+        self._aliases = {outputs[result].name: inputs[source].name for result, source in origin.network.aliases}
         self._computation = Computation(origin, machine)
         self._contexts: weakref.WeakSet[ExecutionContext] = weakref.WeakSet()
         self._configs: weakref.WeakSet[RuntimeConfig] = weakref.WeakSet()
@@ -80,6 +82,10 @@ class CudaEngine(_ThreadSafe):
     @tensorrt_call()
     def is_shape_inference_io(self, name: str) -> bool:
         return self._ports[name].is_shape_tensor
+
+    @tensorrt_call()
+    def get_aliased_input_tensor(self, name: str) -> str | None:
+        return self._aliases.get(name)
 
     @tensorrt_call(failure=None, releases_gil=True)
     def create_runtime_config(self) -> RuntimeConfig:
@@ -110,6 +116,7 @@ class RuntimeConfig(_ThreadSafe):
         self._contexts: weakref.WeakSet[ExecutionContext] = weakref.WeakSet()
         self._cache: weakref.ref[RuntimeCache] | None = None
         self.cuda_graph_strategy = trt.CudaGraphStrategy.DISABLED
+        self.dynamic_shapes_kernel_specialization_strategy = trt.DynamicShapesKernelSpecializationStrategy.LAZY
 
     def __del__(self) -> None:
         if self._contexts:

@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from trt_ep.errors import SessionClosed
 from trt_ep.runtime.dispatch import stepping_aside
 from trt_ep.runtime.run import Run
-from trt_ep.spec.profiles import Shapes
 
 log = logging.getLogger("trt_ep")
 
@@ -19,11 +18,10 @@ _POLL_SECONDS = 0.05
 
 @dataclass
 class Build:
-    """Work that should give an engine for these shapes."""
+    """Work that should give an engine."""
 
-    shapes: Shapes
+    run: Run | None  # The one that asked for it, unless that has gone on without it.
     work: Callable[[], None]
-    awaited: bool
     done: threading.Event = field(default_factory=threading.Event)
     error: BaseException | None = None
 
@@ -46,6 +44,7 @@ class BuildQueue:
         self._closed = False
 
     def pending(self, engine: object) -> Build | None:
+        """The build that is queued or under way for an engine."""
         return self._pending.get(engine)
 
     def request(self, engine: object, build: Build) -> Build:
@@ -74,7 +73,7 @@ class BuildQueue:
                 build.work()
             except BaseException as error:
                 build.error = error
-                if not build.awaited and not isinstance(error, SessionClosed):
+                if build.run is None and not isinstance(error, SessionClosed):
                     log.warning("A background build failed: %s", error)
             with self._lock:
                 del self._pending[engine]

@@ -1,4 +1,4 @@
-"""From the profiles that a user gives for the model, to profiles for each engine."""
+"""From the profiles that a user gives for the model, to ranges for each engine's inputs."""
 
 from __future__ import annotations
 
@@ -7,10 +7,12 @@ import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from trt_ep.engines.dimensions import dependent_dimensions, named_dimensions
 from trt_ep.errors import OptionError, suggest
 from trt_ep.spec import dtypes
+from trt_ep.spec.formulas import span_of, variables
 from trt_ep.spec.options import Options
-from trt_ep.spec.partitioning import Dim, Partition, Partitioning, TensorSpec
+from trt_ep.spec.partitioning import Dim, Partition, Partitioning, Port, TensorSpec
 from trt_ep.spec.profiles import LARGEST_SIZE, PartialProfile, Span, holds
 
 log = logging.getLogger("trt_ep")
@@ -22,67 +24,84 @@ class GivenProfile:
     """One of the user's profiles, checked against the model."""
 
     def __init__(self, given: Mapping[str, Any], partitioning: Partitioning, tolerate_unknown: bool) -> None:
-        self._symbols = partitioning.symbols
-        self._inputs = {spec.name: spec for spec in partitioning.signature.inputs}
         self.shapes: dict[str, Spans] = {}
         self.values: dict[str, Spans] = {}
-        dimensions = {size for spec in self._inputs.values() for size in spec.shape or () if isinstance(size, str)}
-        by_dimension: dict[Dim, Span] = {}
+        self.warnings: list[str] = []
+        declared = {spec.name: spec for spec in partitioning.signature.inputs}
+        dimensions = named_dimensions(partitioning.signature.inputs)
+        by_dimension: dict[str, Span] = {}
         for name, triple in given.items():
-            if name in self._inputs and not (name in dimensions and _is_three_numbers(triple)):
-                self._add_input(self._inputs[name], triple)
+            if name in declared and not (name in dimensions and _is_three_numbers(triple)):
+                self._add_input(declared[name], triple)
             elif name in dimensions:
                 by_dimension[name] = _span(name, triple, least=0)
-            elif tolerate_unknown:
-                log.info("The profile for %r is ignored: ranges of inner tensors are derived", name)
-            else:
-                valid = suggest(name, [*sorted(dimensions), *self._inputs])
-                raise OptionError(f"A profile names {name!r}, which is no input or dimension of the model. {valid}")
-        read = {spec.name for each in partitioning.partitions if each.backend == "tensorrt" for spec in each.inputs}
-        for spec in self._inputs.values():
-            if spec.name in self.shapes or spec.shape is None:
-                continue
-            spans = [Span(size, size, size) if isinstance(size, int) else by_dimension.get(size) for size in spec.shape]
-            if None not in spans:
-                self.shapes[spec.name] = tuple(span for span in spans if span)
-            elif spec.name in read:
-                axis = spans.index(None)
-                raise OptionError(
-                    f"A profile gives no range for dimension {spec.shape[axis] or axis!r} of the input {spec.name!r}"
-                )
+            elif not any(name in each.boundary[0] for each in partitioning.partitions) or not tolerate_unknown:
+                valid = suggest(name, [*sorted(dimensions), *declared])
+                problem = f"A profile names {name!r}, which is no input or dimension of the model. {valid}"
+                if not tolerate_unknown:
+                    raise OptionError(problem)
+                self.warnings.append(f"{problem} It is ignored: inner tensors need no entry.")
+        self.given_by_input = set(self.shapes)
+        self._complete(partitioning, by_dimension)
+        self._symbols = {
+            s: self.shapes[name][axis] for s, (name, axis) in partitioning.symbols.items() if name in self.shapes
+        }
+        spans = [
+            (kept, span_of(kept, self._symbols), span_of(other, self._symbols))
+            for kept, other in partitioning.broadcasts
+        ]
+        for kept, assumed, other in spans:  # Inference takes a broadcast's size from one operand, which may be the 1.
+            if assumed and other and assumed.min <= 1 and not assumed.min <= other.min <= other.max <= assumed.max:
+                self._symbols = {name: span for name, span in self._symbols.items() if name not in variables(kept)}
 
     def holds(self, feeds: Mapping[str, Any], to_host: Callable[[Any], Any]) -> bool:
+        """Whether a run's inputs are all within it."""
         fed = [feeds[name].shape for name in self.shapes]
         fed += [tuple(to_host(feeds[name]).ravel().tolist()) for name in self.values]
         return holds((*self.shapes.values(), *self.values.values()), tuple(fed))
 
     def for_partition(self, partition: Partition) -> PartialProfile:
         """The ranges that follow for an engine's inputs."""
-        return tuple(
-            self._tensor(spec, port.is_shape_tensor, port.shape)
-            for spec, port in zip(partition.inputs, partition.network.inputs, strict=True)
-        )
+        return tuple(map(self._tensor, partition.inputs, partition.network.inputs))
 
-    def _tensor(self, spec: TensorSpec, is_shape_tensor: bool, shape: tuple[int, ...]) -> tuple[Span | None, ...]:
-        if not is_shape_tensor:
-            return self.shapes.get(spec.name) or tuple(map(self._derive, spec.shape or ()))
-        count = shape[0] if shape else 1
-        derived = tuple(map(self._derive, spec.values or ()))
-        known = self.values.get(spec.name, derived)
-        return known if len(known) == count else (None,) * count
+    def _complete(self, partitioning: Partitioning, by_dimension: dict[str, Span]) -> None:
+        """Gives ranges to the inputs that the profile does not name, from those of their dimensions."""
+        implied = dict(by_dimension)
+        for spec in partitioning.signature.inputs:
+            pairs = zip(spec.shape or (), self.shapes.get(spec.name, ()), strict=False)
+            implied = {size: span for size, span in pairs if isinstance(size, str)} | implied
+        for name, formula in dependent_dimensions(partitioning.signature.inputs).items():
+            if name not in by_dimension and (span := span_of(formula, implied)):
+                by_dimension[name] = span
+        read = {spec.name for each in partitioning.partitions if each.backend == "tensorrt" for spec in each.inputs}
+        for spec in partitioning.inputs:
+            if spec.name in self.shapes or spec.shape is None:
+                continue
+            spans = [Span(n, n, n) if isinstance(n, int) else by_dimension.get(n or "") for n in spec.shape]
+            if None not in spans:
+                self.shapes[spec.name] = tuple(span for span in spans if span)
+            elif spec.name in read:
+                axis = spans.index(None)
+                problem = (
+                    f"A profile gives no range for dimension {spec.shape[axis] or axis!r} of the input {spec.name!r}"
+                )
+                raise OptionError(" ".join([f"{problem}.", *self.warnings]))
+
+    def _tensor(self, spec: TensorSpec, port: Port) -> tuple[Span | None, ...]:
+        known: tuple[Span | None, ...]
+        if port.is_shape_tensor:
+            known = self.values.get(spec.name) or tuple(map(self._derive, spec.values or ()))
+        else:
+            derived = map(self._derive, spec.shape or ())
+            known = self.shapes.get(spec.name) or tuple(s and Span(*(max(n, 0) for n in s)) for s in derived)
+        if len(known) != len(port.sizes):
+            known = (None,) * len(port.sizes)
+        return tuple(span if size < 0 else Span(size, size, size) for span, size in zip(known, port.sizes, strict=True))
 
     def _derive(self, size: Dim) -> Span | None:
-        if not isinstance(size, str):
-            return None if size is None else Span(size, size, size)
-        spans = {s: self.shapes[name][axis] for s, (name, axis) in self._symbols.items() if name in self.shapes}
-        if size in spans:
-            return spans[size]
-        from trt_ep.graph.formulas import evaluate  # Imports onnx, which most warm starts can do without.
-
-        low, opt, high = (evaluate(size, {symbol: span[k] for symbol, span in spans.items()}) for k in range(3))
-        if low is None or opt is None or high is None:
-            return None
-        return Span(max(min(low, opt, high), min(opt, 0)), opt, max(low, opt, high))
+        return (
+            span_of(size, self._symbols) if isinstance(size, str) else None if size is None else Span(size, size, size)
+        )
 
     def _add_input(self, spec: TensorSpec, triple: Any) -> None:
         try:
@@ -101,14 +120,23 @@ class GivenProfile:
             raise OptionError(
                 f"The profile for {spec.name!r} has rank {len(columns)}, but the input has {len(declared)}"
             )
+        for axis, (size, column) in enumerate(zip(declared, columns, strict=True)):
+            if isinstance(size, int) and column != (size,) * 3:
+                self.warnings.append(
+                    f"The profile for {spec.name!r} has {column} on axis {axis}, which the model fixes at {size}."
+                )
         self.shapes[spec.name] = tuple(
             Span(size, size, size) if isinstance(size, int) else _span(spec.name, column, least=0)
             for size, column in zip(declared, columns, strict=True)
         )
 
 
-def given_profiles(options: Options, partitioning: Partitioning) -> list[GivenProfile]:
-    return [GivenProfile(given, partitioning, options.profiles_name_inner_tensors) for given in options.profiles]
+def given_profiles(options: Options, partitioning: Partitioning, warn: bool) -> list[GivenProfile]:
+    """All the session's profiles. Raises OptionError for one that cannot be used."""
+    profiles = [GivenProfile(given, partitioning, options.profiles_name_inner_tensors) for given in options.profiles]
+    for warning in dict.fromkeys(each for profile in profiles for each in profile.warnings) if warn else ():
+        log.warning("%s", warning)
+    return profiles
 
 
 def _is_three_numbers(triple: Any) -> bool:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from trt_ep.compiler.compiler import Compiler
@@ -13,10 +15,12 @@ from trt_ep.engines.build_queue import BuildQueue
 from trt_ep.engines.given import GivenProfile, given_profiles
 from trt_ep.engines.owner import EngineOwner
 from trt_ep.engines.samples import sample_feeds
-from trt_ep.errors import BuildError, DeviceError, Fail, OptionError, SessionClosed, TrtEpError
+from trt_ep.engines.supplier import Request
+from trt_ep.errors import BuildError, DeviceError, OptionError, SessionClosed, StrictError, TrtEpError
 from trt_ep.gpu.tensors import Gpu
 from trt_ep.runtime.executor import Executor, Step
 from trt_ep.runtime.fallback_step import FallbackStep
+from trt_ep.runtime.slot import Slot
 from trt_ep.runtime.trace import Trace
 from trt_ep.spec.options import Options
 from trt_ep.spec.partitioning import Partition, Partitioning
@@ -56,16 +60,26 @@ class Program:
         tried: set[EngineOwner] = set()
         while owner := next((owner for owner in self.owners if owner not in tried), None):
             tried.add(owner)
-            if not owner.profiles and (owner.ranges.are_known or not self.options.build):
-                owner.supply(None, None)
+            supplier = owner.supplier
+            if supplier.profiles:
+                continue
+            if not self.options.build or (supplier.ranges.whole and not supplier.ranges.has_gaps):
+                supplier.supply(None)
+            elif supplier.ranges.has_gaps and (request := self._sample_for(owner.partition)):
+                with self._unless_samples_are_unfit():
+                    supplier.supply(request)
 
     def install(self, partitioning: Partitioning) -> None:
         """Makes it the one that new runs get. A partition that has not changed keeps its engine."""
         _check_demands(partitioning, self.options)
-        self.given = given_profiles(self.options, partitioning)
+        self.given = given_profiles(self.options, partitioning, warn=not self.every_part)
         parts = [self._part(partitioning, index) for index in range(len(partitioning.partitions))]
         steps: list[Step] = [part.step if isinstance(part, EngineOwner) else part for part in parts]
         self.executor = Executor(partitioning, steps, self._gpu)
+        if self.compiler and not any(isinstance(part, EngineOwner) for part in parts):
+            _warn_of_no_engine(partitioning, self.source.file.label)
+        if self.options.dump_subgraphs:
+            self.dump(Path.cwd())
         earlier, self.owners = self.owners, [part for part in parts if isinstance(part, EngineOwner)]
         for owner in earlier:
             if owner not in self.owners:  # Its standby, like any fallback step, stays for the runs under way.
@@ -75,15 +89,37 @@ class Program:
         """Partitions anew, around the part of an engine that does not build. With no feeds it tries samples."""
         assert self.compiler
         partitioning = self.executor.partitioning
-        try:
-            inputs = sample_feeds(partitioning.signature.inputs, self.given, {}, {}) if feeds is None else feeds
-            partitioning = self.compiler.split(partitioning, partition, error, inputs)
-        except TrtEpError as problem:
-            if feeds is not None or isinstance(problem, SessionClosed | DeviceError):
-                raise
-            log.warning("An engine does not build (%s), and waits for a run: sample inputs gave: %s", error, problem)
+        if feeds is not None:
+            inputs = self.source.inputs_of(partitioning, partition, feeds)
+            self.install(self.compiler.split(partitioning, partition, error, inputs or {}))
+        elif request := self._sample_for(partition):
+            with self._unless_samples_are_unfit():
+                self.split(partition, error, request.feeds)
         else:
-            self.install(partitioning)
+            log.warning("An engine does not build, and waits for a run to show why: %s", error)
+
+    def dump(self, folder: Path) -> list[Path]:
+        """Writes each engine's graph to a file that is named after its step."""
+        from trt_ep.graph.dump import dump
+
+        partitioning, paths = self.executor.partitioning, []
+        stem = self.source.file.path.stem if self.source.file.path else f"model_{self.source.file.digest[:8]}"
+        for number, each in enumerate((each for each in partitioning.partitions if each.nodes), 1):
+            if each.backend == "tensorrt":
+                folder.mkdir(parents=True, exist_ok=True)
+                paths.append(folder / f"{stem}_engine_{number}.onnx")
+                dump(self.source.as_built(partitioning, each), [*each.boundary[0], *each.boundary[1]], paths[-1])
+        return paths
+
+    def upkeep(self, review: bool, timed: bool) -> None:
+        """Gives back memory that an outlier took, and saves newly compiled kernels."""
+        for owner in self.owners:
+            if review:
+                owner.step.manager.for_each_slot(Slot.review)
+            if timed and (engine := owner.step.manager.engine) and engine.kernel_checks_due:
+                engine.kernel_checks_due -= 1
+                with engine.gpu.cuda.current():
+                    engine.save_kernels(wait=False)
 
     def cancel(self) -> None:
         """Makes every build fail, from now on. Any thread may call this."""
@@ -99,6 +135,28 @@ class Program:
         for part in self.every_part.values():
             part.close()
         self.source.close()
+
+    def _sample_for(self, partition: Partition) -> Request | None:
+        """Samples at the first profile's usual shapes, if they reach the engine. They show what no formula can."""
+        partitioning = self.executor.partitioning
+        for first_step in (False, True)[: 1 + bool(partition.guard)]:
+            with self._unless_samples_are_unfit():
+                feeds = sample_feeds(partitioning.inputs, self.given, {}, {}, first_step)
+                if (inputs := self.source.inputs_of(partitioning, partition, feeds)) is not None:
+                    pairs = zip(inputs.values(), partition.network.inputs, strict=True)
+                    return Request(
+                        tuple(tuple(x.ravel().tolist()) if p.is_shape_tensor else x.shape for x, p in pairs), feeds
+                    )
+        return None
+
+    @contextmanager
+    def _unless_samples_are_unfit(self) -> Iterator[None]:
+        try:
+            yield
+        except (SessionClosed, DeviceError, OptionError, StrictError):
+            raise
+        except TrtEpError as error:
+            log.info("An engine waits for a run, since sample inputs gave: %s", error)
 
     def _part(self, partitioning: Partitioning, index: int) -> EngineOwner | FallbackStep:
         partition = partitioning.partitions[index]
@@ -116,10 +174,17 @@ class Program:
             assert self.compiler
             assert self._gpu
             self.every_part[key] = owner = EngineOwner(self, self.compiler, self._gpu, partitioning, partition)
-            owner.load_stored(None)
+            owner.supplier.load_stored(None)
             if self.options.on_new_shape in ("background", "fallback"):
                 owner.standby()  # Now, so that no run waits for it.
         return self.every_part[key]
+
+
+def _warn_of_no_engine(partitioning: Partitioning, model: str) -> None:
+    reasons = [(why, nodes) for each in partitioning.partitions for why, nodes in each.reasons.items()]
+    if reasons:
+        why, nodes = min(reasons, key=lambda pair: ("min_engine_nodes" in pair[0], -len(pair[1])))
+        log.warning("%s runs wholly on the fallback, with no engine. %s: %s. See explain().", model, nodes[0], why)
 
 
 def _check_demands(partitioning: Partitioning, options: Options) -> None:
@@ -127,7 +192,7 @@ def _check_demands(partitioning: Partitioning, options: Options) -> None:
     reasons = [item for each in partitions if each.backend == "fallback" for item in each.reasons.items()]
     if options.strict and reasons:
         lines = (f"  {', '.join(nodes[:8])}{', ...' * (len(nodes) > 8)}: {why}" for why, nodes in reasons[:40])
-        raise Fail("strict=True, and these nodes cannot run on TensorRT:\n" + "\n".join(lines))
+        raise StrictError("strict=True, and these nodes cannot run on TensorRT:\n" + "\n".join(lines))
     if options.expects_int8 and not any("DequantizeLinear" in each.op_types for each in partitions):
         raise OptionError(
             "trt_int8_enable needs a model with QuantizeLinear and DequantizeLinear nodes, and this one has none. "

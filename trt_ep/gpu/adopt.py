@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+from contextlib import AbstractContextManager
+from typing import Any, Self
 
 import numpy as np
 
@@ -14,22 +15,56 @@ from trt_ep.gpu.tensors import DeviceTensor, Gpu
 from trt_ep.spec.dtypes import Array
 
 
+class Waits:
+    """Orders a session's work after other libraries' streams. However many tensors name a stream, it waits once."""
+
+    def __init__(self, gpu: Gpu | None) -> None:
+        """The GPU must be current. The order holds when the `with` block ends."""
+        self.gpu = gpu
+        self._streams: set[int | None] = set()
+        self._own: AbstractContextManager[int] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *failure: Any) -> None:
+        if self._own:
+            self._own.__exit__(*failure)
+        for stream in self._streams if failure[0] is None else ():
+            if self.gpu:
+                self.gpu.wait_for(stream)
+
+    def after(self, *streams: int | None) -> None:
+        """For streams that a producer names."""
+        self._streams.update(streams)
+
+    def stream(self, gpu: Gpu) -> int:
+        """The stream that a DLPack producer is to hold back."""
+        if not self._own:
+            own = gpu.stream()
+            self._stream, self._own = own.__enter__(), own
+        return self._stream
+
+
 def is_foreign_tensor(value: Any) -> bool:
+    """Whether it has DLPack or `__cuda_array_interface__`."""
     return hasattr(value, "__dlpack__") or hasattr(value, "__cuda_array_interface__")
 
 
 def is_on_host(value: Any) -> bool:
+    """Whether DLPack says that it is in host memory."""
     return hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] in (dlpack.CPU, dlpack.PINNED)
 
 
-def adopt(value: Any, gpu: Gpu | None, name: str, to_write: bool = False) -> Array | DeviceTensor:
-    """Shares the value's memory. The GPU, if any, must be current."""
+def adopt(value: Any, waits: Waits, name: str, to_write: bool = False) -> Array | DeviceTensor:
+    """Shares the value's memory."""
+    gpu = waits.gpu
     try:
         if is_on_host(value):
             return dlpack.as_array(dlpack.borrow(value, None))
         if gpu is None:
             raise BufferError("it is on a GPU, and this session has none")
-        view = _borrow(value, gpu)
+        view = _borrow(value, gpu, waits)
     except TrtEpError:
         raise
     except (BufferError, RuntimeError, TypeError, ValueError, KeyError) as error:
@@ -39,7 +74,8 @@ def adopt(value: Any, gpu: Gpu | None, name: str, to_write: bool = False) -> Arr
     if to_write and view.read_only:
         raise InvalidArgument(f"The tensor given for the output {name!r} is read-only")
     tensor = DeviceTensor(view.address, view.shape, view.dtype, view.owner)
-    check_location(tensor, gpu, name)
+    if not hasattr(value, "__dlpack__"):  # DLPack has said where it is.
+        check_location(tensor, gpu, name)
     return tensor
 
 
@@ -57,20 +93,19 @@ def check_location(tensor: DeviceTensor, gpu: Gpu, name: str) -> None:
             )
 
 
-def _borrow(value: Any, gpu: Gpu) -> View:
+def _borrow(value: Any, gpu: Gpu, waits: Waits) -> View:
     if hasattr(value, "__dlpack__"):
         kind, ordinal = value.__dlpack_device__()
         if kind not in (dlpack.CUDA, dlpack.MANAGED):
             raise BufferError(f"it is on a device of DLPack type {int(kind)}, which is not CUDA")
         if ordinal != gpu.cuda.ordinal:
             raise BufferError(f"it is on GPU {ordinal}, and the session is on GPU {gpu.cuda.ordinal}")
-        with gpu.stream() as stream:
-            return dlpack.borrow(value, stream)
+        return dlpack.borrow(value, waits.stream(gpu))
     interface = value.__cuda_array_interface__
     if interface.get("mask") is not None or interface.get("stream") == 0:
         raise BufferError("its __cuda_array_interface__ has a mask, or the forbidden stream 0")
     # Before version 3 a producer could not name its stream, and most work on the default one.
-    gpu.wait_for(interface.get("stream", LEGACY_STREAM))
+    waits.after(interface.get("stream", LEGACY_STREAM))
     address, read_only = interface["data"]
     shape, strides = tuple(interface["shape"]), interface.get("strides")
     return View(address or 0, shape, strides, np.dtype(interface["typestr"]), value, read_only)

@@ -82,6 +82,14 @@ class Edition:
             kernels.deserialize(saved)  # False means another GPU or driver, and leaves the cache empty and usable.
         return kernels if runtime_config.set_runtime_cache(kernels) else None
 
+    def choose_specialization(self, runtime_config: Any, shapes_are_fixed: bool) -> None:
+        """TensorRT-RTX compiles faster kernels for each shape. Waiting for them would stall every new shape."""
+        if self.is_rtx:
+            kinds = self.trt.DynamicShapesKernelSpecializationStrategy
+            runtime_config.dynamic_shapes_kernel_specialization_strategy = (
+                kinds.EAGER if shapes_are_fixed else kinds.LAZY
+            )
+
     def use_own_cuda_graphs(self, runtime_config: Any, wanted: bool) -> bool:
         """Whether TensorRT captures graphs by itself, which spares the caller from doing so."""
         if self.is_rtx:

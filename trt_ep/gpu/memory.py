@@ -1,4 +1,8 @@
-"""Device and pinned memory, allocated rarely and reused."""
+"""Device and pinned memory: allocated rarely, reused, and given back once traffic no longer needs it.
+
+Each owner calls `review` now and then. Memory goes when it has been needless for as many reviews in a row as the
+owner has patience. That doubles whenever the memory turns out to be needed again, so periodic use stops churning.
+"""
 
 from __future__ import annotations
 
@@ -7,17 +11,29 @@ import ctypes
 import os
 import threading
 from collections import deque
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from trt_ep.errors import OutOfMemory
+from trt_ep.errors import DeviceError, DeviceLost, OutOfMemory
 from trt_ep.gpu.cuda import ALIGNMENT, LEGACY_STREAM, Cuda, aligned
 from trt_ep.host import janitor
 from trt_ep.spec.dtypes import Array
 from trt_ep.spec.profiles import Shape
+
+UNKNOWN_STREAM = -1
+"""For a consumer that did not say where it works."""
+
+_WORTH_FREEING = 1 << 20
+_MOST_WASTE = 4  # A block serves needs down to this share of its size.
+_MOST_PATIENCE = 64
+
+
+def rounded(size: int) -> int:
+    """Up to a power of two or, from 16 MiB, to a quarter of one. So what grows steadily is rarely allocated again."""
+    step = 1 << max((size - 1).bit_length() - (0 if size <= 1 << 24 else 3), 8)
+    return -(-max(size, 1) // step) * step
 
 
 class Arena:
@@ -26,29 +42,43 @@ class Arena:
     def __init__(self, cuda: Cuda, pinned: bool = False) -> None:
         self._cuda = cuda
         self._pinned = pinned
+        self._memory: Any = None
+        self._needed = 0  # The most since the last review.
+        self._needless_for = 0
+        self._patience = 1
+        self._given_back = 0
         self.address = 0
         self.size = 0
 
     def reserve(self, size: int) -> bool:
         """Whether the block moved."""
+        if size > self._needed:
+            self._needed = size
         if size <= self.size:
             return False
-        size = aligned(max(size, self.size + self.size // 4))
+        if size * _MOST_WASTE > self._given_back > 0:
+            self._patience, self._given_back = min(2 * self._patience, _MOST_PATIENCE), 0
         self.free()
-        if self._pinned:
-            self.address = self._cuda.call("cudaHostAlloc", size, self._cuda.api.cudaHostAllocDefault)
-        else:
-            self.address = self._cuda.call("cudaMalloc", size)
-        self.size = size
+        self.address, self.size = _allocate(self._cuda, size, self._pinned)
+        self._memory = host_bytes(self.address, self.size) if self._pinned else None
+        return True
+
+    def review(self, in_use: int) -> bool:
+        """Whether the block is now due to be freed. `in_use` is what runs took without a call of `reserve`."""
+        needless = self.size > max(_WORTH_FREEING, _MOST_WASTE * max(self._needed, in_use))
+        self._needed, self._needless_for = 0, (self._needless_for + 1) * needless
+        if self._needless_for < self._patience:
+            return False
+        self._given_back = self.size
         return True
 
     def view(self, offset: int, shape: Shape, dtype: np.dtype[Any]) -> Array:
         """Pinned memory as an array, valid until the block moves."""
-        block = (ctypes.c_char * self.size).from_address(self.address)
-        return np.ndarray(shape, dtype, memoryview(block), offset)
+        return np.ndarray(shape, dtype, self._memory, offset)
 
     def free(self) -> None:
-        address, self.address, self.size = self.address, 0, 0
+        """The arena can be used again."""
+        address, self.address, self.size, self._needless_for = self.address, 0, 0, 0
         if address:
             self._cuda.clean_up("cudaFreeHost" if self._pinned else "cudaFree", address)
 
@@ -56,80 +86,142 @@ class Arena:
 class Buffer:
     """A block on loan from a pool, until the last reference to this object goes."""
 
-    __slots__ = ("_give_back", "address", "exported", "size")
+    __slots__ = ("_pool", "address", "consumers", "size")
 
-    def __init__(self, address: int, size: int, give_back: Callable[[int, int, bool], None]) -> None:
+    def __init__(self, address: int, size: int, pool: Pool) -> None:
         self.address = address
         self.size = size
-        self.exported = False  # Another library has used it, on streams that are not ours.
-        self._give_back = give_back
+        self.consumers: tuple[int, ...] = ()  # Other libraries' streams, which may still use it when it comes back.
+        self._pool = pool
 
     def __del__(self) -> None:
-        self._give_back(self.address, self.size, self.exported)
+        self._pool.give_back(self.address, self.size, self.consumers)
 
 
 class Pool:
-    """Memory for tensors that outlive one step. It holds no more blocks than were ever in use at once."""
+    """Memory for tensors that outlive one step."""
 
-    def __init__(self, cuda: Cuda) -> None:
+    def __init__(self, cuda: Cuda, pinned: bool = False) -> None:
         self._cuda = cuda
+        self._pinned = pinned
         self._lock = threading.Lock()
-        self._idle: list[tuple[int, int]] = []  # Sorted, so that equal runs get equal addresses.
-        self._returned: deque[tuple[int, int]] = deque()
+        # Size, address, the review after which it came back, and consumers. Sorted, so equal runs get equal addresses.
+        self._idle: list[tuple[int, int, int, tuple[int, ...]]] = []
+        self._returned: deque[tuple[int, int, int, tuple[int, ...]]] = deque()
+        self._reviews = 0
+        self._patience = 1
+        self._given_back: set[int] = set()
         self._closed = False
 
-    def take(self, size: int) -> Buffer:
-        size = aligned(size)
+    def take(self, size: int, stream: int | None = None) -> Buffer:
+        """A block that is ready for work queued on `stream`, or on any if that is None."""
+        with self._lock:
+            idle = self._idle
+            while self._returned:
+                bisect.insort(idle, self._returned.pop())
+            at = bisect.bisect_left(idle, (size,))
+            fits = at < len(idle) and idle[at][0] <= max(_MOST_WASTE * size, _WORTH_FREEING)
+            outgrown = not fits and at > 0 and idle[at - 1][0] * _MOST_WASTE >= size
+            block = idle.pop(at if fits else at - 1) if fits or outgrown else None
+        if block and fits:
+            buffer = Buffer(block[1], block[0], self)
+            if block[3]:
+                self._follow(buffer, block[3], stream)
+            return buffer
+        if block:
+            self._free([block])
+        if rounded(size) in self._given_back:
+            self._patience, self._given_back = min(2 * self._patience, _MOST_PATIENCE), set()
+        try:
+            return Buffer(*_allocate(self._cuda, size, self._pinned), self)
+        except OutOfMemory:
+            self.trim()
+            return Buffer(*_allocate(self._cuda, size, self._pinned), self)
+
+    def review(self) -> None:
+        """Frees what has long been idle, unless that is too little to matter."""
         with self._lock:
             while self._returned:
                 bisect.insort(self._idle, self._returned.pop())
-            if (at := bisect.bisect_left(self._idle, (size, 0))) < len(self._idle):
-                size, address = self._idle.pop(at)
-                return Buffer(address, size, self._give_back)
-            outgrown = self._idle.pop() if self._idle else None
-        if outgrown:
-            self._cuda.clean_up("cudaFree", outgrown[1])
-            size = max(size, aligned(outgrown[0] + outgrown[0] // 4))
-        try:
-            address = self._cuda.call("cudaMalloc", size)
-        except OutOfMemory:
-            self.trim()
-            address = self._cuda.call("cudaMalloc", size)
-        return Buffer(address, size, self._give_back)
+            self._reviews += 1
+            stale = [block for block in self._idle if self._reviews - block[2] > self._patience]
+            if sum(block[0] for block in stale) <= _WORTH_FREEING:
+                return
+            self._idle = [block for block in self._idle if self._reviews - block[2] <= self._patience]
+            self._given_back |= {block[0] for block in stale}
+        self._free(stale)
 
     def trim(self) -> None:
+        """Frees every idle block."""
         with self._lock:
             blocks, self._idle = self._idle, []
             while self._returned:
                 blocks.append(self._returned.pop())
-        if blocks:
-            with self._cuda.current_to_free():
-                for _, address in blocks:
-                    self._cuda.clean_up("cudaFree", address)
+        self._free(blocks)
 
     def close(self) -> None:
         """Blocks still on loan are freed as they come back."""
         self._closed = True
         self.trim()
 
-    def _give_back(self, address: int, size: int, exported: bool) -> None:
+    def give_back(self, address: int, size: int, consumers: tuple[int, ...]) -> None:
         """Called by finalizers, so it only queues."""
         if self._cuda.pid != os.getpid():
             return
-        if exported:
-            janitor.defer(partial(self._free_exported, address))
+        if UNKNOWN_STREAM in consumers:  # Nothing can be ordered after that, but cudaFree waits for the whole GPU.
+            janitor.defer(partial(self._free, [(size, address, 0, consumers)]))
             return
-        self._returned.append((size, address))
+        self._returned.append((size, address, self._reviews, consumers))
         if self._closed:
             janitor.defer(self.trim)
 
-    def _free_exported(self, address: int) -> None:
-        """Never reused: a consumer may have dropped it with work still queued, most often on the default stream."""
+    def _follow(self, buffer: Buffer, consumers: tuple[int, ...], stream: int | None) -> None:
+        buffer.consumers = (UNKNOWN_STREAM,)  # So that a failure here leaves the block to be freed, and not reused.
+        for consumer in consumers:
+            try:
+                if stream is None:
+                    self._cuda.call("cudaStreamSynchronize", consumer)
+                else:
+                    self._cuda.order(stream, consumer)
+            except DeviceLost:
+                raise
+            except DeviceError as error:
+                if "InvalidResourceHandle" not in str(error):  # That one means that its owner has destroyed the stream.
+                    raise
+        buffer.consumers = ()
+
+    def _free(self, blocks: list[tuple[int, int, int, tuple[int, ...]]]) -> None:
+        if not blocks:
+            return
         with self._cuda.current_to_free():
-            self._cuda.clean_up("cudaStreamSynchronize", LEGACY_STREAM)
-            self._cuda.clean_up("cudaFree", address)
+            for consumer in {stream for block in blocks for stream in block[3]}:
+                self._cuda.clean_up("cudaStreamSynchronize", LEGACY_STREAM if consumer == UNKNOWN_STREAM else consumer)
+            for block in blocks:
+                self._cuda.clean_up("cudaFreeHost" if self._pinned else "cudaFree", block[1])
+
+
+def host_bytes(address: int, size: int) -> Array:
+    """Host memory as an array that owns nothing."""
+    return np.frombuffer(memoryview((ctypes.c_char * size).from_address(address)), np.uint8)
 
 
 def aligned_host_array(shape: Shape, dtype: np.dtype[Any]) -> Array:
+    """Zeros at an address that TensorRT accepts."""
     raw = np.zeros(aligned(int(np.prod(shape)) * dtype.itemsize) + ALIGNMENT, np.uint8)
     return np.ndarray(shape, dtype, raw.data, -raw.ctypes.data % ALIGNMENT)
+
+
+def _allocate(cuda: Cuda, size: int, pinned: bool) -> tuple[int, int]:
+    """The address and size of a block with room to grow, or else of one that just fits."""
+
+    def allocate(size: int) -> tuple[int, int]:
+        if pinned:
+            return cuda.call("cudaHostAlloc", size, cuda.api.cudaHostAllocDefault), size
+        return cuda.call("cudaMalloc", size), size
+
+    try:
+        return allocate(rounded(size))
+    except OutOfMemory:
+        if rounded(size) == aligned(size):
+            raise
+        return allocate(aligned(size))

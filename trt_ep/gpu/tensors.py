@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from trt_ep.errors import InvalidArgument
+from trt_ep.gpu import relay
 from trt_ep.gpu.cuda import Cuda
 from trt_ep.gpu.device import Device
 from trt_ep.gpu.memory import Pool
@@ -20,19 +22,27 @@ from trt_ep.spec.profiles import Shape
 class DeviceTensor:
     """A contiguous tensor in device memory, which `owner` keeps alive."""
 
-    __slots__ = ("address", "dtype", "host", "nbytes", "owner", "shape", "user")
+    __slots__ = ("address", "dtype", "host", "nbytes", "owner", "shape", "user", "version")
 
-    def __init__(self, address: int, shape: Shape, dtype: np.dtype[Any], owner: Any, host: Array | None = None) -> None:
+    def __init__(self, address: int, shape: Shape, dtype: np.dtype[Any], owner: Any) -> None:
         self.address = address
         self.shape = shape
         self.dtype = dtype
         self.nbytes = math.prod(shape) * dtype.itemsize
         self.owner = owner
-        self.host = host  # A copy, if the step that made it knew that one would be needed.
+        self.host: Array | None = None  # A copy, if the step that made it knew that one would be needed.
         self.user: Gpu | None = None  # The last session that queued work for it on a user's stream.
+        self.version = 0  # Rises when work on it may have been queued on a stream that a binding does not know of.
 
-    def overlaps(self, other: DeviceTensor) -> bool:
-        return self.address < other.address + other.nbytes and other.address < self.address + self.nbytes
+    def is_same(self, other: DeviceTensor) -> bool:
+        """Whether both are the same memory, read in the same way."""
+        return self.address == other.address and self.shape == other.shape and self.dtype == other.dtype
+
+    def with_host_copy(self, host: Array) -> DeviceTensor:
+        """A new tensor, since the caller's own must not keep a copy that can go stale."""
+        twin = DeviceTensor(self.address, self.shape, self.dtype, self.owner)
+        twin.host = host
+        return twin
 
 
 class Gpu:
@@ -41,14 +51,18 @@ class Gpu:
     def __init__(self, device: Device, user_stream: int | None = None) -> None:
         self.cuda = Cuda(device)
         self.pool = Pool(self.cuda)
+        self._pinned = Pool(self.cuda, pinned=True)
         self.user_stream = user_stream
         self.managers: list[Any] = []  # Of the session's engines, which make room for each other.
         self._idle_streams: deque[int] = deque()
         self._closed = False
 
-    def empty(self, shape: Shape, dtype: np.dtype[Any]) -> DeviceTensor:
-        buffer = self.pool.take(math.prod(shape) * dtype.itemsize)
-        return DeviceTensor(buffer.address, shape, dtype, buffer)
+    def empty(self, shape: Shape, dtype: np.dtype[Any], stream: int | None = None) -> DeviceTensor:
+        """A tensor from the pool, ready for work on `stream`, or on any if that is None."""
+        tensor = DeviceTensor(0, shape, dtype, None)
+        tensor.owner = buffer = self.pool.take(tensor.nbytes, stream)
+        tensor.address = buffer.address
+        return tensor
 
     def to_host(self, tensor: Any) -> Any:
         """Anything but a device tensor comes back as it is."""
@@ -57,20 +71,41 @@ class Gpu:
         if tensor.host is not None:
             return tensor.host
         array = np.empty(tensor.shape, tensor.dtype)
-        self._copy(array.ctypes.data, tensor.address, tensor.nbytes, self.cuda.to_host)
+        if tensor.nbytes >= relay.LARGE_BYTES and not self._closed:
+            with self.stream() as stream:
+                relay.download(self.cuda, self._pinned, array.reshape(-1).view(np.uint8), tensor.address, stream)
+        else:
+            self._copy(array.ctypes.data, tensor.address, tensor.nbytes, self.cuda.to_host)
         return array
 
     def clone(self, source: Array | DeviceTensor) -> DeviceTensor:
+        """A copy on the GPU."""
         target = self.empty(source.shape, source.dtype)
         self.assign(target, source)
         return target
 
     def assign(self, target: DeviceTensor, source: Array | DeviceTensor) -> None:
+        """Copies between tensors of one size. A host source is the caller's again on return."""
         if isinstance(source, DeviceTensor):
             self._copy(target.address, source.address, target.nbytes, self.cuda.within_device)
+            return
+        dense = np.asarray(source, order="C")
+        if target.nbytes >= relay.LARGE_BYTES and not self._closed and not self._is_pinned(dense):
+            with self.stream() as stream:
+                relay.upload(self.cuda, self._pinned, target.address, dense.reshape(-1).view(np.uint8), stream)
         else:
-            dense = np.asarray(source, order="C")
             self._copy(target.address, dense.ctypes.data, target.nbytes, self.cuda.to_device)
+
+    def overwrite(self, target: DeviceTensor, result: Array | DeviceTensor, name: str) -> None:
+        """Puts an output in the buffer that the caller gave for it."""
+        check_fits(result.shape, target.shape, name)
+        if not isinstance(result, DeviceTensor) or result.address != target.address:
+            self.assign(target, result)
+
+    def review(self) -> None:
+        """Gives back the memory that traffic has not needed for a while."""
+        self.pool.review()
+        self._pinned.review()
 
     def wait_for(self, stream: int | None) -> None:
         """Orders all later work of this session after what is now queued on `stream`."""
@@ -80,6 +115,7 @@ class Gpu:
             self.cuda.call("cudaStreamSynchronize", stream)
 
     def synchronize(self) -> None:
+        """Waits for the user's stream. Without one, nothing is ever left queued."""
         if self.user_stream is not None:
             self.cuda.call("cudaStreamSynchronize", self.user_stream)
 
@@ -113,6 +149,12 @@ class Gpu:
                 self.user_stream = None  # The user is now free to destroy it.
             self._destroy_streams()
         self.pool.close()
+        self._pinned.close()
+
+    def _is_pinned(self, array: Array) -> bool:
+        """Such memory, as PyTorch's `pin_memory` gives, goes straight to the GPU."""
+        found = self.cuda.call("cudaPointerGetAttributes", array.ctypes.data)
+        return bool(found.type == self.cuda.api.cudaMemoryType.cudaMemoryTypeHost)
 
     def _copy(self, target: int, source: int, size: int, kind: Any) -> None:
         if not size:
@@ -128,3 +170,9 @@ class Gpu:
                 self.cuda.clean_up("cudaStreamDestroy", self._idle_streams.pop())
         except IndexError:
             pass
+
+
+def check_fits(shape: Shape, buffer_shape: Shape, name: str) -> None:
+    """For an output, and the buffer that the caller gave for it."""
+    if shape != buffer_shape:
+        raise InvalidArgument(f"The output {name!r} has shape {list(shape)}, but its buffer has {list(buffer_shape)}")

@@ -28,9 +28,12 @@ def group_nodes(
     reasons = dict(rejected)
     while True:
         _follow_rejections(prepared, reasons)
-        arrangements = [_stages(prepared, reasons, last_on_tensorrt) for last_on_tensorrt in (True, False)]
-        stages = min(arrangements, key=lambda groups: sum(group.on_tensorrt for group in groups))
-        groups = [part for stage in stages for part in _split(stage, cuts)]
+        groups: list[Group] = []
+        for _, branch in itertools.groupby(prepared.nodes, prepared.guards.__getitem__):
+            nodes = tuple(branch)
+            arrangements = [_stages(prepared, nodes, reasons, last_on_tensorrt) for last_on_tensorrt in (True, False)]
+            stages = min(arrangements, key=lambda groups: sum(group.on_tensorrt for group in groups))
+            groups += (part for stage in stages for part in _split(stage, cuts))
         engines = (group for group in groups if group.on_tensorrt)
         blocked = {node: why for group in engines for node, why in bad_crossings(prepared, group.nodes).items()}
         if not blocked:
@@ -78,17 +81,17 @@ def _follow_rejections(prepared: Prepared, reasons: Reasons) -> None:
                 reasons.setdefault(node, "it only prepares weights for nodes on the fallback")
 
 
-def _stages(prepared: Prepared, reasons: Mapping[ir.Node, str], last_on_tensorrt: bool) -> list[Group]:
+def _stages(prepared: Prepared, nodes: Nodes, reasons: Mapping[ir.Node, str], last_on_tensorrt: bool) -> list[Group]:
     """Stages alternate between the backends. Each node runs as late as it can, which keeps cuts narrow."""
     from_end: dict[ir.Node, int] = {}
     members: dict[int, list[ir.Node]] = {}
-    for node in reversed(prepared.nodes):
+    for node in reversed(nodes):
         readers = (reader for value in node.outputs for reader in prepared.readers.get(value, ()))
-        stage = max((from_end[reader] for reader in readers), default=0)
+        stage = max((from_end.get(reader, 0) for reader in readers), default=0)
         stage_on_tensorrt = (stage % 2 == 0) == last_on_tensorrt
         from_end[node] = stage + (stage_on_tensorrt == (node in reasons))
         members.setdefault(from_end[node], []).append(node)
-    return [Group(nodes[0] not in reasons, tuple(nodes[::-1])) for _, nodes in sorted(members.items(), reverse=True)]
+    return [Group(each[0] not in reasons, tuple(each[::-1])) for _, each in sorted(members.items(), reverse=True)]
 
 
 def _split(group: Group, cuts: Collection[tuple[str, str, str]]) -> list[Group]:

@@ -7,21 +7,21 @@ from __future__ import annotations
 
 import json
 import logging
-import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import suppress
 
 import onnx
 import onnx_ir as ir
 
 from trt_ep.errors import TrtEpError
+from trt_ep.graph.bounds import Formulas
 from trt_ep.graph.extract import copy_of
-from trt_ep.graph.nodes import all_values
+from trt_ep.graph.nodes import all_values, bodies
 from trt_ep.graph.serialize import for_onnxruntime, graphs_in, is_weight, to_proto
 from trt_ep.graph.types import set_type, static_sizes, type_proto
 from trt_ep.host.ort_model import one_off
 from trt_ep.spec import dtypes
 from trt_ep.spec.options import SessionOptions
-from trt_ep.spec.partitioning import Dim
 
 log = logging.getLogger("trt_ep")
 
@@ -58,12 +58,16 @@ def refine(model: ir.Model, symbols: Collection[str]) -> None:
         onnx_shape_inference.infer_symbolic_shapes(outline, warn_on_missing=False)
     except Exception as error:  # What it found before the node that it failed on still holds.
         log.debug("Symbolic shape inference stopped early: %s", error)
-    for found in (value for node in outline.graph.all_nodes() for value in node.outputs):
-        if (value := values.get(found.name)) and found.shape is not None and isinstance(found.type, ir.TensorType):
-            value.type = value.type or found.type
-            value.shape = ir.Shape([_dim(getattr(size, "value", size), symbols) for size in found.shape])
-            if known := found.metadata_props.get(onnx_shape_inference.SYM_DATA_KEY):
-                value.meta["values"] = tuple(_dim(item, symbols) for item in json.loads(known))
+    formulas = Formulas(symbols)
+    for node in _inner_first(outline.graph):
+        with suppress(LookupError):  # A malformed node bounds nothing.
+            formulas.visit(node)
+        for found in node.outputs:
+            if (value := values.get(found.name)) and found.shape is not None and isinstance(found.type, ir.TensorType):
+                value.type, value.shape = value.type or found.type, ir.Shape(map(formulas.dim, found.shape))
+                if known := found.metadata_props.get(onnx_shape_inference.SYM_DATA_KEY):
+                    value.meta["values"] = tuple(map(formulas.dim, json.loads(known)))
+    model.meta["broadcasts"] = tuple(formulas.broadcasts)
 
 
 def infer_node(node: ir.Node) -> None:
@@ -143,11 +147,8 @@ def _ask_onnxruntime(model: ir.Model, untyped: list[ir.Value], session_options: 
             value.shape = ir.Shape(found.shape) if found.shape else value.shape  # A scalar's looks like an unknown one.
 
 
-def _dim(size: object, symbols: Collection[str]) -> Dim:
-    """Keeps a formula only if the model's input dimensions decide it."""
-    if not isinstance(size, str):
-        return size if isinstance(size, int) else None
-    if re.fullmatch(r"-?\d+", size):
-        return int(size)
-    variables = re.findall(r"[A-Za-z_]\w*\b(?!\()", size)
-    return size if variables and all(name in symbols for name in variables) else None
+def _inner_first(graph: ir.Graph) -> Iterator[ir.Node]:
+    for node in graph:
+        for body in bodies(node):
+            yield from _inner_first(body)
+        yield node

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import keyword
 import math
 import re
 from collections.abc import Collection, Iterable
@@ -56,17 +57,20 @@ def load(file: ModelFile, overridden: Collection[str]) -> tuple[ir.Model, Signat
 
 
 def name_dimensions(inputs: Iterable[ir.Value]) -> dict[str, tuple[str, int]]:
-    """Gives each free input dimension a name that is safe in a formula, and returns the input and axis of each."""
+    """Gives each free input axis its own name, safe in a formula, and returns the input and axis of each."""
     symbols: dict[str, tuple[str, int]] = {}
     for position, value in enumerate(inputs):
         if value.shape is not None and isinstance(value.type, ir.TensorType):
             sizes: list[int | str | None] = list(static_sizes(value) or ())
             for axis in (axis for axis, size in enumerate(sizes) if size is None):
                 name = getattr(value.shape[axis], "value", None) or ""
-                if not re.fullmatch(r"(?!unk__)[A-Za-z][A-Za-z0-9_]*", name):
+                if (
+                    not re.fullmatch(r"(?!unk__)[A-Za-z][A-Za-z0-9_]*", name)
+                    or name in symbols
+                    or keyword.iskeyword(name)
+                ):
                     name = f"input{position}_dim{axis}"
-                sizes[axis] = name
-                symbols.setdefault(name, (value.name or "", axis))
+                sizes[axis], symbols[name] = name, (value.name or "", axis)
             value.shape = ir.Shape(sizes)
     return symbols
 
@@ -160,13 +164,13 @@ def _name_uniquely(graph: ir.Graph) -> None:
 
 
 def _lift_constants(main: ir.Graph, file: ModelFile) -> None:
-    """A body's outputs must be its own, so a Constant that gives one stays, and an initializer gets an Identity."""
+    """Each output of a body must come from a node of its own, so a Constant that gives one stays."""
     for graph in (main, *main.subgraphs()):
+        for position, value in enumerate([] if graph is main else list(graph.outputs)):
+            if value.is_initializer() or value in graph.outputs[:position]:
+                graph.append(copy := ir.node("Identity", [value], name=f"{value.name}/output_{position}"))
+                graph.outputs[position], copy.outputs[0].name = copy.outputs[0], copy.name
         for value in [] if graph is main else list(graph.initializers.values()):
-            if value.is_graph_output():
-                graph.append(copy := ir.node("Identity", [value], name=f"{value.name}/output"))
-                copy.outputs[0].name = copy.name
-                graph.outputs[:] = [copy.outputs[0] if each is value else each for each in graph.outputs]
             graph.initializers.pop(value.name or "").const_value = _contents(value.const_value, file)
             main.register_initializer(value)
         for node in graph:

@@ -26,8 +26,9 @@ class Lowered:
 
     def __init__(self, prepared: Prepared, nodes: Nodes, verdicts: Verdicts, half: bool) -> None:
         self.nodes = nodes
-        self.model = model = copy_of(prepared.model, nodes, *prepared.boundary(nodes))
-        self.input_names = tuple(value.name or "" for value in model.graph.inputs)
+        inputs, outputs = prepared.boundary(nodes)
+        self.model = model = copy_of(prepared.model, nodes, inputs, outputs)
+        self.input_names = tuple(map(prepared.name_of, inputs))
         model.meta["notes"] = {}
         for position, outer in enumerate(model.graph):
             for node in walk(outer):

@@ -1,4 +1,4 @@
-"""Finds the shape of every tensor by running the whole model once on ONNX Runtime."""
+"""Finds the shape of every tensor in a model by running it once on ONNX Runtime."""
 
 from __future__ import annotations
 
@@ -7,8 +7,6 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from trt_ep.graph.extract import copy_of
-from trt_ep.graph.prepared import Prepared
 from trt_ep.graph.serialize import for_onnxruntime
 from trt_ep.graph.types import spec_of
 from trt_ep.host.ort_model import one_off
@@ -32,9 +30,9 @@ class Observed(NamedTuple):
         return tuple(self.values.get(name, ()) if port.is_shape_tensor else self.shapes[name] for name, port in pairs)
 
 
-def probe(prepared: Prepared, feeds: Mapping[str, object], session_options: SessionOptions) -> Observed:
-    """Raises ONNX Runtime's error if the feeds do not suit the model."""
-    model = copy_of(prepared.model, prepared.nodes, prepared.model.graph.inputs, [])
+def probe(model: ir.Model, feeds: Mapping[str, object], session_options: SessionOptions) -> Observed:
+    """Takes over the model. Raises ONNX Runtime's error if the feeds do not suit it."""
+    model.graph.outputs.clear()
     values = (*model.graph.inputs, *(value for node in model.graph for value in node.outputs))
     tensors = {value.name: value for value in values if value.name and dtypes.tensorrt_name(spec_of(value).type)}
     integers = {name: v for name, v in tensors.items() if spec_of(v).type in (*dtypes.INDEX_TYPES, "tensor(bool)")}

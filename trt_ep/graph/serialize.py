@@ -59,9 +59,14 @@ def to_proto(
 
 def for_onnxruntime(model: ir.Model) -> Subgraph:
     """One message, unless that would pass protobuf's limit."""
-    size = sum(v.const_value.nbytes for v in model.graph.initializers.values() if v.const_value and is_weight(v))
-    proto, weights = to_proto(model, is_weight if size > _PROTOBUF_LIMIT else lambda _: False)
+    proto, weights = to_proto(model, is_weight if is_too_large(model) else lambda _: False)
     return Subgraph(proto.SerializeToString(), {name: raw_bytes(tensor) for name, tensor in weights.items()})
+
+
+def is_too_large(model: ir.Model) -> bool:
+    """Whether its weights would not fit in one protobuf message."""
+    weights = (value.const_value for value in model.graph.initializers.values() if is_weight(value))
+    return sum(tensor.nbytes for tensor in weights if tensor) > _PROTOBUF_LIMIT
 
 
 def raw_bytes(tensor: ir.TensorProtocol) -> Bytes:

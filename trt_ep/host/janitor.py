@@ -1,4 +1,4 @@
-"""Clean-up on behalf of finalizers.
+"""Clean-up on behalf of finalizers, and chores that come round by the clock.
 
 A finalizer can run on any thread at any moment, under any lock, so it may only queue work.
 """
@@ -8,12 +8,16 @@ from __future__ import annotations
 import _thread
 import logging
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 
 from trt_ep.host.posix import after_fork
 
 log = logging.getLogger("trt_ep")
+
+TICK_SECONDS = 2
 
 
 class _Janitor:
@@ -24,11 +28,22 @@ class _Janitor:
         self._chores: deque[Callable[[], object]] = deque()
         self._working = threading.RLock()
         self._awake = threading.Lock()
+        self._postponed: deque[Callable[[], object]] = deque()
+        self._ticking = threading.Lock()
 
     def defer(self, chore: Callable[[], object]) -> None:
         """Runs `chore` soon, on another thread. Never waits."""
         self._chores.append(chore)
         self._wake()
+
+    def postpone(self, chore: Callable[[], object]) -> None:
+        """Runs `chore` on another thread at the next tick, which is at most TICK_SECONDS away."""
+        self._postponed.append(chore)
+        if self._ticking.acquire(blocking=False):
+            try:
+                _thread.start_new_thread(self._tick, ())
+            except RuntimeError:
+                self._ticking.release()
 
     def flush(self) -> None:
         """Returns once all that was deferred is done. The caller must hold no lock."""
@@ -47,6 +62,14 @@ class _Janitor:
             except RuntimeError:  # The interpreter is exiting.
                 self._awake.release()
 
+    def _tick(self) -> None:
+        time.sleep(TICK_SECONDS)
+        self._ticking.release()
+        with suppress(IndexError):
+            while True:
+                self._chores.append(self._postponed.popleft())
+        self._wake()
+
     def _work(self) -> None:
         try:
             self.flush()
@@ -58,5 +81,6 @@ class _Janitor:
 
 _janitor = _Janitor()
 defer = _janitor.defer
+postpone = _janitor.postpone
 flush = _janitor.flush
 after_fork(_janitor.reset)

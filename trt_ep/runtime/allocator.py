@@ -17,9 +17,9 @@ from trt_ep.spec.profiles import Shape
 class OutputAllocator:
     """One for each context, which keeps `callbacks` alive. So nothing here may refer to the context."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, stream: int) -> None:
         self.names: set[str] = set()
-        self.callbacks = _callbacks_class(engine.trt.IOutputAllocator)(engine.gpu.pool)
+        self.callbacks = _callbacks_class(engine.trt.IOutputAllocator)(engine.gpu.pool, stream)
 
     def tensor(self, name: str, dtype: np.dtype[Any]) -> DeviceTensor:
         """The output of the last enqueue. Its size comes from its shape: TensorRT may have asked for more."""
@@ -43,9 +43,9 @@ class OutputAllocator:
 @cache
 def _callbacks_class(base: type) -> Any:
     class Callbacks(base):  # type: ignore[misc]
-        def __init__(self, pool: Pool) -> None:
+        def __init__(self, pool: Pool, stream: int) -> None:
             base.__init__(self)  # type: ignore[misc]
-            self._pool = pool
+            self._pool, self._stream = pool, stream
             self.reset()
 
         def reset(self) -> None:
@@ -56,7 +56,7 @@ def _callbacks_class(base: type) -> Any:
 
         def reallocate_output_async(self, name: str, current: int, size: int, alignment: int, stream: int) -> int:
             try:
-                buffer = self._pool.take(size + alignment)
+                buffer = self._pool.take(size + alignment, self._stream)
             except BaseException as error:  # TensorRT would print it and carry on.
                 self.errors.append(error)
                 return 0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from trt_ep.errors import DeviceError, InvalidArgument
@@ -9,8 +10,8 @@ from trt_ep.gpu import vendor_log
 from trt_ep.gpu.memory import Arena, aligned_host_array
 from trt_ep.runtime.allocator import OutputAllocator
 from trt_ep.runtime.cuda_graph import CudaGraph
-from trt_ep.runtime.engine import Engine
-from trt_ep.spec.profiles import Shape, Shapes
+from trt_ep.runtime.engine import KERNEL_CHECKS, Engine
+from trt_ep.spec.profiles import Shape
 
 
 class ShapesRefused(InvalidArgument):
@@ -18,18 +19,24 @@ class ShapesRefused(InvalidArgument):
 
 
 class Context:
-    """Its owner calls a setter only when the last enqueue has finished."""
+    """It keeps one profile for life. Its owner calls a setter only when the last enqueue has finished."""
 
-    def __init__(self, engine: Engine, stream: int) -> None:
+    def __init__(self, engine: Engine, stream: int, profile: int) -> None:
+        # Its slot's notes:
+        self.bound: object = None  # What `frame` is for, while the context is set up for that.
+        self.frame: Any = None
+        self.carried: object = None  # Which caches are bound in place.
+        self.has_run = self.ran_lately = False
+        self.scratch_size = 0
+
         self._engine = engine
         self._cuda = engine.gpu.cuda
         self._stream = stream
-        self._scratch = Arena(self._cuda)
         self._graph = CudaGraph(engine, stream) if engine.needs_capturing else None
-        self._profile: int | None = None
-        self._shapes: list[Shape | None] = []
+        self._shapes: list[Shape | None] = [None] * len(engine.inputs)
         self._addresses: dict[str, int] = {}
-        self._changed = True
+        self._changed = self._unsettled = True
+        self._scratch: tuple[int, int] | None = None
         # TensorRT reads and writes shape tensors in host memory, and keeps no reference to it.
         self.on_host = {
             tensor.name: aligned_host_array(tensor.shape, tensor.dtype)
@@ -38,35 +45,52 @@ class Context:
         }
         self.allocator: OutputAllocator | None = None
         self._context = engine.new_context()
+        try:
+            if engine.has_profiles:
+                self._select(profile)
+        except BaseException:
+            self._cuda.clean_up("cudaStreamSynchronize", stream)
+            self._context = None
+            raise
 
-    @property
-    def allocated_outputs(self) -> int:
-        return len(self.allocator.names) if self.allocator else 0
+    def set_shapes(self, positions: Sequence[int], shapes: Sequence[Shape]) -> None:
+        """For the inputs at these positions. `settle` must follow."""
+        for position, shape in zip(positions, shapes, strict=False):
+            if shape != self._shapes[position]:
+                tensor, self._unsettled = self._engine.inputs[position], True
+                if tensor.on_host:
+                    self.on_host[tensor.name].flat[:] = shape
+                    self._addresses.pop(tensor.name, None)  # Binding it anew tells TensorRT to read it anew.
+                elif tensor.needs_shape and not self._context.set_input_shape(tensor.name, shape):
+                    self._fail(f"set_input_shape({tensor.name}, {shape})")
+                self._shapes[position] = shape
 
-    def set_shapes(self, profile: int, shapes: Shapes) -> None:
-        self._changed = True
-        if profile != self._profile:
-            self._select(profile)
-        for index, tensor in enumerate(self._engine.inputs):
-            shape = shapes[index]
-            if shape == self._shapes[index]:
-                continue
-            if tensor.on_host:
-                self.on_host[tensor.name].flat[:] = shape
-                self._addresses.pop(tensor.name, None)  # Binding it anew tells TensorRT to read it anew.
-            elif tensor.needs_shape and not self._context.set_input_shape(tensor.name, shape):
-                self._fail(f"set_input_shape({tensor.name}, {shape})")
-            self._shapes[index] = shape
-        for name, array in self.on_host.items():
-            self.set_address(name, array.ctypes.data)
-        if (problem := self._infer_shapes()) is not None:
-            raise ShapesRefused(f"TensorRT refuses these shapes{vendor_log.report() or problem}")
-        # This call lays out the scratch memory anew, so it is needed even for shapes seen before.
-        # It may say 0 for an empty input, yet an engine that ever needs scratch memory refuses a null pointer.
-        self._scratch.reserve(max(self._context.update_device_memory_size_for_shapes(), 1))
-        self._context.set_device_memory(self._scratch.address, self._scratch.size)
+    def settle(self) -> int:
+        """Has TensorRT work out all that follows from the input shapes, and returns the scratch memory's size."""
+        if self._unsettled:
+            self._changed, self._scratch, self._engine.kernel_checks_due = True, None, KERNEL_CHECKS
+            for name, array in self.on_host.items():
+                self.set_address(name, array.ctypes.data)
+            try:
+                problem = f": it lacks those of {unset}" if (unset := self._context.infer_shapes()) else None
+            except RuntimeError as error:
+                problem = f": {error}"
+            if problem:
+                raise ShapesRefused(f"TensorRT refuses these shapes{vendor_log.report() or problem}")
+            # This call lays out the scratch memory anew, so it is needed even for shapes seen before.
+            # It may say 0 for an empty input, yet an engine that ever needs scratch memory refuses a null pointer.
+            self.scratch_size = self._context.update_device_memory_size_for_shapes() or 1
+            self._unsettled = False
+        return self.scratch_size
+
+    def set_scratch(self, arena: Arena) -> None:
+        """After `settle`, and whenever the arena moves."""
+        if self._scratch != (arena.address, arena.size):
+            self._changed, self._scratch = True, (arena.address, arena.size)
+            self._context.set_device_memory(arena.address, arena.size)
 
     def set_address(self, name: str, address: int) -> None:
+        """For an input or an output, by the network's name."""
         if self._addresses.get(name) != address:
             self._changed = True
             if not self._context.set_tensor_address(name, address):
@@ -78,9 +102,9 @@ class Context:
         if self.allocator and name in self.allocator.names:
             return None
         shape: Shape = self._context.get_tensor_shape(name)[:]
-        if min(shape, default=0) >= 0:
+        if -1 not in shape:
             return shape
-        self.allocator = self.allocator or OutputAllocator(self._engine)
+        self.allocator = self.allocator or OutputAllocator(self._engine, self._stream)
         if not self._context.set_output_allocator(name, self.allocator.callbacks):
             self._fail(f"set_output_allocator({name})")
         self.allocator.names.add(name)
@@ -89,6 +113,8 @@ class Context:
         return None
 
     def enqueue(self) -> None:
+        """Queues the engine's work on the stream."""
+        self.has_run = self.ran_lately = True
         if self._graph is not None:
             changed, self._changed = self._changed, False
             if self._graph.launch(self._context, changed):
@@ -105,28 +131,16 @@ class Context:
         self._context = None
         if self.allocator:
             self.allocator.reset()
-        self._scratch.free()
 
     def _select(self, profile: int) -> None:
-        if self._engine.has_profiles:
-            try:
-                selected = self._context.set_optimization_profile_async(profile, self._stream)
-            except RuntimeError:  # The binding's way to say False.
-                selected = False
-            if not selected:
-                self._fail(f"set_optimization_profile_async({profile})")
-            # It may have queued copies, and TensorRT does not say that shapes may change under those.
-            self._cuda.call("cudaStreamSynchronize", self._stream)
-        self._profile = profile
-        self._shapes = [None] * len(self._engine.inputs)
-        self._addresses.clear()
-
-    def _infer_shapes(self) -> str | None:
         try:
-            unset: Any = self._context.infer_shapes()
-        except RuntimeError as error:
-            return f": {error}"
-        return f": it lacks those of {unset}" if unset else None
+            selected = self._context.set_optimization_profile_async(profile, self._stream)
+        except RuntimeError:  # The binding's way to say False.
+            selected = False
+        if not selected:
+            self._fail(f"set_optimization_profile_async({profile})")
+        # It may have queued copies, and TensorRT does not say that shapes may change under those.
+        self._cuda.call("cudaStreamSynchronize", self._stream)
 
     def _fail(self, call: str) -> NoReturn:
         reason = vendor_log.report()

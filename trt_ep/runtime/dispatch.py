@@ -42,7 +42,7 @@ class Dispatcher:
     """
 
     def __init__(self, width: int) -> None:
-        self._width = width
+        self.width = width
         self._changed = threading.Condition()
         self._queue: deque[_Job] = deque()
         self._threads: list[threading.Thread] = []
@@ -84,10 +84,10 @@ class Dispatcher:
                 thread.join()
 
     def _has_room(self) -> bool:
-        return self._closed or len(self._queue) + self._busy - self._aside < self._width + _QUEUED_AHEAD
+        return self._closed or len(self._queue) + self._busy - self._aside < self.width + _QUEUED_AHEAD
 
     def _can_start(self) -> bool:
-        return bool(self._queue) and self._computing - self._aside < self._width
+        return bool(self._queue) and self._computing - self._aside < self.width
 
     def _wake(self) -> None:
         self._changed.notify_all()
@@ -128,7 +128,7 @@ class Dispatcher:
             job = self._queue.popleft()
             self._busy += 1
             self._computing += 1
-            if self._width == 1:
+            if self.width == 1:
                 job.follows, self._last_started = self._last_started, job.delivered
             self._wake()
             return job
@@ -167,7 +167,7 @@ def _current() -> Dispatcher | None:
 def stepping_aside() -> Iterator[None]:
     """Lets later jobs pass one that waits for a build, except in shared mode, which keeps its order."""
     dispatcher = _current()
-    if not dispatcher or dispatcher._width == 1 or dispatcher._aside >= _MOST_ASIDE or not _this_thread.computing:
+    if not dispatcher or dispatcher.width == 1 or dispatcher._aside >= _MOST_ASIDE or not _this_thread.computing:
         yield
         return
     with dispatcher._changed:

@@ -17,11 +17,13 @@ from trt_ep.gpu.tensors import Gpu
 from trt_ep.spec import dtypes
 from trt_ep.spec.digest import Bytes
 from trt_ep.spec.options import Options
-from trt_ep.spec.partitioning import Port
-from trt_ep.spec.profiles import Shape
+from trt_ep.spec.partitioning import Network, Port
+from trt_ep.spec.profiles import Shape, exactly, opt_shapes
 
 # TensorRT does not say why it gives no engine or context. With less than this to spare, memory is taken to be why.
 _HEADROOM = 1 << 28
+KERNEL_CHECKS = 3
+"""How many times kernels are looked at after new shapes, since TensorRT-RTX compiles them in the background."""
 _LACK_OF_MEMORY = re.compile(r"out ?of ?memory|MemoryAllocation", re.I)
 
 
@@ -42,6 +44,7 @@ class Tensor:
     shape: Shape
     on_host: bool
     needs_shape: bool
+    alias: int | None  # The position of the output that writes over this input, or of the input that this output does.
 
 
 class Engine:
@@ -61,6 +64,7 @@ class Engine:
         self.trt = gpu.cuda.device.edition.trt
         self.graph_problem: str | None = None  # Why it cannot use CUDA graphs.
         self.has_data_dependent_outputs = False  # Only a context can tell.
+        self.kernel_checks_due = 0
         self._saved_kernels = kernels
         self._save_kernels = save_kernels
         self._lock = threading.Lock()  # Nothing says that a kernel cache is safe to share.
@@ -74,8 +78,12 @@ class Engine:
                 raise OutOfMemory(f"The GPU has no room for an engine of {len(plan):,} bytes{reason}")
             raise PlanRefused(f"TensorRT refuses the plan{reason}")
         try:
-            self.inputs = tuple(self._describe(port, is_input=True) for port in origin.network.inputs)
-            self.outputs = tuple(self._describe(port, is_input=False) for port in origin.network.outputs)
+            sources = self._aliases(origin.network)
+            results = {source: result for result, source in sources.items()}
+            self.inputs = tuple(self._describe(p, True, results.get(at)) for at, p in enumerate(origin.network.inputs))
+            self.outputs = tuple(
+                self._describe(p, False, sources.get(at)) for at, p in enumerate(origin.network.outputs)
+            )
             self.has_profiles = origin.network.is_dynamic
             self.has_lanes = self._engine.num_optimization_profiles > len(self.profiles)
             self._configure(options.cuda_graph)
@@ -97,7 +105,11 @@ class Engine:
             self._refusals.append(reason)
         raise ContextRefused(f"TensorRT cannot make a context for this engine on this GPU{self._refusals[-1]}")
 
-    def save_kernels(self) -> None:
+    def save_kernels(self, wait: bool = True) -> None:
+        """Keeps the kernels that TensorRT-RTX has compiled, if they have changed. Creating a context holds this up."""
+        if not wait and self._lock.locked():
+            self.kernel_checks_due += 1
+            return
         with self._lock:
             serialized = self._kernels.serialize() if self._kernels is not None else None
             blob = bytes(serialized) if serialized is not None else self._saved_kernels
@@ -119,14 +131,25 @@ class Engine:
     def _lacks_memory(self, reason: str, size: int) -> bool:
         return not self.gpu.cuda.has_free(size + _HEADROOM) or bool(_LACK_OF_MEMORY.search(reason))
 
-    def _describe(self, port: Port, is_input: bool) -> Tensor:
+    def _aliases(self, network: Network) -> dict[int, int]:
+        """An input that the engine writes over must be one that the parser made so, or a caller's would change."""
+        names = [port.name for port in network.inputs]
+        for at, port in enumerate(network.outputs if hasattr(self._engine, "get_aliased_input_tensor") else ()):
+            expected = next((names[source] for result, source in network.aliases if result == at), None)
+            if (self._engine.get_aliased_input_tensor(port.name) or None) != expected:
+                raise PlanRefused(
+                    f"The engine's output {port.name} shares memory in a way that the parser did not show"
+                )
+        return dict(network.aliases)
+
+    def _describe(self, port: Port, is_input: bool, alias: int | None) -> Tensor:
         on_host = self._engine.get_tensor_location(port.name) == self.trt.TensorLocation.HOST
         # Runs are told apart by the values of shape tensors, so one that the parser did not mark would go unnoticed.
         unmarked = is_input and not port.is_shape_tensor and (on_host or self._engine.is_shape_inference_io(port.name))
         if unmarked or self._engine.get_tensor_dtype(port.name).name != port.dtype:
             raise PlanRefused(f"The engine's tensor {port.name} is not what the parser made of it")
         shape = self._engine.get_tensor_shape(port.name)[:]
-        return Tensor(port.name, dtypes.BY_TENSORRT[port.dtype].dtype, shape, on_host, -1 in port.shape)
+        return Tensor(port.name, dtypes.BY_TENSORRT[port.dtype].dtype, shape, on_host, -1 in port.shape, alias)
 
     def _configure(self, cuda_graph: bool) -> None:
         self._config = self._engine.create_runtime_config()
@@ -138,4 +161,7 @@ class Engine:
             cuda_graph, self.graph_problem = False, "a capture on user_compute_stream would take in other work"
         edition = self.gpu.cuda.device.edition
         self.needs_capturing = not edition.use_own_cuda_graphs(self._config, cuda_graph) and cuda_graph
+        edition.choose_specialization(
+            self._config, all(profile == exactly(opt_shapes(profile)) for profile in self.profiles)
+        )
         self._kernels = edition.attach_kernel_cache(self._config, self._saved_kernels)

@@ -2,19 +2,29 @@
 
 from __future__ import annotations
 
+import logging
 import traceback
+from contextlib import suppress
 from typing import Any, Protocol
 
-from trt_ep.errors import OutOfMemory
-from trt_ep.gpu.tensors import Gpu
+import numpy as np
+
+from trt_ep.errors import DeviceLost, OutOfMemory, TrtEpError
+from trt_ep.gpu.tensors import DeviceTensor, Gpu
 from trt_ep.runtime.context import ShapesRefused
 from trt_ep.runtime.engine import ContextRefused
 from trt_ep.runtime.fallback_step import FallbackStep
 from trt_ep.runtime.profile_manager import ProfileManager
-from trt_ep.runtime.run import Places, Run
+from trt_ep.runtime.run import DEVICE, HOST, InPlace, Places, Run, Task
+from trt_ep.runtime.slot import Slot
+from trt_ep.runtime.view import Usage, View
 from trt_ep.spec.options import Options
 from trt_ep.spec.partitioning import Partition
-from trt_ep.spec.profiles import Shapes
+from trt_ep.spec.profiles import Shapes, opt_shapes
+
+log = logging.getLogger("trt_ep")
+
+_MOST_VIEWS = 64
 
 
 class Owner(Protocol):
@@ -33,29 +43,40 @@ class EngineStep:
     def __init__(self, partition: Partition, gpu: Gpu, options: Options, owner: Owner) -> None:
         self.partition = partition
         self.inputs, self.outputs = partition.boundary
-        self._shape_tensors = [index for index, port in enumerate(partition.network.inputs) if port.is_shape_tensor]
-        self.device_inputs = set(self.inputs) - {self.inputs[index] for index in self._shape_tensors}
-        self.manager = ProfileManager(gpu, self.outputs, options.contexts, options.per_thread)
+        self.observed = list(zip(self.inputs, partition.network.inputs, strict=True))  # What `history` describes.
+        self._view = View(partition, {})
+        self._views: dict[object, View] = {(): self._view}
+        self.device_inputs = set(self.inputs) - {self.inputs[index] for index in self._view.shape_tensors}
+        self.manager = ProfileManager(gpu, options.contexts, options.per_thread)
         self._gpu = gpu
         self._owner = owner
 
-    def run(self, values: dict[str, Any], places: Places, run: Run) -> None:
+    def run(self, values: dict[str, Any], task: Task, run: Run) -> None:
         """Reads its inputs from `values`, and adds its outputs."""
-        inputs = [values[name] for name in self.inputs]
+        view = self._view
+        if task.carried and run.in_place:
+            view = run.in_place.views.get(task) or self._view_for(run.in_place, task)
+        inputs = [values[name] for name in view.inputs]
         shapes = tuple([value.shape for value in inputs])
-        if self._shape_tensors:
-            shapes = self._read_shape_tensors(inputs, shapes)
+        if view.shape_tensors:
+            shapes = self._read_shape_tensors(view, inputs, shapes)
+        usage = view.usages.get(shapes) or view.add(shapes)
+        run.usages.append(usage)
+        if usage.large and self.manager.engine:
+            self._upload(usage, inputs, run)
+        if run.warming is not None and not view.carried:
+            run.warming.setdefault(self, []).append((usage, inputs, task.places))
         manager, standby = self.manager, None
         try:
             while not standby:
-                slot = manager.acquire(shapes, run)
+                slot = manager.acquire(usage, run)
                 if slot is None:
-                    standby = self._owner.on_miss(shapes, run)
+                    standby = self._owner.on_miss(view.whole(shapes), run)
                     continue
                 if run.laps:
                     run.laps.lap("wait", "wait for a context")
                 try:
-                    outputs = slot.compute(shapes, inputs, places, run)
+                    outputs = slot.compute(usage, inputs, task.places, run)
                 except OutOfMemory as error:
                     traceback.clear_frames(error.__traceback__)
                     if not manager.shed(slot):
@@ -67,18 +88,84 @@ class EngineStep:
                     manager.abandon(run)
                     standby = self._owner.on_refusal(error)
                 else:
+                    has_large_outputs = slot.has_large_outputs
                     manager.release(slot)
-                    values.update(zip(self.outputs, outputs, strict=False))
+                    if has_large_outputs:
+                        self._download(view, outputs, task.places, run)
+                    values.update(zip(view.outputs, outputs, strict=False))
                     return
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)  # Or they would keep the context alive past its engine.
             manager.abandon(run)
             raise
-        standby.run(values, places, run)  # If the shapes are wrong for the model, this says how.
+        standby.run(values, task, run)  # If the shapes are wrong for the model, this says how.
+        for source, result in view.carried_pairs:
+            self._gpu.overwrite(values[self.inputs[source]], values[self.outputs[result]], self.outputs[result])
 
-    def _read_shape_tensors(self, inputs: list[Any], shapes: Shapes) -> Shapes:
+    def history(self) -> list[tuple[Shapes, int]]:
+        """The shapes of the runs that have succeeded, with how often each came."""
+        return [each for view in list(self._views.values()) for each in view.history()]
+
+    def warm(self, run: Run) -> None:
+        """Creates contexts ahead of traffic and runs each, on the warm-up's own inputs where those suit its profile."""
+        real = {usage.choice: (usage, inputs, places) for usage, inputs, places in (run.warming or {}).get(self, ())}
+
+        def exercise(slot: Slot) -> None:
+            engine = slot.generation.engine
+            for choice, profile in enumerate(engine.profiles):
+                slot.choice = choice
+                if slot.open().has_run:
+                    continue
+                if choice in real and real[choice][0].generation is slot.generation:
+                    slot.compute(*real[choice], run)
+                elif "Loop" not in self.partition.op_types:  # On sample data a loop might never end.
+                    self._run_sample(slot, opt_shapes(profile), run)
+
+        self.manager.for_each_slot(exercise, fill=True)
+        if engine := self.manager.engine:
+            engine.save_kernels()
+
+    def _run_sample(self, slot: Slot, shapes: Shapes, run: Run) -> None:
+        inputs = [
+            np.reshape(shape, tensor.shape).astype(tensor.dtype) if tensor.on_host else np.ones(shape, tensor.dtype)
+            for tensor, shape in zip(slot.generation.engine.inputs, shapes, strict=True)
+        ]
+        try:
+            slot.compute(Usage(self._view, shapes, []), inputs, (0,) * len(self.outputs), run)
+        except (DeviceLost, OutOfMemory):
+            raise
+        except TrtEpError as error:
+            log.info("An engine of %s cannot be warmed on sample inputs: %s", self.partition.extent, error)
+            traceback.clear_frames(error.__traceback__)
+            slot.close()
+            slot.open()
+
+    def _view_for(self, in_place: InPlace, task: Task) -> View:
+        carried = {at: in_place.tensors[name].shape for at, name in enumerate(self.inputs) if name in task.carried}
+        if len(self._views) >= _MOST_VIEWS:
+            self._views = {(): self._view}
+        view = in_place.views[task] = self._views.setdefault(tuple(carried.items()), View(self.partition, carried))
+        return view
+
+    def _read_shape_tensors(self, view: View, inputs: list[Any], shapes: Shapes) -> Shapes:
         sizes = list(shapes)
-        for index in self._shape_tensors:
+        for index in view.shape_tensors:
             inputs[index] = self._gpu.to_host(inputs[index])
             sizes[index] = tuple(inputs[index].ravel().tolist())
         return tuple(sizes)
+
+    def _upload(self, usage: Usage, inputs: list[Any], run: Run) -> None:
+        with suppress(OutOfMemory):  # What stays on the host is staged by the slot, which can wait for room.
+            for index in usage.large:
+                if type(inputs[index]) is not DeviceTensor:
+                    inputs[index] = self._gpu.clone(inputs[index])
+        if run.laps:
+            run.laps.lap("copy", "copy large inputs")
+
+    def _download(self, view: View, outputs: list[Any], places: Places, run: Run) -> None:
+        for index, (position, value) in enumerate(zip(view.output_positions, outputs, strict=True)):
+            if places[position] & HOST and type(value) is DeviceTensor and value.host is None:
+                on_host = self._gpu.to_host(value)
+                outputs[index] = value.with_host_copy(on_host) if places[position] & DEVICE else on_host
+        if run.laps:
+            run.laps.lap("copy", "copy large outputs")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,24 +13,24 @@ from trt_ep.errors import InvalidArgument, suggest
 from trt_ep.gpu.tensors import DeviceTensor, Gpu
 from trt_ep.runtime.engine_step import EngineStep
 from trt_ep.runtime.fallback_step import FallbackStep
-from trt_ep.runtime.run import DEVICE, HOST, Places, Run
-from trt_ep.spec.partitioning import Partitioning
+from trt_ep.runtime.run import DEVICE, HOST, Run, Task
+from trt_ep.spec.partitioning import Guard, Partitioning
 
 Step = EngineStep | FallbackStep
 
 _MOST_ROUTES = 64
 
 
+class Repartitioned(Exception):
+    """The run's executor was replaced while it waited. It starts again on the new one."""
+
+
 class Route(NamedTuple):
     """How to compute one choice of outputs."""
 
-    stages: list[tuple[Step, Places, list[str]]]  # Each with the values that nothing reads after it.
+    stages: list[tuple[Step, Guard, Task, list[str]]]  # Each with the values that nothing reads after it.
     outputs: Sequence[str]
     aliased: set[int]  # Positions of outputs that are an input, or an earlier output, over again.
-
-
-class Repartitioned(Exception):
-    """The run's executor was replaced while it waited. It starts again on the new one."""
 
 
 class Executor:
@@ -44,20 +45,33 @@ class Executor:
 
     def run(self, names: tuple[str, ...], run: Run) -> list[Any]:
         """No names means all outputs. What is returned belongs to the caller."""
-        stages, outputs, aliased = self._routes.get((names, run.on_device)) or self._route(names, run.on_device)
-        values = dict(run.feeds)
-        for step, places, finished in stages:
+        key = (names, run.on_device, run.in_place and run.in_place.pairs)
+        stages, outputs, aliased = self._routes.get(key) or self._route(key, names, run)
+        values, run.usages, run.delivered = dict(run.feeds), [], outputs
+        for step, guard, task, finished in stages:
             if run.options is not None:
                 run.check_terminate()
-            step.run(values, places, run)
+            if not guard or self._is_taken(guard, values):
+                step.run(values, task, run)
             for name in finished:
-                del values[name]
+                values.pop(name, None)
         results = [values[name] for name in outputs]
         del values  # Delivering may need the room.
         for position, value in enumerate(results):
             if type(value) is not np.ndarray or aliased or run.on_device:
                 results[position] = self._deliver(value, outputs[position] in run.on_device, position in aliased)
+        for usage in run.usages:
+            usage.runs += 1
         return results
+
+    def _is_taken(self, guard: Guard, values: dict[str, Any]) -> bool:
+        for name, wanted in guard:
+            condition = self._gpu.to_host(values[name]) if self._gpu else values[name]
+            if condition.size != 1:
+                raise InvalidArgument(f"The condition {name!r} of an If must have one element, not {condition.size}")
+            if bool(condition.item()) != wanted:
+                return False
+        return True
 
     def _deliver(self, value: Any, on_device: bool, aliased: bool) -> Any:
         is_on_device = type(value) is DeviceTensor
@@ -68,25 +82,42 @@ class Executor:
         value = self._gpu.to_host(value) if self._gpu else value
         return copy.deepcopy(value) if aliased else value
 
-    def _route(self, names: tuple[str, ...], on_device: frozenset[str]) -> Route:
-        for name in names:
-            if name not in self._outputs:
-                raise InvalidArgument(f"The model has no output {name!r}. {suggest(name, self._outputs)}")
-        outputs = names or self._outputs
-        wanted = {name: DEVICE if name in on_device else HOST for name in outputs}
+    def _route(self, key: object, names: tuple[str, ...], run: Run) -> Route:
+        for name in set(names).difference(self._outputs):
+            raise InvalidArgument(f"The model has no output {name!r}. {suggest(name, self._outputs)}")
+        asked, carried = names or self._outputs, self._carried(names, run)
+        wanted = {name: DEVICE if name in run.on_device else HOST for name in asked}
         stages = []
         for step in reversed(self.steps):
             if any(name in wanted for name in step.outputs):
-                places = tuple(wanted.get(name, 0) for name in step.outputs)
-                stages.append((step, places, [name for name in (*step.inputs, *step.outputs) if name not in wanted]))
+                guard, places = step.partition.guard, tuple(wanted.get(name, 0) for name in step.outputs)
+                touched = dict.fromkeys((*step.inputs, *step.outputs, *(name for name, _ in guard)))
+                task = Task(places, frozenset(carried.keys() & step.inputs))
+                stages.append((step, guard, task, [name for name in touched if name not in wanted]))
                 for name in step.inputs:
                     wanted[name] = wanted.get(name, 0) | (DEVICE if name in step.device_inputs else HOST)
+                for name, _ in guard:
+                    wanted[name] = wanted.get(name, 0) | HOST
         if stages:
-            stages[0][2].clear()  # All goes when the run ends.
-        computed = {name for step in self.steps for name in step.outputs}
+            stages[0][3].clear()  # All goes when the run ends.
+        computed, updated = {name for step in self.steps for name in step.outputs}, set(carried.values())
+        outputs = [name for name in asked if name not in updated]
         first = {name: position for position, name in reversed(list(enumerate(outputs)))}
         aliased = {position for position, name in enumerate(outputs) if name not in computed or first[name] != position}
         if len(self._routes) >= _MOST_ROUTES:
             self._routes.clear()
-        route = self._routes[names, on_device] = Route(stages[::-1], outputs, aliased)
+        route = self._routes[key] = Route(stages[::-1], outputs, aliased)
         return route
+
+    def _carried(self, names: tuple[str, ...], run: Run) -> dict[str, str]:
+        """The bound pairs that an engine updates in place, and that nothing else needs before or after it."""
+        readers = Counter(name for step in self.steps for name in step.inputs)
+        engines = (step for step in self.steps if isinstance(step, EngineStep) and not step.partition.guard)
+        pairs = {
+            (s.inputs[source], s.outputs[result]) for s in engines for result, source in s.partition.network.aliases
+        }
+        return {
+            source: result
+            for source, result in (pairs & run.in_place.pairs if run.in_place else ())
+            if readers[source] == 1 and not readers[result] and source not in names
+        }

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import dataclasses
 import threading
 from typing import Any
 
 from trt_ep.errors import from_onnxruntime
 from trt_ep.gpu.tensors import DeviceTensor, Gpu
 from trt_ep.host.ort_model import CUDA, OrtModel, unwrap
-from trt_ep.runtime.run import DEVICE, Places, Run
+from trt_ep.runtime.run import DEVICE, Places, Run, Task
+from trt_ep.runtime.view import View
 from trt_ep.spec import dtypes
 from trt_ep.spec.options import Options
-from trt_ep.spec.partitioning import Partition, Subgraph
+from trt_ep.spec.partitioning import Network, Partition, Port, Subgraph
+from trt_ep.spec.profiles import Shapes
 
 _NO_SYNC = "disable_synchronize_execution_providers"
 _WORTH_THREADS = 1e6  # Operations. Each session with more than one thread starts a pool of its own.
@@ -26,6 +29,10 @@ class FallbackStep:
         self.partition = partition
         self.inputs, self.outputs = partition.boundary
         self.runs = 0
+        tensors = [spec for spec in partition.inputs if spec.shape and spec.type in dtypes.BY_NAME and not alone]
+        self.observed = [(spec.name, Port(spec.name, "BOOL", (-1,) * len(spec.shape or ()))) for spec in tensors]
+        network = Network(tuple(port for _, port in self.observed))
+        self._view = View(dataclasses.replace(partition, inputs=tuple(tensors), network=network), {})
         self._counting = threading.Lock()
         self._gpu = gpu
         small = not alone and partition.flops < _WORTH_THREADS and options.session_options is None
@@ -37,19 +44,26 @@ class FallbackStep:
         self._on_gpu = gpu is not None and numeric and CUDA in self._model.session.get_providers()
         self.device_inputs = set(self.inputs) if self._on_gpu else set()
 
-    def run(self, values: dict[str, Any], places: Places, run: Run) -> None:
+    def run(self, values: dict[str, Any], task: Task, run: Run) -> None:
+        """Reads its inputs from `values`, and adds its outputs."""
         feeds = {name: values[name] for name in self.inputs}
         if self._gpu and self._on_gpu:
-            results = self._run_on_gpu(self._gpu, feeds, places, run)
+            results = self._run_on_gpu(self._gpu, feeds, task.places, run)
         else:
             if self._gpu:
                 feeds = {name: self._gpu.to_host(value) for name, value in feeds.items()}
             results = self._model.run(self.outputs, feeds, run.options)
         values.update(zip(self.outputs, results, strict=True))
+        shapes = tuple([feeds[name].shape for name in self._view.inputs])
+        run.usages.append(self._view.usages.get(shapes) or self._view.add(shapes))
         with self._counting:
             self.runs += bool(self.partition.nodes)
         if run.laps:
             run.laps.lap("fallback", f"fallback: {', '.join(list(self.partition.op_types)[:4])}")
+
+    def history(self) -> list[tuple[Shapes, int]]:
+        """The shapes of `observed` in the runs that have succeeded, with how often each came."""
+        return self._view.history()
 
     def close(self) -> None:
         """No run may be under way."""

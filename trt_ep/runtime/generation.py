@@ -7,26 +7,22 @@ from collections.abc import Sequence
 
 from trt_ep.runtime.engine import Engine
 from trt_ep.runtime.slot import ANY_THREAD, Slot
-from trt_ep.spec.profiles import Shapes, nearest
 
 CLOSING = object()
 """The holder of a slot that is being destroyed."""
 
-_MOST_CHOICES = 4096
 _SHORTAGE_SECONDS = 30  # How long after running out of memory no context is added.
 
 
 class Generation:
     """An engine that never changes, with the slots that run it."""
 
-    def __init__(self, engine: Engine, output_names: Sequence[str], capacity: int) -> None:
+    def __init__(self, engine: Engine, capacity: int) -> None:
         self.engine = engine
         self.slots: list[Slot] = []
-        self.choices: dict[Shapes, int] = {}
         self.shortages = 0
         self.short_until = 0.0
         self.freed = False
-        self._output_names = output_names
         self._capacity = capacity
 
     @property
@@ -39,34 +35,23 @@ class Generation:
         self.shortages += 1
         self.short_until = time.monotonic() + _SHORTAGE_SECONDS
 
-    def choose(self, shapes: Shapes) -> int | None:
-        """The profile for these shapes, which is remembered in `choices`."""
-        choice = nearest(self.engine.profiles, shapes)
-        if choice is not None:
-            if len(self.choices) >= _MOST_CHOICES:
-                self.choices.clear()
-            self.choices[shapes] = choice
-        return choice
-
     def add(self) -> Slot:
         """A new slot, whose context is created later, by its holder."""
         lane = min(set(range(len(self.slots) + 1)) - {slot.lane for slot in self.slots})
-        self.slots.append(Slot(self, lane, self._output_names))
+        self.slots.append(Slot(self, lane))
         return self.slots[-1]
 
-    def next_best(self, thread: int, choice: int) -> Slot | None:
-        """For when no idle slot is both this thread's and on the right profile."""
+    def next_best(self, thread: int) -> Slot | None:
+        """For when no idle slot is this thread's."""
         idle = [slot for slot in self.slots if slot.holder is None]
-        ours = [slot for slot in idle if thread != ANY_THREAD and slot.thread == thread]
         spare = [slot for slot in idle if thread != ANY_THREAD and slot.thread == ANY_THREAD]
-        if ours or spare or self.has_room:
-            slot = (ours or spare or [self.add()])[0]
+        if spare or self.has_room:
+            slot = (spare or [self.add()])[0]
             slot.thread = thread
         elif idle:
             slot = idle[0]
         else:
             return None
-        slot.choice = choice
         return slot
 
 

@@ -10,8 +10,9 @@ import itertools
 import os
 import threading
 import time
+import traceback
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
@@ -23,15 +24,16 @@ from trt_ep.runtime.engine import ContextRefused, Engine
 from trt_ep.runtime.generation import CLOSING, Generation, give_up
 from trt_ep.runtime.run import Run
 from trt_ep.runtime.slot import ANY_THREAD, Slot
-from trt_ep.spec.profiles import Shapes
+from trt_ep.runtime.view import Usage
 
 _POLL_SECONDS = 0.05  # How soon a waiting run notices `RunOptions.terminate`.
 
 
 class ProfileManager:
-    def __init__(self, gpu: Gpu, output_names: Sequence[str], capacity: int, per_thread: bool) -> None:
+    """One for each engine."""
+
+    def __init__(self, gpu: Gpu, capacity: int, per_thread: bool) -> None:
         self._gpu = gpu
-        self._output_names = output_names
         self._capacity = capacity
         self._threads = threading.local() if per_thread else None
         self._lock = threading.Lock()
@@ -49,26 +51,28 @@ class ProfileManager:
     @property
     def contexts(self) -> int:
         with self._lock:
-            return sum(slot.context is not None for slot in self._slots())
+            return sum(len(slot.contexts) for slot in self._slots())
 
-    def acquire(self, shapes: Shapes, run: Run) -> Slot | None:
+    def acquire(self, usage: Usage, run: Run) -> Slot | None:
         """Waits its turn for a slot. None if no profile holds the shapes. If this raises, call `abandon`."""
         thread = ANY_THREAD if self._threads is None else self._thread_id(self._threads)
         while True:
             with self._lock:
                 generation, slot = self._current, None
-                choice = generation.choices.get(shapes) if generation else None
-                if not generation or (choice is None and (choice := generation.choose(shapes)) is None):
+                if generation and usage.generation is not generation:
+                    usage.choice = usage.view.choose(generation.engine.profiles, usage.shapes)
+                    usage.generation = generation
+                if not generation or usage.choice is None:
                     self._stop_waiting(run)
                     return None
                 if not self._waiting or next(iter(self._waiting)) is run:
                     for slot in generation.slots:
-                        if slot.holder is None and slot.thread == thread and slot.choice == choice:
+                        if slot.holder is None and slot.thread == thread:
                             break
                     else:
-                        slot = generation.next_best(thread, choice)
+                        slot = generation.next_best(thread)
                 if slot:
-                    slot.holder = run
+                    slot.holder, slot.choice = run, usage.choice
                     if self._waiting:
                         self._stop_waiting(run)
                     return slot
@@ -97,12 +101,13 @@ class ProfileManager:
     def shed(self, slot: Slot) -> bool:
         """Destroys a slot that ran out of memory. True if its run can wait for another, or room has been made."""
         generation, peers = slot.generation, list(self._gpu.managers)
+        had_others = any(choice != slot.choice for choice in slot.contexts)
         with self._lock:
             if crowded := len(generation.slots) > 1:
                 generation.note_shortage()
         self._dispose(slot)
         self._gpu.pool.trim()
-        if crowded or generation.shortages != slot.shortages_before or generation is not self._current:
+        if crowded or had_others or generation.shortages != slot.shortages_before or generation is not self._current:
             return True
         if sum(peer._make_room() for peer in peers):
             return True
@@ -127,7 +132,7 @@ class ProfileManager:
 
     def publish(self, engine: Engine | None) -> None:
         """Makes `engine` the one that new runs get. The one before is freed when its last run ends."""
-        generation = Generation(engine, self._output_names, self._capacity) if engine else None
+        generation = Generation(engine, self._capacity) if engine else None
         if generation and self._current:
             self._open_first(generation)
         with self._lock:
@@ -147,27 +152,35 @@ class ProfileManager:
         self._make_room()
         self._gpu.pool.trim()
 
-    def fill(self) -> None:
-        """Creates contexts ahead of traffic: the whole pool, or in per-thread mode one."""
-        run = Run()
+    def for_each_slot(self, action: Callable[[Slot], None], fill: bool = False) -> None:
+        """Leases each idle slot in turn. `fill` also adds slots: the whole pool, or in per-thread mode one."""
+        run, done = Run(), set()
         try:
             while True:
                 with self._lock:
-                    generation = self._current
-                    if not generation or not generation.has_room or (self._threads and generation.slots):
+                    if not (generation := self._current):
                         return None
-                    slot = generation.add()
+                    slot = next((s for s in generation.slots if s.holder is None and s not in done), None)
+                    if not slot and fill and generation.has_room and not (self._threads and generation.slots):
+                        slot = generation.add()
+                    if not slot:
+                        return None
                     slot.holder = run
+                done.add(slot)
                 try:
-                    slot.open()
-                except OutOfMemory:
+                    action(slot)
+                except OutOfMemory as error:
+                    traceback.clear_frames(error.__traceback__)
+                    if len(generation.slots) == 1 and slot.contexts:  # Runs can take turns with what memory there is.
+                        return self.abandon(run)
                     if not self.shed(slot):
                         raise
                 except ContextRefused:  # The first run reports it, and the fallback answers.
                     return self.abandon(run)
                 else:
                     self.release(slot, ran=False)
-        except BaseException:
+        except BaseException as error:
+            traceback.clear_frames(error.__traceback__)
             self.abandon(run)
             raise
 
@@ -175,7 +188,9 @@ class ProfileManager:
         """A context can take seconds to create, which no run that the old generation serves should wait for."""
         slot = generation.add()
         try:
-            slot.open()
+            for choice in range(len(generation.engine.profiles)):
+                slot.choice = choice
+                slot.open()
         except BaseException as error:
             generation.slots.clear()
             slot.close()

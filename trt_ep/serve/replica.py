@@ -45,9 +45,16 @@ class Replica:
         self._batches = max_batch_size > 1
         if self._batches:
             batching.check_batchable(self.session)
-            batcher: Any = self._run_batch
-            batcher.set_max_batch_size(max_batch_size)
-            batcher.set_batch_wait_timeout_s(batch_wait_timeout_s)
+            batched = serve.batch(  # As many batches run at once as there are contexts for them.
+                max_batch_size=max_batch_size,
+                batch_wait_timeout_s=batch_wait_timeout_s,
+                max_concurrent_batches=self.session.concurrent_runs,
+            )
+
+            async def run_batch(requests: list[Tensors]) -> list[Any]:
+                return await self._run_batch(requests)
+
+            self._join_batch = batched(run_batch)
 
     async def infer(self, feeds: Tensors, output_names: Sequence[str] | None = None) -> dict[str, Any]:
         """The outputs by name."""
@@ -59,7 +66,7 @@ class Replica:
         try:
             if not self._batches:
                 return dict(zip(names, await self.session.arun(names, feeds), strict=True))
-            outcome = await self._run_batch(self.session.checked(feeds))
+            outcome = await self._join_batch(self.session.checked(feeds))
             if isinstance(outcome, Exception):
                 raise outcome
             return {name: outcome[known.index(name)] for name in names}
@@ -78,7 +85,6 @@ class Replica:
     async def __call__(self, request: Request) -> Response:
         return await routes.answer(self, request)
 
-    @serve.batch(max_batch_size=1)
     async def _run_batch(self, requests: list[Tensors]) -> list[Any]:
         """A request's error is returned as its result: one that was raised would fail them all."""
         groups = batching.group(requests)

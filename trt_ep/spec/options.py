@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 NewShapePolicy = Literal["build", "background", "fallback", "error"]
 Provider = tuple[str, Mapping[str, Any]]
@@ -44,6 +44,15 @@ class PlacementOptions:
     build_timeout: float = 3600.0
 
 
+class Variant(NamedTuple):
+    """What a run can ask for that changes the graph itself. Each variant is compiled as a program of its own."""
+
+    overridden: tuple[str, ...] = ()  # Initializers that are fed.
+    in_place: tuple[
+        tuple[str, tuple[int, ...]], ...
+    ] = ()  # Caches that are updated in place, and their shapes but the batch.
+
+
 @dataclass(frozen=True)
 class Options:
     """A session's options. Those outside `engine` and `placement` change nothing that is stored."""
@@ -64,6 +73,7 @@ class Options:
     cuda_graph: bool = False
     user_stream: int | None = None
     verbose_builds: bool = False
+    dump_subgraphs: bool = False
     fallback_providers: tuple[Provider, ...] = (("CPUExecutionProvider", {}),)
     on_progress: Progress | None = None
     session_options: SessionOptions = field(default=None, compare=False)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Literal
 
 from trt_ep.spec.digest import Bytes, digest
@@ -15,6 +17,8 @@ RULES = 2
 
 Dim = int | str | None
 """A size, a formula over the model's input dimensions, or None where only a run can tell."""
+Guard = tuple[tuple[str, bool], ...]
+"""The conditions of the Ifs whose branches hold a partition, outermost first, with the value that each must have."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,7 @@ class Network:
 
     inputs: tuple[Port, ...] = ()
     outputs: tuple[Port, ...] = ()
+    aliases: tuple[tuple[int, int], ...] = ()  # Positions of an output, and of the input that TensorRT writes it over.
 
     @property
     def is_dynamic(self) -> bool:
@@ -91,6 +96,7 @@ class Partition:
     network: Network = Network()
     notes: Mapping[str, list[str]] = field(default_factory=dict)  # What changed on the way to TensorRT.
     not_in_fp16: str | None = None  # Why not, if that was asked for.
+    guard: Guard = ()
 
     @property
     def extent(self) -> str:
@@ -102,6 +108,10 @@ class Partition:
         """The names of the inputs, and of the outputs."""
         return tuple(spec.name for spec in self.inputs), tuple(spec.name for spec in self.outputs)
 
+    def is_reached(self, values: Mapping[str, Any]) -> bool:
+        """Whether a run with these host tensors takes its branch."""
+        return all(name in values and bool(values[name].all()) == wanted for name, wanted in self.guard)
+
 
 @dataclass
 class Verdicts:
@@ -110,6 +120,7 @@ class Verdicts:
     rejected: dict[str, str] = field(default_factory=dict)  # For the fallback, with the reason.
     in_fp32: dict[str, str] = field(default_factory=dict)  # Not to be converted to fp16, with the reason.
     expanded: dict[str, int] = field(default_factory=dict)  # To be replaced by ONNX's function body, this many deep.
+    opened: dict[str, str] = field(default_factory=dict)  # Ifs whose branches are partitioned apart, with the reason.
     cuts: list[tuple[str, str, str]] = field(default_factory=list)  # Two nodes that cannot share an engine, and why.
 
     def __len__(self) -> int:
@@ -135,5 +146,37 @@ class Partitioning:
     partitions: tuple[Partition, ...]
     verdicts: Verdicts = field(default_factory=Verdicts)
     refined: bool = False  # Whether it was made from the graph with symbolic shapes.
+    broadcasts: tuple[tuple[str, str], ...] = ()  # A formula that inference kept, and one that it was broadcast with.
+    caches: Mapping[str, str] = field(
+        default_factory=dict
+    )  # Inputs that could be updated in place, with their outputs.
     rules: int = RULES
     fallbacks: Mapping[int, Subgraph] = field(default_factory=dict)  # By the partition's position.
+
+    @property
+    def inputs(self) -> tuple[TensorSpec, ...]:
+        """The model's inputs, with the sizes that its nodes fix though the file leaves them free."""
+        found = {spec.name: spec.shape for each in self.partitions for spec in each.inputs}
+
+        def merged(spec: TensorSpec) -> TensorSpec:
+            pairs = zip(spec.shape or (), found.get(spec.name) or spec.shape or (), strict=True)
+            return replace(spec, shape=tuple(known if isinstance(known, int) else size for size, known in pairs))
+
+        return tuple(merged(spec) if spec.shape else spec for spec in self.signature.inputs)
+
+    def as_declared(self, spec: TensorSpec) -> TensorSpec:
+        """With the user's names for dimensions. Formulas have one for each axis, since equal names prove nothing."""
+
+        def declared(symbol: re.Match[str]) -> str:
+            name, axis = self.symbols.get(symbol[0], (None, 0))
+            return str((self._declared.get(name) or {}).get(axis) or "?") if name else symbol[0]
+
+        sizes = (re.sub(r"\w+", declared, size) if isinstance(size, str) else size for size in spec.shape or ())
+        return replace(spec, shape=tuple(None if size == "?" else size for size in sizes)) if spec.shape else spec
+
+    @cached_property
+    def _declared(self) -> dict[str | None, dict[int, Dim]]:
+        return {
+            spec.name: dict(enumerate(spec.shape or ()))
+            for spec in (*self.signature.inputs, *self.signature.overridable)
+        }

@@ -1,4 +1,4 @@
-"""Optimization profiles, and the rules for choosing and growing them."""
+"""Optimization profiles, and the rule for choosing among them."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ Shape = tuple[int, ...]
 # One entry for each engine input: its shape or, for a shape tensor, its values.
 Shapes = tuple[Shape, ...]
 
-GROWTH = 4
 LARGEST_SIZE = 2**31 - 1
 
 
@@ -28,14 +27,17 @@ PartialProfile = tuple[tuple[Span | None, ...], ...]
 
 
 def exactly(shapes: Shapes) -> Profile:
+    """The profile that holds only these shapes."""
     return tuple(tuple(Span(size, size, size) for size in shape) for shape in shapes)
 
 
 def opt_shapes(profile: Profile) -> Shapes:
+    """The shapes that a profile is tuned for."""
     return tuple(tuple(span.opt for span in spans) for spans in profile)
 
 
 def holds(profile: Profile, shapes: Shapes) -> bool:
+    """Whether every size is within its range."""
     return all(
         len(spans) == len(shape) and all(span.min <= size <= span.max for span, size in zip(spans, shape, strict=True))
         for spans, shape in zip(profile, shapes, strict=True)
@@ -43,6 +45,7 @@ def holds(profile: Profile, shapes: Shapes) -> bool:
 
 
 def covers(profile: Profile, wanted: PartialProfile) -> bool:
+    """Whether it holds all that `wanted` is known to."""
     return all(
         want is None or (span.min <= want.min and want.max <= span.max)
         for span, want in zip(_flat(profile), _flat(wanted), strict=True)
@@ -58,29 +61,9 @@ def nearest(profiles: Sequence[Profile], shapes: Shapes) -> int | None:
     return min((i for i, profile in enumerate(profiles) if holds(profile, shapes)), key=distance, default=None)
 
 
-def candidates(shapes: Shapes, fixed: Sequence[Sequence[bool]], include: Sequence[PartialProfile]) -> list[Profile]:
-    """Profiles that hold `shapes` and all of `include`, widest first.
-
-    Every free size grows by one factor, so sizes in proportion stay so. The narrower candidates
-    are for models whose smallest or largest shape TensorRT refuses.
-    """
-
-    def profile(down: bool, up: bool) -> Profile:
-        def span(tensor: int, axis: int, size: int) -> Span:
-            if fixed[tensor][axis]:
-                return Span(size, size, size)
-            known = [span for other in include if (span := other[tensor][axis])]
-            low = min([min(size, 1) if down else size, *(span.min for span in known)])
-            grown = min(max(size, 1) * GROWTH, LARGEST_SIZE) if up and size >= 0 else size
-            high = max([size, grown, *(span.max for span in known)])
-            return Span(low, size, high)
-
-        return tuple(tuple(span(i, axis, size) for axis, size in enumerate(shape)) for i, shape in enumerate(shapes))
-
-    return list(dict.fromkeys([profile(True, True), profile(False, True), profile(False, False)]))
-
-
 def describe(names: Sequence[str], profile: PartialProfile) -> str:
+    """For messages, as in `x[1:2:8,3]`."""
+
     def size(span: Span | None) -> str:
         if span is None:
             return "?"

@@ -169,7 +169,12 @@ def _name_and_describe(network: Any) -> Network:
     def port(tensor: Any) -> Port:
         return Port(tensor.name, tensor.dtype.name, tensor.shape[:], tensor.is_shape_tensor)
 
-    return Network(tuple(map(port, inputs)), tuple(map(port, outputs)))
+    input_at, output_at = ({tensor.name: at for at, tensor in enumerate(side)} for side in (inputs, outputs))
+    updates = [
+        (layer.get_output(0).name, layer.get_input(0).name) for layer in network if layer.type.name == "KV_CACHE_UPDATE"
+    ]
+    aliases = tuple((output_at[new], input_at[old]) for new, old in updates if new in output_at and old in input_at)
+    return Network(tuple(map(port, inputs)), tuple(map(port, outputs)), aliases)
 
 
 def _inner_shapes(network: Any) -> dict[str, tuple[int, ...]]:

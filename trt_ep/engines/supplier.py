@@ -1,0 +1,192 @@
+"""Gets an engine's next generation: out of the cache or from the builder, and then onto the GPU."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from trt_ep.compiler.artifacts import Refusals, StoredPlan
+from trt_ep.compiler.compiler import Compiler
+from trt_ep.engines import failures
+from trt_ep.engines.failures import Action
+from trt_ep.engines.ranges import Ranges
+from trt_ep.engines.search import RangeSearch
+from trt_ep.errors import BuildError, CacheMiss, DeviceError, NoKernel, OptionError
+from trt_ep.gpu.device import EngineOrigin
+from trt_ep.gpu.tensors import Gpu
+from trt_ep.runtime.engine import Engine, PlanRefused
+from trt_ep.runtime.engine_step import EngineStep
+from trt_ep.runtime.trace import Laps
+from trt_ep.spec.partitioning import Partitioning
+from trt_ep.spec.profiles import Profiles, Shapes, describe, exactly, nearest, opt_shapes
+
+if TYPE_CHECKING:
+    from trt_ep.engines.program import Program
+
+log = logging.getLogger("trt_ep")
+
+_SUSPICIOUS_BUILDS = 4
+
+
+class Request(NamedTuple):
+    """The run, or the sample, that an engine is wanted for."""
+
+    shapes: Shapes  # At the engine's inputs.
+    feeds: Mapping[str, Any]  # The model's.
+    outputs: tuple[str, ...] = ()
+
+
+class Supplier:
+    """Only the thread that opens the program, and after that the build queue's, may call it."""
+
+    def __init__(
+        self, program: Program, compiler: Compiler, gpu: Gpu, partitioning: Partitioning, step: EngineStep
+    ) -> None:
+        self.ranges = Ranges(
+            step.partition, partitioning, program.given, wide=not gpu.cuda.device.edition.times_kernels
+        )
+        self.profiles: Profiles = ()  # They outlast an engine that is freed to make room for the next.
+        self.partitioning = partitioning
+        self._program = program
+        self._compiler = compiler
+        self._artifacts = compiler.artifacts
+        self._gpu = gpu
+        self._step = step
+        self._partition = step.partition
+        self._options = program.options
+        self._refusals = Refusals()
+        self._builds = 0
+        self._unloaded: StoredPlan | None = None  # Built, but not yet loaded, so that it is not built again.
+
+    def load_stored(self, shapes: Shapes | None) -> bool:
+        """Loads a plan that is already built, if there is one that holds the shapes."""
+        serves = partial(self.ranges.serve, shapes, self.profiles if self._options.build else ())
+        if self._unloaded and serves(self._unloaded.profiles):
+            return self._load(self._unloaded, cached=False)
+        while stored := self._artifacts.load_plan(self._partition, serves):
+            if self._load(stored, cached=True):
+                self._program.cache_hits += 1
+                return True
+        return False
+
+    def supply(self, request: Request | None) -> None:
+        """Gets an engine for the user's profiles and for the request, or else a new partitioning. Or it raises."""
+        shapes, artifacts = request.shapes if request else None, self._artifacts
+        if shapes is not None and self._step.manager.engine and nearest(self.profiles, shapes) is not None:
+            return
+        if shapes is not None and not self.ranges.admit(shapes):
+            raise BuildError("a tensor's shape is not the one that ONNX's shape inference gives")
+        if self.load_stored(shapes):
+            return
+        if not self._options.build:
+            asked = (exactly(shapes),) if shapes else self.ranges.whole or None
+            raise artifacts.no_plan(self._partition, asked, self.profiles)
+        if request and self.profiles:
+            with suppress(NoKernel):  # The builder looks only at the usual shapes, so it would not see a bad request.
+                self._program.source.rehearse(self.partitioning, request.feeds, request.outputs)
+        laps = Laps(self._program.trace) if self._program.trace else None
+        try:
+            with artifacts.locked(artifacts.plan_key(self._partition), self._compiler.check_open):
+                if self.load_stored(shapes):  # Another process has just built it.
+                    return
+                self._unloaded = stored = self._build(shapes)
+        except BuildError as error:
+            self._after_failed_build(error, request)
+        else:
+            if stored:
+                self._load(stored, cached=False)
+            else:
+                self._program.install(self._compiler.partitioning(stale=self.partitioning))
+        finally:
+            if laps:
+                laps.finish("build", f"build an engine of {self._partition.extent}")
+
+    def close(self) -> None:
+        """Lets go of a plan that never loaded."""
+        self._unloaded = None
+
+    def _build(self, shapes: Shapes | None) -> StoredPlan | None:
+        """None if the partitioning is stale: other versions of onnx or onnx_ir have made another graph of it."""
+        partition, source, ranges = self._partition, self._program.source, self.ranges
+        subgraph = source.as_built(self.partitioning, partition)
+        if partition.digests not in source.lowered and subgraph.digests() != partition.digests:
+            return None
+        self._refusals = refusals = self._artifacts.load_refusals(partition) or self._refusals
+        search = RangeSearch(ranges, refusals, partial(self._compiler.build, partition, subgraph))
+        try:
+            if shapes is None or (
+                not ranges.has_gaps and nearest(ranges.whole, shapes) is not None and not self.profiles
+            ):
+                stored = search.attempt(ranges.whole)
+            else:
+                tuned = next((opt_shapes(profile) for profile in (*self.profiles, *ranges.whole)), None)
+                opt = ranges.usual(self._step.history()) or tuned or ranges.without_empty(shapes)
+                stored = search.widest(self.profiles, shapes, opt)
+        finally:
+            if refusals.builds and not search.met_transient_fault:
+                self._artifacts.save_refusals(partition, refusals)
+        self._compiler.keep(partition, stored)
+        self._builds += 1
+        if self._builds == _SUSPICIOUS_BUILDS:
+            log.warning(
+                "An engine of %s keeps being rebuilt for new shapes, and now has %s. "
+                "Give `profiles`: explain() shows the shapes so far.",
+                partition.extent,
+                describe(self._step.inputs, stored.profiles[-1]),
+            )
+        return stored
+
+    def _after_failed_build(self, error: BuildError, request: Request | None) -> None:
+        shapes_at_fault = bool(request and (self.profiles or self.ranges.has_empty_tensor(request.shapes)))
+        if failures.after_build(error, self._options, shapes_at_fault) is not Action.SPLIT:
+            raise BuildError(f"TensorRT cannot build for these shapes: {error}", transient=error.transient)
+        usual = exactly(request.shapes if request else opt_shapes(self.ranges.whole[0]))
+        if self._program.given and self._partition.network.is_dynamic and self.ranges.whole != (usual,):
+            with suppress(BuildError):
+                self._compiler.trial(self._program.source.as_built(self.partitioning, self._partition), usual)
+                given = (profile.for_partition(self._partition) for profile in self._program.given)
+                ranges = "; ".join(describe(self._step.inputs, profile) for profile in given)
+                raise OptionError(f"TensorRT builds this model, but not for the profiles {ranges}: {error}")
+        self._program.split(self._partition, error, request.feeds if request else None)
+
+    def _load(self, stored: StoredPlan, cached: bool) -> bool:
+        """False if the plan is passed over."""
+        manager, name = self._step.manager, stored.key.id[:12]
+        for failed in itertools.count(1):
+            try:
+                with self._gpu.cuda.current():
+                    manager.publish(self._engine(stored))
+                break
+            except DeviceError as error:
+                action = failures.after_load(error, self._options, failed, cached, replacing=bool(manager.engine))
+                if action is Action.REBUILD:
+                    log.warning("The cached engine %s cannot be used, and is built again: %s", name, error)
+                    self._artifacts.pass_over(stored)
+                    return False
+                if action is Action.MAKE_ROOM:
+                    manager.drain()
+                elif action is Action.FAIL and cached and type(error) is PlanRefused:
+                    raise CacheMiss(f"build=False, and the cached engine {name} does not load: {error}") from None
+                elif action is Action.FAIL:
+                    raise
+        if self._partition.not_in_fp16 and not self.profiles:
+            log.warning("An engine of %s is not in fp16: %s", self._partition.extent, self._partition.not_in_fp16)
+        self.profiles, self._unloaded = stored.profiles, None
+        return True
+
+    def _engine(self, stored: StoredPlan) -> Engine:
+        source, artifacts = self._program.source, self._artifacts
+        # A plan with no receipt comes from rules that are gone, so nothing can say what TensorRT got for it.
+        subgraph = partial(source.as_built if stored.receipt else source.original, self.partitioning, self._partition)
+        profiles = stored.profiles * self._options.engine.profile_copies
+        origin, key = (
+            EngineOrigin(self._partition.network, profiles, stored.receipt, subgraph),
+            artifacts.kernels_key(stored),
+        )
+        return Engine(
+            self._gpu, stored.plan, origin, self._options, artifacts.load_blob(key), partial(artifacts.save_blob, key)
+        )

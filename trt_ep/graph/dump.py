@@ -1,0 +1,21 @@
+"""Writes what TensorRT gets for an engine as an ONNX file that other tools can use."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import onnx_ir as ir
+
+from trt_ep.graph.nodes import all_values
+from trt_ep.graph.serialize import from_subgraph, is_too_large
+from trt_ep.spec.partitioning import Subgraph
+
+
+def dump(subgraph: Subgraph, boundary: Sequence[str], path: Path) -> None:
+    """`boundary` has the model's own names for the inputs, and then for the outputs."""
+    model = from_subgraph(subgraph)
+    names = {value: f"trt_ep/{value.name}" for value in all_values(model.graph) if value.name in set(boundary)}
+    names |= zip((*model.graph.inputs, *model.graph.outputs), boundary, strict=True)
+    ir.convenience.rename_values(list(names), list(names.values()))
+    ir.save(model, path, external_data=f"{path.name}.data" if is_too_large(model) else None)

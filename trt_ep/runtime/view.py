@@ -1,0 +1,123 @@
+"""What a step looks at in each run, and what it remembers of each set of shapes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from itertools import chain
+from operator import le
+
+from trt_ep.gpu.relay import LARGE_BYTES
+from trt_ep.spec import dtypes
+from trt_ep.spec.partitioning import Partition
+from trt_ep.spec.profiles import Profiles, Shape, Shapes, holds, nearest
+
+_MOST_USAGES = 256
+_KEPT_USAGES = 32
+
+
+class Usage:
+    """One set of shapes for a view's inputs. Memos elsewhere go by its identity, which is quick to hash."""
+
+    __slots__ = ("choice", "generation", "large", "runs", "shapes", "view")
+
+    def __init__(self, view: View, shapes: Shapes, large: list[int]) -> None:
+        self.view = view
+        self.shapes = shapes
+        self.large = large  # The inputs that are uploaded before a slot is leased.
+        self.runs = 0  # That succeeded. Threads may lose a count, which does no harm.
+        self.generation: object = None  # Whose profile `choice` is.
+        self.choice: int | None = None
+
+
+class View:
+    """An engine's inputs and outputs, less the caches that runs carry in place.
+
+    Those keep their shapes and addresses from run to run, so a run's work does not grow with their number.
+    """
+
+    def __init__(self, partition: Partition, carried: Mapping[int, Shape]) -> None:
+        """`carried` has the shape of each such cache, by its position among the inputs."""
+        inputs, outputs = partition.boundary
+        network = partition.network
+        self.all_inputs = inputs
+        self.carried = carried
+        self.carried_pairs = [(source, result) for result, source in network.aliases if source in carried]
+        self.positions = [at for at in range(len(inputs)) if at not in carried]
+        self.inputs = [inputs[at] for at in self.positions]
+        updated = {result for _, result in self.carried_pairs}
+        self.output_positions = [at for at in range(len(outputs)) if at not in updated]
+        self.outputs = [outputs[at] for at in self.output_positions]
+        ports = [network.inputs[at] for at in self.positions]
+        self.shape_tensors = [index for index, port in enumerate(ports) if port.is_shape_tensor]
+        self.usages: dict[Shapes, Usage] = {}
+        self._ranks = [len(port.sizes) for port in ports]
+        self._least_large = [
+            math.inf if port.is_shape_tensor else LARGE_BYTES / dtypes.BY_TENSORRT[port.dtype].dtype.itemsize
+            for port in ports
+        ]
+        self._extremes: list[Shapes] = []  # Of the usages that have been forgotten.
+        self._profiles: Profiles | None = None
+        self._bounds: list[tuple[int, list[int], list[int]]] = []
+
+    def add(self, shapes: Shapes) -> Usage:
+        """For shapes that `usages` lacks."""
+        if len(self.usages) >= _MOST_USAGES:
+            self._thin_out()
+        is_large = list(map(le, self._least_large, map(math.prod, shapes)))
+        large = [index for index, each in enumerate(is_large) if each] if True in is_large else []
+        return self.usages.setdefault(shapes, Usage(self, shapes, large))
+
+    def whole(self, shapes: Shapes) -> Shapes:
+        """The shapes of all the engine's inputs."""
+        known = {**self.carried, **dict(zip(self.positions, shapes, strict=True))}
+        return tuple(known[at] for at in range(len(known)))
+
+    def choose(self, profiles: Profiles, shapes: Shapes) -> int | None:
+        """The profile that holds the shapes and has the nearest opt. Called under the profile manager's lock."""
+        if profiles is not self._profiles:
+            self._profiles, self._bounds = profiles, []
+            for index, profile in enumerate(profiles):
+                if holds(tuple(profile[at] for at in self.carried), tuple(self.carried.values())):
+                    spans = [span for at in self.positions for span in profile[at]]
+                    self._bounds.append((index, [span.min for span in spans], [span.max for span in spans]))
+        if list(map(len, shapes)) != self._ranks:
+            return None
+        sizes, found = list(chain.from_iterable(shapes)), None
+        for index, least, most in self._bounds:
+            if all(map(le, least, sizes)) and all(map(le, sizes, most)):
+                if found is not None:
+                    return nearest(profiles, self.whole(shapes))
+                found = index
+        return found
+
+    def history(self) -> list[tuple[Shapes, int]]:
+        """The shapes that have run, with how often. The least and greatest sizes are all there, if only with 0."""
+        counted = [(usage.shapes, usage.runs) for usage in self._succeeded()]
+        return [(self.whole(shapes), runs) for shapes, runs in (*counted, *((each, 0) for each in self._extremes))]
+
+    def _succeeded(self) -> list[Usage]:
+        return [
+            usage for usage in list(self.usages.values()) if usage.runs and list(map(len, usage.shapes)) == self._ranks
+        ]
+
+    def _thin_out(self) -> None:
+        """Neighbours in size merge into the commonest of them, which keeps the distribution and bounds the memory."""
+        usages, self.usages = sorted(self._succeeded(), key=lambda usage: sum(map(math.prod, usage.shapes))), {}
+        if usages:
+            by_input = list(zip(*(usage.shapes for usage in usages), *self._extremes, strict=True))
+            self._extremes = [
+                tuple(tuple(map(pick, zip(*shapes, strict=True))) for shapes in by_input) for pick in (min, max)
+            ]
+        step = _MOST_USAGES // _KEPT_USAGES
+        for neighbours in (usages[at : at + step] for at in range(0, len(usages), step)):
+            kept = max(neighbours, key=lambda usage: usage.runs)
+            kept.runs = sum(usage.runs for usage in neighbours)
+            self.usages[kept.shapes] = kept
+
+
+def usual_shapes(history: Sequence[tuple[Shapes, int]]) -> Shapes | None:
+    """The median by size, which no outlier can move."""
+    counted = sorted((pair for pair in history if pair[1]), key=lambda pair: sum(abs(math.prod(s)) for s in pair[0]))
+    left = sum(runs for _, runs in counted) / 2
+    return next((shapes for shapes, runs in counted if (left := left - runs) <= 0), None)
