@@ -70,7 +70,8 @@ def assert_same(got, want, tolerance=1e-4):
         for got_item, want_item in zip(got, want, strict=True):
             assert_same(got_item, want_item, tolerance)
     elif isinstance(want, np.ndarray) and want.dtype in (np.float32, np.float16):
-        np.testing.assert_allclose(got, want, rtol=tolerance, atol=tolerance, strict=True)
+        assert (np.asarray(got).dtype, np.shape(got)) == (want.dtype, want.shape)
+        np.testing.assert_allclose(got, want, rtol=tolerance, atol=tolerance)
     elif isinstance(want, np.ndarray):
         np.testing.assert_array_equal(got, want, strict=True)
     else:

@@ -69,7 +69,8 @@ def ort_values(ort, session):
     values = {name: ort.OrtValue.ortvalue_from_numpy(value) for name, value in FEED.items()}
     (z,) = session.run_with_ort_values(["z"], values)
     facts = [z.shape(), z.data_type(), z.element_type(), z.device_name(), z.is_tensor(), z.tensor_size_in_bytes()]
-    return [z.numpy(), np.from_dlpack(z), *facts, session.run(None, values)]
+    shared = np.from_dlpack(z) if ort is trt_ep or hasattr(z, "__dlpack__") else z.numpy()  # Not in ONNX Runtime 1.23.
+    return [z.numpy(), shared, *facts, session.run(None, values)]
 
 
 def bound(ort, session, output_shape=(4, 2)):
@@ -123,7 +124,8 @@ def test_a_program_behaves_as_on_onnxruntime(program, monkeypatch, on_gpu):
     def outcome(ort):
         options = ort.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = 2, 4
-        providers = [name for name in (TENSORRT, "CPUExecutionProvider") if name in ort.get_available_providers()]
+        providers = [TENSORRT] * (ort is trt_ep) + ["CPUExecutionProvider"]
+        assert set(providers) <= set(ort.get_available_providers())
         session = ort.InferenceSession(MODEL.SerializeToString(), options, providers=providers)
         assert session.get_providers() == providers
         try:

@@ -46,7 +46,8 @@ def script(code):
 
 
 def test_importing_starts_nothing():
-    code = "import sys, trt_ep; print([m for m in sys.modules if m.startswith(('cuda', 'tensorrt', 'onnx', 'numpy'))])"
+    # cuda-bindings 12 imports the empty package `cuda` as Python starts.
+    code = "import sys, trt_ep; print([m for m in sys.modules if m.startswith(('cuda.', 'tensorrt', 'onnx', 'numpy'))])"
     assert run_python(code) == "[]"
 
 

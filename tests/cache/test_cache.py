@@ -95,7 +95,7 @@ CHANGES = {
     "tactic_sources": option(trt_tactic_sources="-CUBLAS,-JIT_CONVOLUTIONS"),
     "preview_features": option(trt_preview_features="ALIASED_PLUGIN_IO_10_03"),
     "hardware_compatible": option(trt_engine_hw_compatible=True),
-    "plugins": option(trt_extra_plugin_lib_paths=np._core._multiarray_umath.__file__),
+    "plugins": option(trt_extra_plugin_lib_paths=np.random.mtrand.__file__),
     "profiles": {"profiles": [{"N": (1, 3, 4)}]},
 }
 

@@ -122,7 +122,8 @@ class OrtValue:
             self._gpu.assign(target, source)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        return np.array(self.numpy(), dtype, copy=copy)
+        array = self.numpy()
+        return np.asarray(array, dtype) if copy is None else np.array(array, dtype, copy=copy)  # NumPy 1 refuses None.
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return (dlpack.CUDA, self._gpu.cuda.ordinal) if self._gpu else (dlpack.CPU, 0)

@@ -24,6 +24,18 @@ _dry_run_option = click.option("--dry-run", is_flag=True, help="Only say what wo
 _keys_argument = click.argument("keys", nargs=-1)
 
 
+def _parsed(parse: Callable[[str], float]) -> Callable[[str], float]:
+    """An option's type that keeps the parser's message, which older versions of click drop."""
+
+    def convert(text: str) -> float:
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise click.BadParameter(str(error)) from None
+
+    return convert
+
+
 @click.group("cache")
 def command() -> None:
     """Looks after the engine cache. Where a command takes KEYS, the start of a key will do."""
@@ -109,8 +121,10 @@ def _verify(store: Store, keys: Sequence[str], as_json: bool) -> None:
 
 
 @_subcommand("prune")
-@click.option("--max-size", type=settings.parse_size, metavar="SIZE", help="Such as 2GB. Default: TRT_EP_CACHE_SIZE.")
-@click.option("--older-than", type=settings.parse_age, metavar="AGE", help="Time since last use, such as 30d.")
+@click.option(
+    "--max-size", type=_parsed(settings.parse_size), metavar="SIZE", help="Such as 2GB. Default: TRT_EP_CACHE_SIZE."
+)
+@click.option("--older-than", type=_parsed(settings.parse_age), metavar="AGE", help="Time since last use, such as 30d.")
 @_dry_run_option
 def _prune(store: Store, max_size: int | None, older_than: float | None, dry_run: bool, as_json: bool) -> None:
     """Removes damaged entries, old ones, and the least recently used beyond a size."""

@@ -79,7 +79,10 @@ def borrow(producer: Any, stream: int | None) -> View:
 def export(view: View, device: tuple[int, int], max_version: tuple[int, int] | None) -> Any:
     """NumPy makes the capsule, so its deleter is C code, safe on any thread and at exit. We only relabel it."""
     array = as_array(view._replace(dtype=np.dtype(f"u{view.dtype.itemsize}")))
-    capsule = array.__dlpack__(max_version=max_version)
+    try:
+        capsule = array.__dlpack__(max_version=max_version)
+    except TypeError:  # NumPy before 2.1 makes only unversioned capsules, which every consumer must take.
+        capsule = array.__dlpack__()
     tensor, _ = _open(capsule)
     tensor.device_type, tensor.device_id = device
     if 0 in view.shape and device[0] != CPU:
