@@ -4,7 +4,6 @@ On the emulator they only show that the tests themselves work. Those named test_
 """
 
 import numpy as np
-import onnxruntime
 import pytest
 from support import (
     ONE_ENGINE,
@@ -22,7 +21,7 @@ from support import (
     rows,
 )
 
-from trt_ep import OrtValue
+from trt_ep import OrtValue, get_available_providers
 from trt_ep.api.device_choice import choose_device
 from trt_ep.errors import DeviceError, InvalidArgument
 from trt_ep.gpu.adopt import adopt, check_location
@@ -216,8 +215,8 @@ def test_fp16_kernels_stay_within_a_hundredth(open_session):
 
 
 def test_onnx_runtimes_cuda_provider_takes_and_gives_device_pointers(real_gpu, open_session):
-    if CUDA not in onnxruntime.get_available_providers():
-        pytest.skip("needs onnxruntime-gpu")
+    if CUDA not in get_available_providers():
+        pytest.skip("needs the CUDA provider's libraries: see docs/install.md")
     session = open_session(TWO_ENGINES, exclude_ops=["Slice"])
     assert CUDA in session.get_providers()
     assert "Slice" in ops_on(session, "fallback")

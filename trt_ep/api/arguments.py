@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import logging
 import os
 import warnings
 from collections.abc import Mapping, Sequence
@@ -12,6 +13,7 @@ from typing import Any, get_args
 import onnxruntime
 
 from trt_ep.api.device_choice import choose_device
+from trt_ep.api.gpu_providers import why_no_cuda_fallback, why_not_loaded
 from trt_ep.api.provider_options import read_environment, read_options
 from trt_ep.cache.settings import cache_folder
 from trt_ep.errors import DeviceError, OptionError, suggest
@@ -19,6 +21,8 @@ from trt_ep.gpu.cuda import LEGACY_STREAM
 from trt_ep.gpu.device import Device
 from trt_ep.host.ort_model import CPU, CUDA
 from trt_ep.spec.options import MAX_THREAD_CONTEXTS, BuildOptions, NewShapePolicy, Options, PlacementOptions, Provider
+
+log = logging.getLogger("trt_ep")
 
 TENSORRT_PROVIDERS = ("TensorrtExecutionProvider", "NvTensorRTRTXExecutionProvider")
 
@@ -57,7 +61,7 @@ def resolve(sess_options: Any, providers: Any, provider_options: Any, keywords: 
             message = f"{without_tensorrt}. The whole model runs on ONNX Runtime, without TensorRT."
             warnings.warn(message, RuntimeWarning, stacklevel=_CALLER - 1)
 
-    fallbacks = _on_device(fallbacks, device)
+    fallbacks = _on_device(fallbacks, device, asked_for=bool(providers))
     used = [tensorrt, *fallbacks] if tensorrt and not without_tensorrt else fallbacks
     reported = {name: {key: str(value) for key, value in given.items()} for name, given in used}
     return Setup(
@@ -68,15 +72,20 @@ def resolve(sess_options: Any, providers: Any, provider_options: Any, keywords: 
 
 
 def get_available_providers() -> list[str]:
+    """TensorRT's names, and those of ONNX Runtime's providers whose libraries load."""
+    return [name for name in _installed_providers() if name in TENSORRT_PROVIDERS or not why_not_loaded(name)]
+
+
+def _installed_providers() -> list[str]:
     return list(dict.fromkeys([*TENSORRT_PROVIDERS, *onnxruntime.get_available_providers()]))
 
 
 def _list_providers(providers: Any, provider_options: Any) -> list[Provider]:
-    available = get_available_providers()
+    installed = _installed_providers()
     if not providers:
         if provider_options:
             raise OptionError("provider_options needs `providers`, to say whose options they are")
-        return [(name, {}) for name in (TENSORRT_PROVIDERS[0], CUDA, CPU) if name in available]
+        return [(name, {}) for name in (TENSORRT_PROVIDERS[0], CUDA, CPU) if name in installed]
     if isinstance(providers, str) or not isinstance(providers, Sequence):
         raise OptionError(f"`providers` must be a list of names or of (name, options) pairs, not {providers!r}")
     if provider_options:
@@ -88,22 +97,32 @@ def _list_providers(providers: Any, provider_options: Any) -> list[Provider]:
         name, given = entry if isinstance(entry, tuple | list) and len(entry) == 2 else (entry, {})
         if not isinstance(name, str) or not isinstance(given, Mapping):
             raise OptionError(f"{entry!r} in `providers` is neither a name nor a (name, options) pair")
-        if name in available:
+        if name in TENSORRT_PROVIDERS or not (reason := why_not_loaded(name)):
             listed.setdefault(name, given)
+        elif name in installed:
+            warnings.warn(f"The provider {name} does not load, and is left out: {reason}", stacklevel=_CALLER)
         elif name in onnxruntime.get_all_providers():
             warnings.warn(f"The provider {name} is not installed, and is left out", stacklevel=_CALLER)
         else:
-            raise OptionError(f"There is no provider {name!r}. {suggest(name, available)}")
+            raise OptionError(f"There is no provider {name!r}. {suggest(name, installed)}")
     listed.setdefault(CPU, {})
     return list(listed.items())
 
 
-def _on_device(fallbacks: list[Provider], device: Device | None) -> list[Provider]:
+def _on_device(fallbacks: list[Provider], device: Device | None, asked_for: bool) -> list[Provider]:
     """The CUDA provider must be on the session's GPU, and can do nothing without a real one."""
-    if device is None or device.architecture is None:
-        return [entry for entry in fallbacks if entry[0] != CUDA]
+    others = [entry for entry in fallbacks if entry[0] != CUDA]
+    if device is None or device.architecture is None or len(others) == len(fallbacks):
+        return others
     if any(name == CUDA and int(given.get("device_id", device.ordinal)) != device.ordinal for name, given in fallbacks):
         raise OptionError(f"{CUDA} must have the device_id of the session's GPU, {device.ordinal}")
+    if reason := why_no_cuda_fallback(device):
+        message = f"The provider {CUDA} does not load, and is left out: {reason}"
+        if asked_for:
+            warnings.warn(message, stacklevel=_CALLER)
+        else:
+            log.info("%s", message)
+        return others
     # A CUDA graph would replay the addresses of its first run, and each run binds new ones.
     forced = {"device_id": device.ordinal, "enable_cuda_graph": 0}
     return [(name, {**given, **forced} if name == CUDA else given) for name, given in fallbacks]

@@ -16,9 +16,12 @@ import click
 import numpy as np
 import onnxruntime
 
+from trt_ep.api.gpu_providers import needs_gpu, why_no_cuda_fallback, why_not_loaded
 from trt_ep.cli.inputs import Files, input_options, only_feed
 from trt_ep.cli.output import print_json, print_table
 from trt_ep.cli.sessions import Opener, session_options
+from trt_ep.errors import DeviceError
+from trt_ep.gpu.device import open_gpu
 
 Row = dict[str, Any]
 _WARM_UP_RUNS = 3
@@ -108,12 +111,12 @@ def measure(
 def _onnxruntime_sessions(model: Path, feed: dict[str, Any], fp16: bool) -> Iterator[tuple[str, Any]]:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
-    installed = [name for name in onnxruntime.get_available_providers() if name != "AzureExecutionProvider"]
-    for at, provider in enumerate(installed):
+    working = list(_working_providers())
+    for at, provider in enumerate(working):
         own = {"trt_fp16_enable": fp16} if provider == "TensorrtExecutionProvider" else {}
         try:
             session = onnxruntime.InferenceSession(
-                model, options, [(provider, own), *installed[at + 1 :]], enable_fallback=False
+                model, options, [(provider, own), *working[at + 1 :]], enable_fallback=False
             )
             session.run(None, feed)
         except Exception as error:
@@ -121,3 +124,16 @@ def _onnxruntime_sessions(model: Path, feed: dict[str, Any], fp16: bool) -> Iter
             continue
         if session.get_providers()[0] == provider:
             yield provider, session
+
+
+def _working_providers() -> Iterator[str]:
+    """Says why each other provider is left out, before ONNX Runtime can say it in its own log."""
+    for provider in onnxruntime.get_available_providers():
+        try:
+            reason = needs_gpu(provider) and (why_no_cuda_fallback(open_gpu(0)) or why_not_loaded(provider))
+        except DeviceError as error:
+            reason = str(error)
+        if reason:
+            click.echo(f"ONNX Runtime's {provider} is left out: {reason}", err=True)
+        elif provider != "AzureExecutionProvider":
+            yield provider

@@ -1,0 +1,94 @@
+"""Whether ONNX Runtime's GPU providers work here, found out without a word on the terminal.
+
+ONNX Runtime lists each provider that it was built with. When one does not load, it reports that through its default
+logger, whose level cannot be read and so could not be put back, and goes on with the CPU.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+from onnxruntime.datasets import get_example
+
+from trt_ep.gpu.cuda import Cuda
+from trt_ep.gpu.device import Device
+from trt_ep.host.ort_model import CUDA
+
+_LIBRARIES = {
+    CUDA: "libonnxruntime_providers_cuda.so",
+    "TensorrtExecutionProvider": "libonnxruntime_providers_tensorrt.so",
+}
+_CUDNN = "libcudnn.so.9"
+
+_checking = threading.RLock()
+_working_devices: set[Device] = set()  # Faults are not kept: the program may yet load a library, or free memory.
+
+
+def needs_gpu(provider: str) -> bool:
+    """Whether this is one of ONNX Runtime's providers for NVIDIA's GPUs."""
+    return provider in _LIBRARIES
+
+
+def why_not_loaded(provider: str) -> str | None:
+    """Why the libraries of one of ONNX Runtime's providers do not load, or None if they do. It does not start CUDA."""
+    if provider not in onnxruntime.get_available_providers():
+        return "it is not installed"
+    if needs_gpu(provider):
+        with _checking:
+            _preload_nvidia_packages()
+        try:
+            # Safe only after `import onnxruntime`, which sets the host that the library's initializers call.
+            ctypes.CDLL(str(Path(onnxruntime.__file__).parent / "capi" / _LIBRARIES[provider]))
+            ctypes.CDLL(_CUDNN)  # Newer providers load without it, and then fail at their first convolution.
+        except OSError as error:
+            return str(error)
+    return None
+
+
+def why_no_cuda_fallback(device: Device) -> str | None:
+    """Why the CUDA provider cannot run a node on a real GPU, or None if it has."""
+    with _checking:
+        if device in _working_devices:
+            return None
+        reason = why_not_loaded(CUDA) or _try_one_node(device)
+        if not reason:
+            _working_devices.add(device)
+        return reason
+
+
+@cache
+def _preload_nvidia_packages() -> None:
+    """CUDA's libraries from pip, such as PyTorch's, are not on the loader's path."""
+    # preload_dlls prints a line for each missing library. Redirecting stdout would silence the other threads too.
+    onnxruntime.print = lambda *words, **keywords: None
+    try:
+        onnxruntime.preload_dlls()
+    finally:
+        del onnxruntime.print
+
+
+def _try_one_node(device: Device) -> str | None:
+    """Libraries that load may still need a newer driver, or have no kernels for this GPU."""
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 4, 1
+    model = get_example("sigmoid.onnx")  # Making one would import onnx, which a cached session does without.
+    with Cuda(device).current():
+        try:
+            providers = [(CUDA, {"device_id": device.ordinal})]
+            session = onnxruntime.InferenceSession(model, options, providers, enable_fallback=False)
+            if CUDA not in session.get_providers():
+                return "ONNX Runtime does not start it"
+            session.run(None, {arg.name: np.zeros(arg.shape, np.float32) for arg in session.get_inputs()})
+        except Exception as error:
+            return _without_source_locations(str(error))
+    return None
+
+
+def _without_source_locations(message: str) -> str:
+    """ONNX Runtime puts C++ signatures before a failed CUDA call's cause, and files and lines after it."""
+    return message.partition(" ; GPU=")[0].rpartition("] ")[2].strip()
