@@ -5,7 +5,11 @@ from __future__ import annotations
 import difflib
 from collections.abc import Iterable
 
-from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
+try:
+    from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
+except ImportError as error:
+    error.add_note("ONNX Runtime is missing or broken. For the repair, run: trt-ep doctor")
+    raise
 
 
 class TrtEpError(RuntimeError):

@@ -9,17 +9,35 @@ import click
 
 from trt_ep import __version__
 
-_COMMANDS = ("run", "explain", "build", "bench", "doctor", "cache")
+_COMMANDS = {
+    "run": "Runs a model once.",
+    "explain": "Shows what in a model runs where, and why.",
+    "build": "Builds engines ahead of time.",
+    "bench": "Measures a model, beside a bare TensorRT loop and ONNX Runtime.",
+    "doctor": "Reports what is installed and working, and how to close each gap.",
+    "cache": "Looks after the engine cache.",
+}
 
 
 class _Main(click.Group):
-    """Imports a command only to run it, so that `cache` does not pay for NumPy and ONNX Runtime."""
+    """Imports a command only to run it, so that `--help`, `cache` and `doctor` start without ONNX Runtime."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        return importlib.import_module(f"trt_ep.cli.{cmd_name}").command if cmd_name in _COMMANDS else None
+        if cmd_name not in _COMMANDS:
+            return None
+        try:
+            command: click.Command = importlib.import_module(f"trt_ep.cli.{cmd_name}").command
+        except Exception as error:  # A damaged package can raise anything.
+            cause = f"{type(error).__name__}: {error}"
+            raise click.ClickException(f"A package does not load ({cause}). Run: trt-ep doctor") from error
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(_COMMANDS.items()))
 
     def invoke(self, ctx: click.Context) -> Any:
         try:

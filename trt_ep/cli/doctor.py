@@ -1,27 +1,26 @@
-"""trt-ep doctor"""
+"""trt-ep doctor
+
+It must start when ONNX Runtime does not, so whatever imports that, such as trt_ep.errors, is imported where it is used.
+"""
 
 from __future__ import annotations
 
 import os
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 import click
-import numpy as np
-import onnxruntime
 
-from trt_ep.api.device_choice import unsupported_by_edition
-from trt_ep.api.session import InferenceSession
 from trt_ep.cache.settings import cache_folder, format_size, size_limit
 from trt_ep.cache.store import Store
+from trt_ep.cli import packages
 from trt_ep.cli.output import cache_dir_option, json_option, print_json
-from trt_ep.errors import TrtEpError
 from trt_ep.gpu import edition as editions
-from trt_ep.gpu.device import open_gpu
-from trt_ep.graph.serialize import trivial_subgraph
-from trt_ep.host.ort_model import CUDA
 from trt_ep.spec.wording import counted
+
+_RELU = '<ir_version: 10, opset_import: ["": 17]> self_test (float[2] x) => (float[2] y) { y = Relu(x) }'
 
 
 class Finding(NamedTuple):
@@ -34,21 +33,50 @@ class Finding(NamedTuple):
 @json_option
 def command(cache_dir: Path | None, as_json: bool) -> None:
     """Reports what is installed and working, and what to do about each gap."""
-    findings = {"edition": _edition(), "driver": _driver(), "gpu": _gpu()}
-    findings |= {
-        "self-test": _self_test(findings["gpu"].advice is None),
-        "fallback": _fallback(),
-        "cache": _cache(cache_dir),
+    opens_models, detail = packages.try_onnxruntime()
+    findings = {
+        "onnxruntime": _onnxruntime(opens_models, detail),
+        "edition": _guarded(_edition),
+        "driver": _guarded(_driver),
     }
+    if opens_models:
+        findings["gpu"] = _guarded(_gpu)
+        findings["self-test"] = _guarded(lambda: _self_test(findings["gpu"].advice is None))
+        findings["fallback"] = _guarded(_fallback)
+    else:
+        findings |= dict.fromkeys(("gpu", "self-test", "fallback"), Finding("not checked", "Mend ONNX Runtime first."))
+    findings["cache"] = _cache(cache_dir)
     if as_json:
         print_json({name: finding._asdict() for name, finding in findings.items()})
     else:
         for name, finding in findings.items():
-            click.echo(f"{'gap' if finding.advice else 'ok':<5}{name:<11}{finding.status}")
+            click.echo(f"{'gap' if finding.advice else 'ok':<5}{name:<13}{finding.status}")
             if finding.advice:
-                click.echo(f"{'':<16}{finding.advice}")
+                click.echo(f"{'':<18}{finding.advice}")
     if findings["self-test"].advice:
         raise click.exceptions.Exit(1)
+
+
+def _guarded(check: Callable[[], Finding]) -> Finding:
+    """One package that does not load must not cost the rest of the report."""
+    try:
+        return check()
+    except Exception as error:
+        return Finding(f"{type(error).__name__}: {error}", "A package may be missing or broken. Run: pip check")
+
+
+def _onnxruntime(opens_models: bool, detail: str) -> Finding:
+    owners = packages.owners("onnxruntime")
+    listed = " and ".join(f"{name} {version}" for name, version in owners.items())
+    if len(owners) > 1:
+        status = f"installed twice: {listed} share one folder" + (
+            "" if opens_models else f", and it is broken: {detail}"
+        )
+    elif opens_models:
+        return Finding(listed or f"onnxruntime {detail}")
+    else:
+        status = f"{listed} is broken: {detail}" if owners else f"not installed: {detail}"
+    return Finding(status, f"Run: {packages.onnxruntime_repair()}")
 
 
 def _edition() -> Finding:
@@ -58,22 +86,32 @@ def _edition() -> Finding:
             labels.append(editions.load_edition(name).label)
         except ImportError as error:
             advice = f"{name} is installed, but does not load: {error}. Install it again."
-    return Finding(", ".join(labels) or "none", advice or (None if labels else "Run: pip install tensorrt-rtx"))
+        if len(owners := packages.owners(name)) > 1:
+            advice = f"{' and '.join(owners)} overwrite each other. Keep one, as docs/install.md describes."
+    missing = "tensorrt-rtx-cu12" if packages.cuda_versions().get("cuda-bindings") == 12 else "tensorrt-rtx"
+    return Finding(", ".join(labels) or "none", advice or (None if labels else f"Run: pip install {missing}"))
 
 
 def _driver() -> Finding:
-    from cuda import bindings
     from cuda.bindings import runtime as cudart
 
     status, version = cudart.cudaDriverGetVersion()
-    needed = int(bindings.__version__.split(".")[0])
+    needs = packages.cuda_versions()
+    needed = max(needs.values(), default=12)
     if status or not version:
         return Finding("none", f"Install an NVIDIA driver for CUDA {needed}. In a container, pass --gpus all.")
-    too_old = f"Update the NVIDIA driver to one for CUDA {needed}." if version // 1000 < needed else None
-    return Finding(f"for CUDA {version // 1000}.{version % 1000 // 10}", too_old)
+    major, advice = version // 1000, None
+    if too_new := [name for name, cuda in needs.items() if cuda > major]:
+        advice = f"It is too old for {', '.join(too_new)}. Update it to one for CUDA {needed}"
+        advice += ", or change to the CUDA 12 install in docs/install.md." if major == 12 else "."
+    return Finding(f"for CUDA {major}.{version % 1000 // 10}", advice)
 
 
 def _gpu() -> Finding:
+    from trt_ep.api.device_choice import unsupported_by_edition
+    from trt_ep.errors import TrtEpError
+    from trt_ep.gpu.device import open_gpu
+
     try:
         gpu = open_gpu(0)
         return Finding(f"{gpu.name} ({gpu.architecture}), with {gpu.edition.label}", unsupported_by_edition(gpu))
@@ -84,11 +122,16 @@ def _gpu() -> Finding:
 
 
 def _self_test(on_gpu: bool) -> Finding:
-    where = "GPU 0" if on_gpu else "the emulator"
+    import numpy as np
+    import onnx.parser
+
+    from trt_ep.api.session import InferenceSession
+    from trt_ep.errors import TrtEpError
+
+    device, where = ("cuda:0", "GPU 0") if on_gpu else ("emulator", "the emulator")
     try:
-        model = trivial_subgraph().model
-        with InferenceSession(model, device="cuda:0" if on_gpu else "emulator", cache=False, strict=True) as session:
-            results = [session.run(None, {"input_0": np.full(1, value, np.float32)})[0].item() for value in (2, -2)]
+        with InferenceSession(onnx.parser.parse_model(_RELU), device=device, cache=False, strict=True) as session:
+            results = session.run(None, {"x": np.array([2, -2], np.float32)})[0].tolist()
     except TrtEpError as error:
         return Finding(f"failed on {where}: {error}", "Close the gaps above, and try again.")
     wrong = None if results == [2, 0] else f"Its results are wrong: {results}. Do not use this installation."
@@ -96,10 +139,26 @@ def _self_test(on_gpu: bool) -> Finding:
 
 
 def _fallback() -> Finding:
-    if CUDA in onnxruntime.get_available_providers():
-        return Finding(f"onnxruntime {onnxruntime.__version__}, {CUDA}")
-    advice = "To keep other nodes on the GPU too: pip uninstall onnxruntime && pip install onnxruntime-gpu"
-    return Finding(f"onnxruntime {onnxruntime.__version__}, CPUExecutionProvider", advice)
+    import onnxruntime
+
+    from trt_ep.api.gpu_providers import why_no_cuda_fallback, why_not_loaded
+    from trt_ep.errors import DeviceError
+    from trt_ep.gpu.device import open_gpu
+    from trt_ep.host.ort_model import CPU, CUDA
+
+    def on(provider: str, advice: str | None = None) -> Finding:
+        return Finding(f"onnxruntime {onnxruntime.__version__}, {provider}", advice)
+
+    if CUDA not in onnxruntime.get_available_providers():
+        return on(CPU, f"This build has no CUDA provider. Run: {packages.onnxruntime_repair()}")
+    reason = why_not_loaded(CUDA)
+    if reason and not reason.startswith("libcuda.so"):  # That one comes with the driver.
+        return on(CPU, f"The CUDA provider does not load ({reason}). Run: {packages.cuda_libraries_install()}")
+    try:
+        reason = why_no_cuda_fallback(open_gpu(0))
+    except DeviceError as error:
+        reason = str(error)
+    return on(CPU, f"The CUDA provider does not start: {reason}") if reason else on(CUDA)
 
 
 def _cache(given: Path | None) -> Finding:
