@@ -1,13 +1,20 @@
 PYTHON ?= python3
 PYTEST = -m pytest -n 2
+export ORT_DISABLE_TELEMETRY = 1
 
-.PHONY: demo test lint test-slow test-models test-ray
+.PHONY: demo test test-lowest lint test-slow test-models test-ray
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/demo.py
 
 test: .venv-test/ready
 	.venv-test/bin/python $(PYTEST) $(ARGS)
+
+# The CUDA 12 install, with each dependency at its floor. It holds a copy of trt_ep, so it is made again each time.
+test-lowest: .venv-lowest/floors.txt
+	.venv-lowest/bin/pip install --quiet --constraint $< "./cu12[test]"
+	.venv-lowest/bin/pip check
+	.venv-lowest/bin/python $(PYTEST) $(ARGS)
 
 lint: .venv-dev/ready
 	.venv-dev/bin/ruff check .
@@ -31,3 +38,7 @@ test-ray: .venv-dev/ready
 	$(PYTHON) -m venv .venv-$*
 	.venv-$*/bin/pip install --quiet --editable ".$(if $(filter demo,$*),,[$*])"
 	touch $@
+
+.venv-lowest/floors.txt: pyproject.toml
+	$(PYTHON) -m venv --clear .venv-lowest
+	sed -nE 's/tensorrt-rtx/&-cu12/; /^dependencies/,/^]/ s/^ *"(.*)>=(.*)",/\1==\2/p' $< > $@

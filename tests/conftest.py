@@ -1,5 +1,7 @@
 import os
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # ONNX Runtime reads it once, as it is imported.
+
 import pytest
 from hypothesis import HealthCheck, settings
 
