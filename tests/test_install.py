@@ -23,10 +23,7 @@ class Environment:
         subprocess.run([sys.executable, "-m", "venv", folder / "env"], check=True)
         onnx.save(TWO_ENGINES, folder / "model.onnx")
         self.variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-        self.variables |= {
-            "PATH": f"{folder / 'env/bin'}:{os.environ['PATH']}",
-            "PIP_NO_COMPILE": "0",
-        }  # 0 turns it on.
+        self.variables |= {"PATH": f"{folder / 'env/bin'}:{os.environ['PATH']}", "PIP_COMPILE": "0"}
 
     def run(self, script, status=0, cwd=None):
         command = ["bash", "-ec", script]
@@ -70,7 +67,7 @@ def test_a_user_of_onnxruntime_gpu_keeps_it_and_can_repair_it(tmp_path):
     from real_models import MINILM
 
     env = Environment(tmp_path)
-    env.run("pip install onnxruntime-gpu==1.23.2 cuda-bindings==12.9.4 numpy==1.26.4")
+    env.run("pip install onnxruntime-gpu==1.23.2 cuda-bindings==12.9.4 numpy==1.26.4 ml_dtypes==0.5.4")
     before = env.packages()
     env.run(f"pip wheel --no-deps '{ROOT}'")
     for source in ("trt_ep-*.whl", f"'git+file://{ROOT}'"):
@@ -127,5 +124,5 @@ def test_a_user_of_the_cpu_build_installs_repairs_and_changes_to_cuda_12(tmp_pat
         "print(why_no_cuda_fallback(EmulatedDevice(Emulator(), 0)))\n"
     )
     done = env.run("python probe.py")
-    assert (done.stdout.startswith("CUDA failure "), done.stdout.count("\n"), done.stderr) == (True, 1, "")
+    assert (done.stdout, done.stderr) == ("CUDA driver version is insufficient for CUDA runtime version\n", "")
     env.run("rm -r env")  # Gigabytes, which pytest would keep.

@@ -45,7 +45,7 @@ def test_whoever_asks_for_it_is_told_why_not(like_a_gpu, open_emulated, monkeypa
     found = next(folder.glob(library), None)
     monkeypatch.setitem(gpu_providers._LIBRARIES, CUDA, found or library)
     monkeypatch.setattr(gpu_providers, "_CUDNN", found)
-    cause = "ONNX Runtime does not start it|CUDA failure" if found else "libmissing.so: cannot open"
+    cause = "ONNX Runtime does not start it|CUDA failure 35" if found else "libmissing.so: cannot open"
     with pytest.warns(UserWarning, match=f"{CUDA} does not load, and is left out: .*({cause})") as caught:
         session = open_emulated(ONE_ENGINE, providers=[TENSORRT, CUDA])
     assert [warning.filename.endswith("conftest.py") for warning in caught] == [True]
@@ -55,6 +55,7 @@ def test_whoever_asks_for_it_is_told_why_not(like_a_gpu, open_emulated, monkeypa
 def test_it_is_named_once_its_trial_has_run(like_a_gpu, open_emulated, monkeypatch):
     """The trial runs on the CPU provider here."""
     monkeypatch.setattr(gpu_providers, "CUDA", CPU)
+    monkeypatch.setattr(gpu_providers, "_try_driver", lambda: None)
     assert open_emulated(ONE_ENGINE).get_providers() == [TENSORRT, CUDA, CPU]
 
 

@@ -7,6 +7,7 @@ logger, whose level cannot be read and so could not be put back, and goes on wit
 from __future__ import annotations
 
 import ctypes
+import re
 import threading
 from functools import cache
 from pathlib import Path
@@ -42,8 +43,7 @@ def why_not_loaded(provider: str) -> str | None:
         with _checking:
             _preload_nvidia_packages()
         try:
-            # Safe only after `import onnxruntime`, which sets the host that the library's initializers call.
-            ctypes.CDLL(str(Path(onnxruntime.__file__).parent / "capi" / _LIBRARIES[provider]))
+            _load(provider)
             ctypes.CDLL(_CUDNN)  # Newer providers load without it, and then fail at their first convolution.
         except OSError as error:
             return str(error)
@@ -55,7 +55,7 @@ def why_no_cuda_fallback(device: Device) -> str | None:
     with _checking:
         if device in _working_devices:
             return None
-        reason = why_not_loaded(CUDA) or _try_one_node(device)
+        reason = why_not_loaded(CUDA) or _try_driver() or _try_one_node(device)
         if not reason:
             _working_devices.add(device)
         return reason
@@ -72,8 +72,23 @@ def _preload_nvidia_packages() -> None:
         del onnxruntime.print
 
 
+def _load(provider: str) -> ctypes.CDLL:
+    """Safe only after `import onnxruntime`, which sets the host that the library's initializers call."""
+    return ctypes.CDLL(str(Path(onnxruntime.__file__).parent / "capi" / _LIBRARIES[provider]))
+
+
+def _try_driver() -> str | None:
+    """The provider's CUDA runtime may be newer than ours. This is its first call, whose failure it would log."""
+    runtime = _load(CUDA)  # A library's handle also finds the functions of those that it links to.
+    if not hasattr(runtime, "cudaGetDeviceCount"):
+        return None
+    runtime.cudaGetErrorString.restype = ctypes.c_char_p
+    status = runtime.cudaGetDeviceCount(ctypes.byref(ctypes.c_int()))
+    return runtime.cudaGetErrorString(status).decode() if status else None
+
+
 def _try_one_node(device: Device) -> str | None:
-    """Libraries that load may still need a newer driver, or have no kernels for this GPU."""
+    """A provider that loads may still have no kernels for this GPU, or no room on it."""
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, 1
     model = get_example("sigmoid.onnx")  # Making one would import onnx, which a cached session does without.
@@ -91,4 +106,5 @@ def _try_one_node(device: Device) -> str | None:
 
 def _without_source_locations(message: str) -> str:
     """ONNX Runtime puts C++ signatures before a failed CUDA call's cause, and files and lines after it."""
-    return message.partition(" ; GPU=")[0].rpartition("] ")[2].strip()
+    found = re.search(r"\w+ failure \d+: [^;]*", message)
+    return (found[0] if found else message).strip()

@@ -32,7 +32,8 @@ class _Main(click.Group):
             command: click.Command = importlib.import_module(f"trt_ep.cli.{cmd_name}").command
         except Exception as error:  # A damaged package can raise anything.
             cause = f"{type(error).__name__}: {error}"
-            raise click.ClickException(f"A package does not load ({cause}). Run: trt-ep doctor") from error
+            advice = "pip check" if cmd_name == "doctor" else "trt-ep doctor"
+            raise click.ClickException(f"A package does not load ({cause}). Run: {advice}") from error
         return command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
