@@ -79,12 +79,14 @@ def _load(provider: str) -> ctypes.CDLL:
 
 def _try_driver() -> str | None:
     """The provider's CUDA runtime may be newer than ours. This is its first call, whose failure it would log."""
-    runtime = _load(CUDA)  # A library's handle also finds the functions of those that it links to.
-    if not hasattr(runtime, "cudaGetDeviceCount"):
+    library = _load(CUDA)  # Its handle also finds the C functions of the libraries that it links to.
+    try:
+        count_devices, describe = library["cudaGetDeviceCount"], library["cudaGetErrorString"]
+    except AttributeError:  # A build with the runtime linked statically.
         return None
-    runtime.cudaGetErrorString.restype = ctypes.c_char_p
-    status = runtime.cudaGetDeviceCount(ctypes.byref(ctypes.c_int()))
-    return runtime.cudaGetErrorString(status).decode() if status else None
+    describe.restype = ctypes.c_char_p
+    status = count_devices(ctypes.byref(ctypes.c_int()))
+    return describe(status).decode() if status else None
 
 
 def _try_one_node(device: Device) -> str | None:
