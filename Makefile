@@ -35,7 +35,7 @@ test-ray: .venv-dev/ready
 
 .PRECIOUS: .venv-%/ready
 .venv-%/ready: pyproject.toml
-	$(PYTHON) -m venv .venv-$*
+	$(PYTHON) -m venv --clear .venv-$*
 	.venv-$*/bin/pip install --quiet --editable ".$(if $(filter demo,$*),,[$*])"
 	touch $@
 
