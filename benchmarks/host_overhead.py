@@ -82,8 +82,8 @@ def alternating_case(session: trt_ep.InferenceSession) -> Case:
 def binding_case(session: trt_ep.InferenceSession) -> Case:
     binding = session.io_binding()
     for index in range(3):
-        binding.bind_input(f"x{index}", "cuda", 0, np.float32, SHAPE, (index + 1) << 20)
-    binding.bind_output("t0", "cuda", 0, np.float32, SHAPE, 1 << 30)
+        binding.bind_input(f"x{index}", "cuda", 0, np.float32, SHAPE, (index + 64) << 39)
+    binding.bind_output("t0", "cuda", 0, np.float32, SHAPE, 1 << 44)
     return repeat(session.run_with_iobinding, binding)
 
 

@@ -1,12 +1,13 @@
 """CUDA and TensorRT calls that do nothing, so that only the caller's own time is left.
 
-They serve models whose every output has the shape of their first input.
+Unless told otherwise, they serve models whose every output has the shape of their first input.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -20,6 +21,9 @@ from trt_ep.spec.partitioning import Network
 
 OK = cudart.cudaError_t.cudaSuccess
 DONE = (OK,)
+ON_DEVICE = SimpleNamespace(type=cudart.cudaMemoryType.cudaMemoryTypeDevice, device=0)
+ON_HOST = SimpleNamespace(type=cudart.cudaMemoryType.cudaMemoryTypeUnregistered, device=-2)
+as_dims = lru_cache(trt.Dims)  # Making one from a tuple is Python's work, which the real getter does not do.
 CONTEXT = driver.CUcontext(1)
 
 
@@ -31,7 +35,7 @@ class NullCudart:
     cudaHostAllocDefault = cudart.cudaHostAllocDefault
 
     def __init__(self) -> None:
-        self._addresses = itertools.count(1 << 40, 1 << 30)
+        self._addresses = itertools.count(1 << 40, 1 << 28)
         self._pinned: list[Any] = []
 
     def nothing(self, a: Any = None, b: Any = None, c: Any = None, d: Any = None, e: Any = None) -> tuple[Any]:
@@ -58,13 +62,21 @@ class NullCudart:
         return OK, cudart.cudaStream_t(next(self._addresses))
 
     def cudaPointerGetAttributes(self, address: int) -> tuple[Any, Any]:
-        return OK, SimpleNamespace(type=cudart.cudaMemoryType.cudaMemoryTypeDevice, device=0)
+        return OK, ON_DEVICE if 1 << 40 <= address < 1 << 46 else ON_HOST
+
+
+OutputShape = Callable[[str, dict[str, Any]], Any]  # From an output's name and the inputs' shapes.
+
+
+def like_first_input(name: str, shapes: dict[str, Any]) -> Any:
+    return shapes["input_0"]
 
 
 class NullEngine:
     num_optimization_profiles = 1
 
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: Network, output_shape: OutputShape = like_first_input) -> None:
+        self.output_shape = output_shape
         self.network = network
         self.ports = {port.name: port for port in (*network.inputs, *network.outputs)}
         self.aliases = {network.outputs[new].name: network.inputs[old].name for new, old in network.aliases}
@@ -78,7 +90,7 @@ class NullEngine:
         return trt.TensorIOMode.INPUT if name.startswith("input") else trt.TensorIOMode.OUTPUT
 
     def get_tensor_dtype(self, name: str) -> Any:
-        return trt.DataType.FLOAT
+        return getattr(trt.DataType, self.ports[name].dtype)
 
     def get_tensor_shape(self, name: str) -> Any:
         return trt.Dims(self.ports[name].shape)
@@ -121,7 +133,7 @@ class NullContext:
         return True
 
     def get_tensor_shape(self, name: str) -> Any:
-        return trt.Dims(self._shapes[name if name.startswith("input") else "input_0"])
+        return as_dims(self._shapes[name] if name[0] == "i" else self.engine.output_shape(name, self._shapes))
 
     def set_tensor_address(self, name: str, address: int) -> bool:
         self._addresses[name] = address
@@ -154,14 +166,15 @@ class NullDevice:
     architecture = "sm89"
     edition = rtx_edition()
 
-    def __init__(self) -> None:
+    def __init__(self, output_shape: OutputShape = like_first_input) -> None:
+        self.output_shape = output_shape
         self.cudart = self.driver = NullCudart()
 
     def load_plugins(self, paths: Sequence[str]) -> None:
         pass
 
     def load_engine(self, plan: Any, origin: EngineOrigin) -> NullEngine:
-        return NullEngine(origin.network)
+        return NullEngine(origin.network, self.output_shape)
 
 
 class NullCudaLibrary:

@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 
 import trt_ep
 from trt_ep.emulator import Emulator
+from trt_ep.gpu.edition import Edition
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -78,3 +79,9 @@ def open_emulated(open_session, emulator):
 def no_gpu():
     if trt_ep.get_device() == "GPU":
         pytest.skip("needs a machine without a GPU")
+
+
+@pytest.fixture
+def growing(monkeypatch):
+    """Ranges start narrow and grow, as on the full edition."""
+    monkeypatch.setattr(Edition, "times_kernels", True)

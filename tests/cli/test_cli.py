@@ -221,3 +221,12 @@ def test_example(name):
     out = subprocess.check_output([sys.executable, ROOT / "examples" / f"{name}.py"], text=True)
     assert EXAMPLES[name] in out
     assert name != "rank_sentences" or "latency" in out.splitlines()[-3]
+
+
+def test_samples_suit_a_decoder_or_the_error_says_which_shapes_to_give():
+    graph = """(float[B,new] x, float[B,past_length] kept, float[B,{}] mask) => (float[B,?] y) {{
+        a = Concat<axis=1>(kept, x) y = Mul(a, mask) }}"""
+    for name, mask in (("total", "total_length"), ("odd", "span")):
+        onnx.save(make_model(graph.format(mask)), f"{name}.onnx")
+    assert cli_json("run total.onnx --shape new=3")["outputs"] == {"y": "float32[1, 35]"}
+    assert "--shape 'B=1,past_length=32,span=32'" in cli("run odd.onnx --shape new=3", 1).stderr

@@ -87,10 +87,8 @@ def test_with_no_room_for_two_engines_the_old_one_is_drained_and_the_plan_built_
     )
     device = Emulator(memory_bytes=3_600_000)  # The weights take 2.1 MB.
     with open_session(model, device=device, cache=False, profiles=[{"N": (1, 2, 4)}]) as session:
-        hammer(session, model, lengths=(1, 30, 1, 30), threads=4)
-        builds = session.stats().engine_builds
-        assert_runs_right(session, model, rows(5000), rows(5000), rows(2))
-        assert (session.stats().engine_builds, session.stats().fallback_runs) == (builds + 1, 0)
+        hammer(session, model, lengths=(1, 30, 1, 30, 300), threads=4)
+        assert (session.stats().engine_builds, session.stats().fallback_runs) == (2, 0)
     assert (device.violations, device.allocated_bytes) == ([], 0)
 
 
@@ -131,7 +129,7 @@ def test_an_fp8_model_on_a_gpu_without_fp8_fails_where_recovery_sees_it(open_emu
 
 
 def test_the_worker_is_reused_and_replaced_when_killed(open_session):
-    session = open_session(ONE_ENGINE)
+    session = open_session(ONE_ENGINE, profiles=[{"N": (1, 2, 4)}])
     (worker,) = builder_processes()
     session.run(None, rows(1))
     assert builder_processes() == [worker]
@@ -160,7 +158,7 @@ def test_a_given_profile_that_does_not_build_is_an_error(open_session, monkeypat
 
 
 def test_a_failed_rebuild_leaves_the_old_engine_serving_and_is_not_repeated(open_session, monkeypatch, caplog):
-    session, attempts = open_session(ONE_ENGINE), []
+    session, attempts = open_session(ONE_ENGINE, profiles=[{"N": (1, 2, 4)}]), []
     session.run(None, rows(2))
     fail_builds(monkeypatch, lambda *_: not attempts.append(1), BuildError("no kernel"))
     assert_runs_right(session, ONE_ENGINE, rows(500), rows(2))

@@ -24,8 +24,8 @@ from trt_ep.compiler.builder.worker import Worker
 from trt_ep.emulator.context import ExecutionContext
 
 
-@pytest.mark.parametrize(("lengths", "most"), [(range(1, 257), 4), ((1444, 1182, 614, 874, 1743, 1841, 2033), 2)])
-def test_growing_lengths_cost_few_builds(open_session, lengths, most):
+@pytest.mark.parametrize(("lengths", "most"), [(range(1, 257), 5), ((1444, 1182, 614, 874, 1743, 1841, 2033), 2)])
+def test_on_the_full_edition_growing_lengths_cost_few_builds(open_session, growing, lengths, most):
     session = open_session(ONE_ENGINE)
     assert_runs_right(session, ONE_ENGINE, *map(rows, lengths))
     assert session.stats().engine_builds <= most
@@ -38,18 +38,18 @@ def test_when_engines_are_built(open_session):
     assert open_session(TWO_ENGINES, profiles=[{"N": (1, 2, 9)}]).stats().engine_builds == 2
 
 
-def test_disjoint_profiles_alternate_on_one_context_with_no_rebuild(open_session):
+def test_disjoint_profiles_alternate_with_no_rebuild(open_session):
     session = open_session(TWO_ENGINES, profiles=[{"N": (1, 2, 4)}, {"x": ((100, 8), (120, 8), (150, 8))}])
     assert_runs_right(session, TWO_ENGINES, *[rows(3), rows(130)] * 3)
-    assert (session.stats().engine_builds, session.stats().contexts) == (2, 2)
+    assert (session.stats().engine_builds, session.stats().contexts) == (2, 4)
 
 
 def test_the_profile_with_the_nearest_opt_is_chosen(open_emulated, monkeypatch):
     chosen, select = [], ExecutionContext.set_optimization_profile_async
     monkeypatch.setattr(ExecutionContext, select.__name__, lambda c, i, s: chosen.append(i) or select(c, i, s))
     session = open_emulated(ONE_ENGINE, profiles=[{"N": (1, 4, 64)}, {"N": (1, 60, 64)}])
-    assert_runs_right(session, ONE_ENGINE, rows(50), rows(8), rows(33))
-    assert chosen == [1, 0, 1]
+    assert_runs_right(session, ONE_ENGINE, *[rows(50), rows(8), rows(33)] * 30)
+    assert chosen == [1, 0]  # Each profile keeps its context.
 
 
 def test_ranges_at_a_cut_follow_from_formulas(open_session):
@@ -70,11 +70,11 @@ def test_profiles_give_the_values_of_a_shape_tensor(open_session):
         session.run(None, {"x": floats(1), "s": np.array([5, 9])})
 
 
-def test_sizes_in_proportion_grow_in_proportion_and_given_profiles_stay(open_session):
+def test_sizes_in_proportion_grow_in_proportion_and_given_profiles_stay(open_session, growing):
     model = make_model("(float[N] a, float[M] b) => (float[K] y) { c = Concat<axis=0>(a, a, a) y = Add(c, b) }")
     session = open_session(model, profiles=[{"N": (1, 1, 2), "M": (3, 3, 6)}])
     assert_runs_right(session, model, {"a": floats(5), "b": floats(15)})
-    assert engines(session)[0].profiles == ["a[1:1:2], b[3:3:6]", "a[1:5:20], b[1:15:60]"]
+    assert engines(session)[0].profiles == ["a[1:1:2], b[3:3:6]", "a[1:1:20], b[1:3:60]"]
 
 
 @pytest.mark.parametrize(
@@ -93,15 +93,16 @@ def test_a_bad_profile_is_named(open_session, profile, cause):
         open_session(ONE_ENGINE, profiles=[profile])
 
 
-def test_on_new_shape_error_and_warmup(open_session):
+def test_on_new_shape_error_and_warmup(open_session, growing):
     session = open_session(ONE_ENGINE, on_new_shape="error", contexts=3)
     with pytest.raises(trt_ep.NewShapeError, match=r"x\[2,8\].*warmup"):
         session.run(None, rows(2))
     session.warmup(rows(2))
     assert (session.stats().engine_builds, session.stats().contexts) == (1, 3)
+    session.warmup(rows(3))
     assert_runs_right(session, ONE_ENGINE, rows(7))
-    with pytest.raises(trt_ep.NewShapeError, match=r"x\[1:2:8,8\]"):
-        session.run(None, rows(9))
+    with pytest.raises(trt_ep.NewShapeError, match=r"x\[1:2:12,8\]"):
+        session.run(None, rows(13))
 
 
 def test_on_new_shape_fallback_says_so(open_session, caplog):

@@ -134,7 +134,7 @@ def test_cuda_tensors_of_pytorch_and_cupy_are_shared_in_order(real_gpu, gpu, nam
 
 
 def test_the_builder_works_beside_a_session_that_uses_the_gpu(open_session):
-    session = open_session(ONE_ENGINE, strict=True)
+    session = open_session(ONE_ENGINE, profiles=[{"N": (1, 2, 4)}], strict=True)
     assert_runs_right(session, ONE_ENGINE, rows(2), rows(100))
     assert session.stats().engine_builds == 2
 
@@ -153,10 +153,10 @@ def test_contexts_run_at_once_on_one_dynamic_profile(open_session):
     assert session.stats().engine_builds == 1
 
 
-def test_one_context_changes_shapes_and_profiles_between_runs(open_session):
+def test_a_context_changes_shapes_between_runs_and_shares_scratch_with_another_profiles(open_session):
     session = open_session(ONE_ENGINE, profiles=[{"N": (1, 2, 8)}, {"N": (100, 150, 200)}], strict=True)
     assert_runs_right(session, ONE_ENGINE, *map(rows, (2, 200, 8, 1, 100, 2)))
-    assert (session.stats().engine_builds, session.stats().contexts) == (1, 1)
+    assert (session.stats().engine_builds, session.stats().contexts) == (1, 2)
 
 
 def test_scratch_memory_may_be_smaller_than_the_profiles_largest(open_session):
@@ -165,7 +165,7 @@ def test_scratch_memory_may_be_smaller_than_the_profiles_largest(open_session):
     session = open_session(model, profiles=[{"N": (1, 8, 1 << 18)}], strict=True)
     assert_runs_right(session, model, rows(2), rows(64), rows(2))
     (lease,) = session._core.program.owners[0].step.manager._current.slots
-    assert lease.context._scratch.size < 1 << 26  # The builder's floor is 8.2 MB. The largest shape needs 1 << 29.
+    assert lease._scratch.size < 1 << 26  # The builder's floor is 8.2 MB. The largest shape needs 1 << 29.
 
 
 def test_tensors_may_be_empty_or_256_bytes_apart(open_session):

@@ -91,7 +91,7 @@ def test_buffers_between_engines_are_reused_by_lifetime(open_emulated):
     session = open_emulated(model)
     assert_runs_right(session, model, {"t0": floats(3, 3)})
     pool = session._core.gpu.pool
-    assert (len(engines(session)), len(pool._idle) + len(pool._returned)) == (9, 2)
+    assert (len(engines(session)), sum(map(len, pool.idle.values()))) == (9, 2)
 
 
 def test_only_the_steps_that_the_outputs_need_are_run(open_session):
@@ -100,11 +100,13 @@ def test_only_the_steps_that_the_outputs_need_are_run(open_session):
     assert (session.stats().engine_runs, session.stats().fallback_runs) == (1, 0)
 
 
-def test_memos_are_bounded(open_emulated):
+def test_memos_are_bounded(open_emulated, monkeypatch):
+    monkeypatch.setattr("trt_ep.runtime.view._MOST_REMEMBERED_SHAPES", 256)
     session = open_emulated(ONE_ENGINE, profiles=[{"N": (1, 2, 400)}])
     for count in range(400, 0, -1):
         session.run(None, rows(count))
-    assert len(session._core.program.owners[0].step.manager._current.slots[0]._frames) <= 256
+    assert len(session._core.program.owners[0].step.manager._current.slots[0]._frames) <= 64
+    assert len(session._core.program.owners[0].step.history()) <= 66
 
 
 @pytest.fixture(params=["TensorRT's capture", "our capture"])

@@ -30,13 +30,13 @@ PROFILES = [{"N": (1, 4, 64)}]
 
 @pytest.mark.parametrize("policy", ["build", "background"])
 @pytest.mark.parametrize("contexts", ["shared", "per_thread", 3])
-def test_growing_shapes_rebuild_engines_under_running_threads(open_session, contexts, policy):
+def test_growing_shapes_rebuild_engines_under_running_threads(open_session, growing, contexts, policy):
     """The failure that made ONNX Runtime back out per-thread contexts."""
-    session = open_session(TWO_ENGINES, contexts=contexts, on_new_shape=policy)
+    session = open_session(TWO_ENGINES, contexts=contexts, on_new_shape=policy, profiles=[{"N": (1, 1, 1)}])
     for longest in (2, 40, 700):
         hammer(session, TWO_ENGINES, lengths=[1, longest, 2, longest + 1] * 3)
         session.warmup(rows(longest))
-    assert session.stats().engine_builds >= 6
+    assert session.stats().engine_builds >= 8
 
 
 def test_the_concurrency_test_passes_with_the_lock_and_the_sync(open_session):
@@ -133,12 +133,12 @@ def test_the_old_generation_drains_and_is_then_freed(open_emulated, emulator, mo
         held = pool.submit(session.run, None, rows(2))
         inside.wait(PATIENCE)
         assert_runs_right(session, ONE_ENGINE, rows(50))
-        assert session.stats().contexts == 2
-        assert len(emulator._machine.memory.held) == 4  # Two engines, each with a context.
+        assert session.stats().contexts == 3
+        assert len(emulator._machine.memory.held) == 5  # Two engines, with a context for each profile.
         leave.set()
     assert_same(held.result(), reference(ONE_ENGINE).run(None, rows(2)))
-    assert session.stats().contexts == 1
-    assert len(emulator._machine.memory.held) == 2
+    assert session.stats().contexts == 2
+    assert len(emulator._machine.memory.held) == 3
 
 
 @pytest.mark.parametrize("model", [ONE_ENGINE, TWO_ENGINES], ids=["one engine", "two engines"])
@@ -147,7 +147,7 @@ def test_short_of_memory_callers_wait_for_a_slot(open_emulated, emulator, model)
     in_threads(1, lambda _: session.run(None, rows(64)))
     idle = emulator.allocated_bytes
     emulator._machine.engine_latency = 0.002
-    emulator._machine.memory.limit = idle + 25_000
+    emulator._machine.memory.limit = idle + 45_000
     hammer(session, model)
     assert session.stats().fallback_runs == (41 if model is TWO_ENGINES else 0)
 

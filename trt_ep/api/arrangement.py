@@ -9,7 +9,6 @@ from trt_ep.api.ort_value import OrtValue
 from trt_ep.gpu.cuda import ALIGNMENT
 from trt_ep.gpu.tensors import DeviceTensor
 from trt_ep.runtime.run import InPlace
-from trt_ep.spec.options import Variant
 
 if TYPE_CHECKING:
     from trt_ep.api.core import Core
@@ -27,11 +26,13 @@ class Arrangement:
         self.on_device = frozenset(
             [*on_device, *(name for name, to in outputs.items() if type(to) is str and to == "cuda")]
         )
+        self.targeted = {name for name, target in targets.items() if target is not None}
         self.has_device_targets = bool(on_device)
-        self.values: dict[str, Any] = {
-            name: bound if type(bound) in (OrtValue, str) else OrtValue(targets[name], core.gpu)
+        self.positions = {name: position for position, name in enumerate(outputs)}
+        self.values: list[Any] = [
+            bound if type(bound) in (OrtValue, str) else OrtValue(targets[name], core.gpu)
             for name, bound in outputs.items()
-        }
+        ]
         self.destinations: dict[str, DeviceTensor] = {}
         inputs = [(feed, False, name) for name, feed in feeds.items() if on_device and type(feed) is DeviceTensor]
         pairs = {}
@@ -47,7 +48,7 @@ class Arrangement:
         lengths = [
             (name, feeds[name].shape[1:]) for name, output in sorted(pairs.items()) if caches.get(name) == output
         ]
-        self.variant = Variant(in_place=tuple(lengths)) if lengths else None
+        self.program = core.program_for(feeds, tuple(lengths))
 
 
 _Bound = tuple[DeviceTensor, bool, str]

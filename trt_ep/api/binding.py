@@ -34,6 +34,8 @@ class IOBinding:
 
     def __init__(self, session: InferenceSession) -> None:
         self._core = session._core
+        self._gpu = session._core.gpu
+        self._ordinal = self._gpu.cuda.ordinal if self._gpu else 0
         self._session = session  # Dropping it would close the core.
         self._output_types = {spec.name: spec.type for spec in self._core.signature.outputs}
         # As the caller bound them. An output that each run allocates is "cpu" or "cuda".
@@ -45,8 +47,11 @@ class IOBinding:
         self._stale_inputs: set[str] = set()
         self._stale_outputs: set[str] = set()
         self._arrangement: Arrangement | None = None
-        self._watched: list[DeviceTensor] = []  # Those of bound OrtValues, whose versions add up to `_versions`.
+        self._watched: dict[
+            object, DeviceTensor
+        ] = {}  # Those of bound OrtValues, whose versions add up to `_versions`.
         self._versions = 0
+        self._last_checked: object = None
         self._has_pointers = False
         self._is_complete = False
         self._results: dict[str, Any] | None = None
@@ -64,14 +69,26 @@ class IOBinding:
 
     def bind_ortvalue_input(self, name: str, ortvalue: Any) -> None:
         """Also takes an array, or a tensor with DLPack or `__cuda_array_interface__`."""
-        earlier, kind = self._inputs.get(name), type(ortvalue)
+        earlier, kind, feeds = self._inputs.get(name), type(ortvalue), self._core.feeds
         if kind is np.ndarray or kind is DeviceTensor:
-            converted = self._core.feeds.convert(name, ortvalue)  # To fail here, as ONNX Runtime does.
+            converted = feeds.convert(name, ortvalue)  # To fail here, as ONNX Runtime does.
             if converted is ortvalue and kind is np.ndarray and type(earlier) is np.ndarray:
                 self._inputs[name] = self._feeds[name] = ortvalue
                 return
+        elif kind is OrtValue and ortvalue._gpu is self._gpu and (watched := self._watched.get(name)) is not None:
+            # One run's output as the next one's input. With both versions 0, no other stream has had either.
+            tensor, arrangement = ortvalue._value, self._arrangement
+            if arrangement and not (tensor.version or watched.version or arrangement.has_device_targets):
+                # A decoder's caches are alike, so the first one's check mostly serves for the rest.
+                kinds = tensor.shape, tensor.dtype, feeds.kinds[name]
+                if kinds != self._last_checked:
+                    feeds.convert(name, tensor)
+                    self._last_checked = kinds
+                self._feeds[name] = self._watched[name] = tensor
+                self._inputs[name] = ortvalue
+                return
         if earlier is not ortvalue or ortvalue is None:
-            self._core.feeds.spec(name)
+            feeds.spec(name)
             self._inputs[name] = ortvalue
             self._stale_inputs.add(name)
             self._is_complete = self._is_complete and earlier is not None and ortvalue is not None
@@ -86,6 +103,8 @@ class IOBinding:
         buffer_ptr: int | None = None,
     ) -> None:
         if buffer_ptr is None:
+            if self._outputs.get(name) is device_type and device_id == self._ordinal:
+                return
             self._bind_output(name, "cuda" if self._gpu_for(name, device_type, device_id) else "cpu")
         else:
             earlier = self._outputs.get(name)
@@ -99,14 +118,14 @@ class IOBinding:
 
     def synchronize_inputs(self) -> None:
         """Waits for the whole GPU, as ONNX Runtime does, if an input may be written on a stream that is unknown."""
-        gpu = self._core.gpu
+        gpu = self._gpu
         values = self._inputs.values()
         if gpu and any(type(v) is DeviceTensor or (isinstance(v, OrtValue) and v._consumers) for v in values):
             with gpu.cuda.current(), capture_lock:
                 gpu.cuda.call("cudaDeviceSynchronize")
 
     def synchronize_outputs(self) -> None:
-        if gpu := self._core.gpu:
+        if gpu := self._gpu:
             with gpu.cuda.current():
                 gpu.synchronize()
 
@@ -117,18 +136,23 @@ class IOBinding:
             raise InvalidArgument("The binding has no outputs yet: bind some, and run it")
         if len(results) == len(self._outputs):
             return list(results.values())
-        return list((self._arranged().values | results).values())
+        arrangement = self._arranged()
+        outputs = arrangement.values.copy()
+        for name, value in results.items():
+            outputs[arrangement.positions[name]] = value
+        return outputs
 
     def copy_outputs_to_cpu(self) -> list[Any]:
         return [value.numpy() if value._gpu else copy.deepcopy(value.numpy()) for value in self.get_outputs()]
 
     def clear_binding_inputs(self) -> None:
-        self._inputs, self._feeds, self._stale_inputs = {}, {}, set()
+        self._inputs, self._feeds, self._stale_inputs, self._watched = {}, {}, set(), {}
         self._arrangement, self._is_complete = None, False
 
     def clear_binding_outputs(self) -> None:
         self._outputs, self._targets, self._stale_outputs = {}, {}, set()
         self._arrangement = self._results = None
+        self._watched, self._is_complete = {}, False
 
     def _bind_output(self, name: str, target: Any) -> None:
         if self._outputs.get(name) is target:
@@ -141,7 +165,7 @@ class IOBinding:
         self._stale_outputs.add(name)
 
     def _gpu_for(self, name: str, device_type: str, device_id: int) -> Gpu | None:
-        gpu = self._core.gpu
+        gpu = self._gpu
         if device_type == "cpu":
             return None
         if device_type not in ("cuda", "gpu") or gpu is None or device_id != gpu.cuda.ordinal:
@@ -170,8 +194,8 @@ class IOBinding:
         """Called with the GPU current."""
         if not self._outputs:
             raise InvalidArgument("The binding has no outputs: call bind_output first")
-        core, gpu, self._results = self._core, self._core.gpu, None
-        if self._watched and sum(map(_version, self._watched)) != self._versions:
+        core, gpu, self._results = self._core, self._gpu, None
+        if self._watched and sum(map(_version, self._watched.values())) != self._versions:
             self._stale_inputs.update(self._inputs)
             self._stale_outputs.update(self._outputs)
         if self._stale_inputs or self._stale_outputs or not self._is_complete:
@@ -184,19 +208,16 @@ class IOBinding:
             arrangement.destinations,
             arrangement.in_place,
         )
-        results = core.execute(run, arrangement.names, self._feeds, arrangement.variant)
-        delivered = {}
-        for name, result in zip(run.delivered, results, strict=True):
-            target = self._targets.get(name)
-            if target is None:
-                delivered[name] = OrtValue(result, gpu)
-                continue
+        results = core.execute(run, arrangement.names, self._feeds, arrangement.program)
+        delivered = {name: OrtValue(result, gpu) for name, result in zip(run.delivered, results, strict=False)}
+        for name in delivered.keys() & arrangement.targeted:
+            target, result = self._targets[name], delivered[name]._value
             if gpu and type(target) is DeviceTensor:
                 gpu.overwrite(target, result, name)
             else:
                 check_fits(result.shape, target.shape, name)
                 target[...] = result
-            delivered[name] = arrangement.values[name]
+            delivered[name] = arrangement.values[arrangement.positions[name]]
         self._results = delivered
 
     def _arranged(self) -> Arrangement:
@@ -207,7 +228,7 @@ class IOBinding:
     def _refresh(self) -> None:
         """Converts and checks what is stale, and orders the run after the streams that may have written it."""
         checker = self._core.feeds
-        with Waits(self._core.gpu) as waits:
+        with Waits(self._gpu) as waits:
             for name in list(self._stale_inputs):
                 value = self._inputs[name]
                 self._store(self._feeds, name, None if value is None else checker.convert(name, value, waits))
@@ -219,11 +240,11 @@ class IOBinding:
                 if _is_settled(value, self._targets[name]):
                     self._stale_outputs.discard(name)
         if not self._is_complete:
-            self._feeds, self._is_complete = checker.completed(self._feeds), True
-        bound = (*self._inputs.values(), *self._outputs.values())
-        self._has_pointers = DeviceTensor in map(type, bound)
-        self._watched = list({value._value for value in bound if type(value) is OrtValue and value._gpu})
-        self._versions = sum(map(_version, self._watched))
+            self._feeds, self._is_complete, self._arrangement = checker.completed(self._feeds), True, None
+        bound = [*self._inputs.items(), *enumerate(self._outputs.values())]
+        self._has_pointers = any(type(value) is DeviceTensor for _, value in bound)
+        self._watched = {key: value._value for key, value in bound if type(value) is OrtValue and value._gpu}
+        self._versions = sum(map(_version, self._watched.values()))
 
     def _store(self, tensors: dict[str, Any], name: str, new: Any) -> None:
         old, tensors[name] = tensors.get(name), new

@@ -104,17 +104,18 @@ class Core:
         """For `perform`."""
         return self.execute(run, names, self.feeds.check(feed))
 
+    def program_for(self, feeds: Mapping[str, Any], in_place: tuple[tuple[str, tuple[int, ...]], ...] = ()) -> Program:
+        """The one for these overridden initializers and caches, which is opened at first use."""
+        variant = Variant(tuple(sorted(self.feeds.overridable.intersection(feeds))), in_place)
+        return self.programs.get(variant) or self._substitutes.get(variant) or self._open_variant(variant)
+
     def execute(
-        self, run: Run, names: tuple[str, ...], feeds: Mapping[str, Any], variant: Variant | None = None
+        self, run: Run, names: tuple[str, ...], feeds: Mapping[str, Any], program: Program | None = None
     ) -> list[Any]:
         """For feeds that are already checked."""
-        run.feeds, program = feeds, self.program
-        if len(feeds) > len(self.signature.inputs):
-            variant = (variant or Variant())._replace(
-                overridden=tuple(sorted(self.feeds.overridable.intersection(feeds)))
-            )
-        if variant:
-            program = self.programs.get(variant) or self._substitutes.get(variant) or self._open_variant(variant)
+        run.feeds = feeds
+        if program is None:
+            program = self.program if len(feeds) <= len(self.signature.inputs) else self.program_for(feeds)
         self._runs = runs = self._runs + 1
         if not runs % _RUNS_BETWEEN_REVIEWS:
             self.upkeep(review=True, timed=False)

@@ -30,6 +30,7 @@ class FeedChecker:
         self.specs = {spec.name: spec for spec in (*signature.inputs, *signature.overridable)}
         self.overridable = {spec.name for spec in signature.overridable}
         self._rules = {name: _rule(spec) for name, spec in self.specs.items()}
+        self.kinds = {name: repr((spec.type, spec.shape)) for name, spec in self.specs.items()}
         self._usual = [(spec.name, *self._rules[spec.name]) for spec in signature.inputs]
 
     def check(self, feed: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -22,12 +22,15 @@ from trt_ep.spec.dtypes import Array
 class OrtValue:
     """A tensor on the host or a GPU. Make one with a class method, or get it from a session."""
 
+    _gpu: Gpu | None = None
+    _producer: Any = None  # The tensor of another library whose memory this shares.
+
     def __init__(self, value: Any, gpu: Gpu | None = None) -> None:
         self._value = value
-        self._gpu = gpu if type(value) is DeviceTensor else None
-        if self._gpu and self._gpu.user_stream is not None:
-            value.user = gpu
-        self._producer: Any = None  # The tensor of another library whose memory this shares.
+        if gpu and type(value) is DeviceTensor:
+            self._gpu = gpu
+            if gpu.user_stream is not None:
+                value.user = gpu
 
     @classmethod
     def ortvalue_from_numpy(cls, numpy_obj: Array, /, device_type: Any = "cpu", device_id: int = 0) -> OrtValue:

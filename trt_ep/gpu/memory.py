@@ -6,12 +6,11 @@ owner has patience. That doubles whenever the memory turns out to be needed agai
 
 from __future__ import annotations
 
-import bisect
 import ctypes
 import os
-import threading
-from collections import deque
-from functools import partial
+from contextlib import suppress
+from functools import lru_cache, partial
+from heapq import heappop, heappush
 from typing import Any
 
 import numpy as np
@@ -30,6 +29,7 @@ _MOST_WASTE = 4  # A block serves needs down to this share of its size.
 _MOST_PATIENCE = 64
 
 
+@lru_cache(1024)
 def rounded(size: int) -> int:
     """Up to a power of two or, from 16 MiB, to a quarter of one. So what grows steadily is rarely allocated again."""
     step = 1 << max((size - 1).bit_length() - (0 if size <= 1 << 24 else 3), 8)
@@ -42,7 +42,7 @@ class Arena:
     def __init__(self, cuda: Cuda, pinned: bool = False) -> None:
         self._cuda = cuda
         self._pinned = pinned
-        self._memory: Any = None
+        self.memory: Any = None  # Pinned memory as an array of bytes, valid until the block moves.
         self._needed = 0  # The most since the last review.
         self._needless_for = 0
         self._patience = 1
@@ -60,7 +60,7 @@ class Arena:
             self._patience, self._given_back = min(2 * self._patience, _MOST_PATIENCE), 0
         self.free()
         self.address, self.size = _allocate(self._cuda, size, self._pinned)
-        self._memory = host_bytes(self.address, self.size) if self._pinned else None
+        self.memory = host_bytes(self.address, self.size) if self._pinned else None
         return True
 
     def review(self, in_use: int) -> bool:
@@ -72,15 +72,14 @@ class Arena:
         self._given_back = self.size
         return True
 
-    def view(self, offset: int, shape: Shape, dtype: np.dtype[Any]) -> Array:
-        """Pinned memory as an array, valid until the block moves."""
-        return np.ndarray(shape, dtype, self._memory, offset)
-
     def free(self) -> None:
         """The arena can be used again."""
         address, self.address, self.size, self._needless_for = self.address, 0, 0, 0
         if address:
             self._cuda.clean_up("cudaFreeHost" if self._pinned else "cudaFree", address)
+
+
+_Block = tuple[int, int, int, tuple[int, ...]]  # Address, size, the review after which it came back, and consumers.
 
 
 class Buffer:
@@ -95,85 +94,98 @@ class Buffer:
         self._pool = pool
 
     def __del__(self) -> None:
-        self._pool.give_back(self.address, self.size, self.consumers)
+        pool = self._pool
+        block = (self.address, self.size, pool.reviews, self.consumers)
+        if self.consumers or pool.closed:
+            pool.give_back_slowly(block)
+        else:
+            heappush(pool.idle[self.size], block)
+            if pool.closed:  # It closed meanwhile.
+                pool.give_back_slowly(None)
 
 
 class Pool:
-    """Memory for tensors that outlive one step."""
+    """Memory for tensors that outlive one step. It takes no lock: each heap operation is atomic under the GIL."""
 
     def __init__(self, cuda: Cuda, pinned: bool = False) -> None:
+        self.idle: dict[int, list[_Block]] = {}  # By size. Heaps, so that equal runs get equal addresses.
+        self.reviews = 0
+        self.closed = False
         self._cuda = cuda
         self._pinned = pinned
-        self._lock = threading.Lock()
-        # Size, address, the review after which it came back, and consumers. Sorted, so equal runs get equal addresses.
-        self._idle: list[tuple[int, int, int, tuple[int, ...]]] = []
-        self._returned: deque[tuple[int, int, int, tuple[int, ...]]] = deque()
-        self._reviews = 0
         self._patience = 1
         self._given_back: set[int] = set()
-        self._closed = False
 
     def take(self, size: int, stream: int | None = None) -> Buffer:
         """A block that is ready for work queued on `stream`, or on any if that is None."""
-        with self._lock:
-            idle = self._idle
-            while self._returned:
-                bisect.insort(idle, self._returned.pop())
-            at = bisect.bisect_left(idle, (size,))
-            fits = at < len(idle) and idle[at][0] <= max(_MOST_WASTE * size, _WORTH_FREEING)
-            outgrown = not fits and at > 0 and idle[at - 1][0] * _MOST_WASTE >= size
-            block = idle.pop(at if fits else at - 1) if fits or outgrown else None
-        if block and fits:
-            buffer = Buffer(block[1], block[0], self)
-            if block[3]:
-                self._follow(buffer, block[3], stream)
-            return buffer
-        if block:
-            self._free([block])
-        if rounded(size) in self._given_back:
-            self._patience, self._given_back = min(2 * self._patience, _MOST_PATIENCE), set()
         try:
-            return Buffer(*_allocate(self._cuda, size, self._pinned), self)
-        except OutOfMemory:
-            self.trim()
-            return Buffer(*_allocate(self._cuda, size, self._pinned), self)
+            address, size, _, consumers = heappop(self.idle[rounded(size)])
+        except LookupError:
+            address, size, _, consumers = self._find(size)
+        buffer = Buffer(address, size, self)
+        if consumers:
+            self._follow(buffer, consumers, stream)
+        return buffer
 
     def review(self) -> None:
         """Frees what has long been idle, unless that is too little to matter."""
-        with self._lock:
-            while self._returned:
-                bisect.insort(self._idle, self._returned.pop())
-            self._reviews += 1
-            stale = [block for block in self._idle if self._reviews - block[2] > self._patience]
-            if sum(block[0] for block in stale) <= _WORTH_FREEING:
-                return
-            self._idle = [block for block in self._idle if self._reviews - block[2] <= self._patience]
-            self._given_back |= {block[0] for block in stale}
-        self._free(stale)
+        self.reviews += 1
+        blocks = self._take_all()
+        stale = {block for block in blocks if self.reviews - block[2] > self._patience}
+        if sum(block[1] for block in stale) <= _WORTH_FREEING:
+            stale.clear()
+        for block in (block for block in blocks if block not in stale):
+            heappush(self.idle[block[1]], block)
+        self._given_back |= {block[1] for block in stale}
+        self._free(list(stale))
 
     def trim(self) -> None:
         """Frees every idle block."""
-        with self._lock:
-            blocks, self._idle = self._idle, []
-            while self._returned:
-                blocks.append(self._returned.pop())
-        self._free(blocks)
+        self._free(self._take_all())
 
     def close(self) -> None:
         """Blocks still on loan are freed as they come back."""
-        self._closed = True
+        self.closed = True
         self.trim()
 
-    def give_back(self, address: int, size: int, consumers: tuple[int, ...]) -> None:
+    def give_back_slowly(self, block: _Block | None) -> None:
         """Called by finalizers, so it only queues."""
         if self._cuda.pid != os.getpid():
             return
-        if UNKNOWN_STREAM in consumers:  # Nothing can be ordered after that, but cudaFree waits for the whole GPU.
-            janitor.defer(partial(self._free, [(size, address, 0, consumers)]))
-            return
-        self._returned.append((size, address, self._reviews, consumers))
-        if self._closed:
+        if block and UNKNOWN_STREAM in block[3]:  # Nothing can be ordered after that, but cudaFree waits for the GPU.
+            janitor.defer(partial(self._free, [block]))
+        elif block:
+            heappush(self.idle[block[1]], block)
+        if self.closed:
             janitor.defer(self.trim)
+
+    def _find(self, size: int) -> _Block:
+        """A somewhat larger block, or else a new one, which replaces one that it has just outgrown."""
+        sizes = sorted(self.idle)
+        for larger in (each for each in sizes if size <= each <= _MOST_WASTE * rounded(size)):
+            with suppress(IndexError):
+                return heappop(self.idle[larger])
+        for smaller in (each for each in sizes if size > each >= rounded(size) // 2):
+            with suppress(IndexError):
+                self._free([heappop(self.idle[smaller])])
+                break
+        if rounded(size) in self._given_back:
+            self._patience, self._given_back = min(2 * self._patience, _MOST_PATIENCE), set()
+        try:
+            address, size = _allocate(self._cuda, size, self._pinned)
+        except OutOfMemory:
+            self.trim()
+            address, size = _allocate(self._cuda, size, self._pinned)
+        self.idle.setdefault(size, [])
+        return address, size, 0, ()
+
+    def _take_all(self) -> list[_Block]:
+        blocks = []
+        for heap in list(self.idle.values()):
+            with suppress(IndexError):
+                while True:
+                    blocks.append(heap.pop())
+        return blocks
 
     def _follow(self, buffer: Buffer, consumers: tuple[int, ...], stream: int | None) -> None:
         buffer.consumers = (UNKNOWN_STREAM,)  # So that a failure here leaves the block to be freed, and not reused.
@@ -190,14 +202,14 @@ class Pool:
                     raise
         buffer.consumers = ()
 
-    def _free(self, blocks: list[tuple[int, int, int, tuple[int, ...]]]) -> None:
+    def _free(self, blocks: list[_Block]) -> None:
         if not blocks:
             return
         with self._cuda.current_to_free():
             for consumer in {stream for block in blocks for stream in block[3]}:
                 self._cuda.clean_up("cudaStreamSynchronize", LEGACY_STREAM if consumer == UNKNOWN_STREAM else consumer)
             for block in blocks:
-                self._cuda.clean_up("cudaFreeHost" if self._pinned else "cudaFree", block[1])
+                self._cuda.clean_up("cudaFreeHost" if self._pinned else "cudaFree", block[0])
 
 
 def host_bytes(address: int, size: int) -> Array:

@@ -12,11 +12,13 @@ import numpy as np
 
 from trt_ep.errors import InvalidArgument
 from trt_ep.gpu import relay
-from trt_ep.gpu.cuda import Cuda
+from trt_ep.gpu.cuda import Cuda, aligned
 from trt_ep.gpu.device import Device
 from trt_ep.gpu.memory import Pool
 from trt_ep.spec.dtypes import Array
 from trt_ep.spec.profiles import Shape
+
+_MANY = 4
 
 
 class DeviceTensor:
@@ -24,11 +26,11 @@ class DeviceTensor:
 
     __slots__ = ("address", "dtype", "host", "nbytes", "owner", "shape", "user", "version")
 
-    def __init__(self, address: int, shape: Shape, dtype: np.dtype[Any], owner: Any) -> None:
+    def __init__(self, address: int, shape: Shape, dtype: np.dtype[Any], owner: Any, nbytes: int = 0) -> None:
         self.address = address
         self.shape = shape
         self.dtype = dtype
-        self.nbytes = math.prod(shape) * dtype.itemsize
+        self.nbytes = nbytes or math.prod(shape) * dtype.itemsize
         self.owner = owner
         self.host: Array | None = None  # A copy, if the step that made it knew that one would be needed.
         self.user: Gpu | None = None  # The last session that queued work for it on a user's stream.
@@ -63,6 +65,15 @@ class Gpu:
         tensor.owner = buffer = self.pool.take(tensor.nbytes, stream)
         tensor.address = buffer.address
         return tensor
+
+    def empty_alike(self, count: int, shape: Shape, dtype: np.dtype[Any], stream: int) -> list[DeviceTensor]:
+        """Many, such as a decoder's caches, share one block, so that it takes one allocation when they grow."""
+        if count < _MANY:
+            return [self.empty(shape, dtype, stream) for _ in range(count)]
+        nbytes = math.prod(shape) * dtype.itemsize
+        buffer = self.pool.take(count * aligned(nbytes), stream)
+        addresses = range(buffer.address, buffer.address + count * aligned(nbytes), aligned(nbytes))
+        return [DeviceTensor(address, shape, dtype, buffer, nbytes) for address in addresses]
 
     def to_host(self, tensor: Any) -> Any:
         """Anything but a device tensor comes back as it is."""

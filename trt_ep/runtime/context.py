@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import Any, NoReturn
 
 from trt_ep.errors import DeviceError, InvalidArgument
@@ -23,7 +24,7 @@ class Context:
 
     def __init__(self, engine: Engine, stream: int, profile: int) -> None:
         # Its slot's notes:
-        self.bound: object = None  # What `frame` is for, while the context is set up for that.
+        self.bound: tuple[Any, ...] | None = None  # What `frame` is for, while the context is set up for that.
         self.frame: Any = None
         self.carried: object = None  # Which caches are bound in place.
         self.has_run = self.ran_lately = False
@@ -55,22 +56,23 @@ class Context:
 
     def set_shapes(self, positions: Sequence[int], shapes: Sequence[Shape]) -> None:
         """For the inputs at these positions. `settle` must follow."""
+        known, tensors = self._shapes, self._engine.inputs
         for position, shape in zip(positions, shapes, strict=False):
-            if shape != self._shapes[position]:
-                tensor, self._unsettled = self._engine.inputs[position], True
+            if shape != known[position]:
+                tensor, self._unsettled = tensors[position], True
                 if tensor.on_host:
                     self.on_host[tensor.name].flat[:] = shape
                     self._addresses.pop(tensor.name, None)  # Binding it anew tells TensorRT to read it anew.
                 elif tensor.needs_shape and not self._context.set_input_shape(tensor.name, shape):
                     self._fail(f"set_input_shape({tensor.name}, {shape})")
-                self._shapes[position] = shape
+                known[position] = shape
 
     def settle(self) -> int:
         """Has TensorRT work out all that follows from the input shapes, and returns the scratch memory's size."""
         if self._unsettled:
             self._changed, self._scratch, self._engine.kernel_checks_due = True, None, KERNEL_CHECKS
-            for name, array in self.on_host.items():
-                self.set_address(name, array.ctypes.data)
+            if self.on_host:
+                self.set_addresses(self.on_host, [array.ctypes.data for array in self.on_host.values()])
             try:
                 problem = f": it lacks those of {unset}" if (unset := self._context.infer_shapes()) else None
             except RuntimeError as error:
@@ -89,19 +91,26 @@ class Context:
             self._changed, self._scratch = True, (arena.address, arena.size)
             self._context.set_device_memory(arena.address, arena.size)
 
-    def set_address(self, name: str, address: int) -> None:
-        """For an input or an output, by the network's name."""
-        if self._addresses.get(name) != address:
-            self._changed = True
-            if not self._context.set_tensor_address(name, address):
-                self._fail(f"set_tensor_address({name})")
-            self._addresses[name] = address
+    def set_addresses(self, names: Iterable[str], addresses: Iterable[int]) -> None:
+        """For inputs and outputs, by the network's names."""
+        known, context = self._addresses, self._context
+        for name, address in zip(names, addresses, strict=False):
+            if known.get(name) != address:
+                self._changed = True
+                if not context.set_tensor_address(name, address):
+                    self._fail(f"set_tensor_address({name})")
+                known[name] = address
 
-    def output_shape(self, name: str) -> Shape | None:
-        """None if the data decides it. The allocator then receives the output, from now on."""
+    def output_shapes(self, names: Sequence[str]) -> list[Shape | None]:
+        """None where the data decides. The allocator then receives that output, from now on."""
+        shapes = [dims[:] for dims in map(self._context.get_tensor_shape, names)]
+        if self.allocator or -1 in chain.from_iterable(shapes):
+            return [self._unless_allocated(name, shape) for name, shape in zip(names, shapes, strict=True)]
+        return shapes
+
+    def _unless_allocated(self, name: str, shape: Shape) -> Shape | None:
         if self.allocator and name in self.allocator.names:
             return None
-        shape: Shape = self._context.get_tensor_shape(name)[:]
         if -1 not in shape:
             return shape
         self.allocator = self.allocator or OutputAllocator(self._engine, self._stream)

@@ -65,7 +65,7 @@ class EngineStep:
         if usage.large and self.manager.engine:
             self._upload(usage, inputs, run)
         if run.warming is not None and not view.carried:
-            run.warming.setdefault(self, []).append((usage, inputs, task.places))
+            run.warming.setdefault(self, []).append((usage, inputs, task))
         manager, standby = self.manager, None
         try:
             while not standby:
@@ -76,7 +76,7 @@ class EngineStep:
                 if run.laps:
                     run.laps.lap("wait", "wait for a context")
                 try:
-                    outputs = slot.compute(usage, inputs, task.places, run)
+                    outputs = slot.compute(usage, inputs, task, run)
                 except OutOfMemory as error:
                     traceback.clear_frames(error.__traceback__)
                     if not manager.shed(slot):
@@ -108,7 +108,7 @@ class EngineStep:
 
     def warm(self, run: Run) -> None:
         """Creates contexts ahead of traffic and runs each, on the warm-up's own inputs where those suit its profile."""
-        real = {usage.choice: (usage, inputs, places) for usage, inputs, places in (run.warming or {}).get(self, ())}
+        real = {usage.choice: (usage, inputs, task) for usage, inputs, task in (run.warming or {}).get(self, ())}
 
         def exercise(slot: Slot) -> None:
             engine = slot.generation.engine
@@ -131,7 +131,7 @@ class EngineStep:
             for tensor, shape in zip(slot.generation.engine.inputs, shapes, strict=True)
         ]
         try:
-            slot.compute(Usage(self._view, shapes, []), inputs, (0,) * len(self.outputs), run)
+            slot.compute(Usage(self._view, shapes, []), inputs, Task((0,) * len(self.outputs)), run)
         except (DeviceLost, OutOfMemory):
             raise
         except TrtEpError as error:

@@ -57,9 +57,14 @@ class Executor:
                 values.pop(name, None)
         results = [values[name] for name in outputs]
         del values  # Delivering may need the room.
+        on_device = run.on_device
         for position, value in enumerate(results):
-            if type(value) is not np.ndarray or aliased or run.on_device:
-                results[position] = self._deliver(value, outputs[position] in run.on_device, position in aliased)
+            if type(value) is np.ndarray:
+                is_ready = not on_device or outputs[position] not in on_device
+            else:
+                is_ready = type(value) is DeviceTensor and value.host is None and outputs[position] in on_device
+            if aliased or not is_ready:
+                results[position] = self._deliver(value, outputs[position] in on_device, position in aliased)
         for usage in run.usages:
             usage.runs += 1
         return results

@@ -1,10 +1,12 @@
-"""Where each tensor of a run goes: worked out once for each set of shapes."""
+"""Where each tensor of a run goes: its role, which rarely changes, and its place for one set of shapes."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 from trt_ep.gpu.cuda import ALIGNMENT
 from trt_ep.gpu.memory import Arena
@@ -17,50 +19,75 @@ from trt_ep.runtime.view import View
 from trt_ep.spec.profiles import Shape
 
 
+class Roles:
+    """What follows from where the inputs are and where the outputs are wanted. Indices count within the view."""
+
+    def __init__(self, engine: Engine, view: View, inputs: Sequence[Any], places: Places) -> None:
+        self.host_inputs: list[tuple[int, Tensor]] = []
+        self.device_inputs: list[int] = []
+        self.copied_caches: list[tuple[int, int, str]] = []  # An input that TensorRT would write over, and its output.
+        for index, position in enumerate(view.positions):
+            tensor = engine.inputs[position]
+            if tensor.alias is not None:
+                self.copied_caches.append((index, view.output_positions.index(tensor.alias), tensor.name))
+            elif type(inputs[index]) is DeviceTensor:
+                self.device_inputs.append(index)
+            elif not tensor.on_host:
+                self.host_inputs.append((index, tensor))
+        self.device_input_names = [engine.inputs[view.positions[index]].name for index in self.device_inputs]
+        outputs = [(index, engine.outputs[at], places[at]) for index, at in enumerate(view.output_positions)]
+        self.shape_outputs = [(index, tensor.name) for index, tensor, _ in outputs if tensor.on_host]
+        self.outputs = [each for each in outputs if not each[1].on_host]
+        self.output_names = [tensor.name for _, tensor, _ in self.outputs]
+        self.reads_back = bool(self.shape_outputs) or any(place & HOST for _, _, place in outputs)
+
+
 class Frame:
     """Small host inputs lie side by side in pinned memory, then small host outputs, and device memory mirrors them.
 
-    So each direction takes one copy, however many tensors there are. Indices count within the view.
+    So each direction takes one copy, however many tensors there are.
     """
 
-    def __init__(self, engine: Engine, context: Context, view: View, inputs: Sequence[Any], places: Places) -> None:
-        self.device_inputs: list[tuple[int, str]] = []
-        self.unstaged_outputs: list[tuple[int, Tensor, Shape | None, int]] = []
-        self.copied_caches: dict[int, tuple[int, str]] = {}  # By output: the input that TensorRT would write over.
-        self.reads_back = False
+    def __init__(self, roles: Roles, context: Context, inputs: Sequence[Any]) -> None:
+        self.roles = roles
+        self.device_outputs: dict[tuple[Shape, np.dtype[Any]], dict[int, str]] = {}  # Those alike, together.
+        self.collected: list[tuple[int, Tensor, bool, int]] = []  # For after the enqueue. True: the data sizes it.
         staged: list[tuple[int, Tensor, Shape, int]] = []
-        size = 0
-        for index, position in enumerate(view.positions):
-            tensor, value = engine.inputs[position], inputs[index]
-            if tensor.alias is not None:
-                self.copied_caches[view.output_positions.index(tensor.alias)] = index, tensor.name
-            elif type(value) is DeviceTensor:
-                self.device_inputs.append((index, tensor.name))
-            elif not tensor.on_host:
-                staged.append((index, tensor, value.shape, size))
-                size += -(-value.nbytes // ALIGNMENT) * ALIGNMENT or ALIGNMENT
-        self.upload_size, self._input_count = size, len(staged)
-        for index, position in enumerate(view.output_positions):
-            tensor, place = engine.outputs[position], places[position]
-            shape = tensor.shape if tensor.on_host else context.output_shape(tensor.name)
-            if place & HOST or tensor.on_host:
-                self.reads_back = True
-            if place == HOST and shape is not None and not tensor.on_host and tensor.alias is None:
-                nbytes = math.prod(shape) * tensor.dtype.itemsize
-                if nbytes < LARGE_BYTES:
-                    staged.append((index, tensor, shape, size))
-                    size += -(-nbytes // ALIGNMENT) * ALIGNMENT or ALIGNMENT
-                    continue
-            self.unstaged_outputs.append((index, tensor, shape, place))
-        self._staged, self.size, self.download_size = staged, size, size - self.upload_size
-        self.all_staged = not (self.device_inputs or self.unstaged_outputs)
+        self._staged, size = staged, 0
+        for index, tensor in roles.host_inputs:
+            staged.append((index, tensor, inputs[index].shape, size))
+            size += -(-inputs[index].nbytes // ALIGNMENT) * ALIGNMENT or ALIGNMENT
+        self.upload_size, last_shape, last_dtype = size, None, None
+        for (index, tensor, place), shape in zip(
+            roles.outputs, context.output_shapes(roles.output_names), strict=False
+        ):
+            if (
+                place == HOST
+                and shape is not None
+                and tensor.alias is None
+                and (nbytes := math.prod(shape) * tensor.dtype.itemsize) < LARGE_BYTES
+            ):
+                staged.append((index, tensor, shape, size))
+                size += -(-nbytes // ALIGNMENT) * ALIGNMENT or ALIGNMENT
+                continue
+            if shape is not None:
+                if shape != last_shape or tensor.dtype is not last_dtype:
+                    last_shape, last_dtype = shape, tensor.dtype
+                    alike = self.device_outputs.setdefault((shape, last_dtype), {})
+                alike[index] = tensor.name
+            if shape is None or place & HOST:
+                self.collected.append((index, tensor, shape is None, place))
+        self.size, self.download_size = size, size - self.upload_size
+        self.all_staged = not (roles.device_inputs or self.device_outputs)
 
     def attach(self, pinned: Arena, device: Arena) -> None:
         """Points it at memory of at least its `size`."""
-        views, self.addresses, start = [], [], device.address
+        views, self.names, self.addresses, start = [], [], [], device.address
         for index, tensor, shape, offset in self._staged:
-            views.append((index, pinned.view(offset, shape, tensor.dtype)))
-            self.addresses.append((tensor.name, start + offset))
-        self.input_views, self.output_views = views[: self._input_count], views[self._input_count :]
+            views.append((index, np.ndarray(shape, tensor.dtype, pinned.memory, offset)))
+            self.names.append(tensor.name)
+            self.addresses.append(start + offset)
+        count = len(self.roles.host_inputs)
+        self.input_views, self.output_views = views[:count], views[count:]
         self.upload = start, pinned.address, self.upload_size
         self.download = pinned.address + self.upload_size, start + self.upload_size, self.download_size

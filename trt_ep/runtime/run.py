@@ -40,7 +40,7 @@ class Run:
     in_place: InPlace | None = None
     options: Any = None
     laps: Laps | None = None
-    warming: dict[object, list[tuple[Usage, list[Any], Places]]] | None = None  # In a warm-up: each step's inputs.
+    warming: dict[object, list[tuple[Usage, list[Any], Task]]] | None = None  # In a warm-up: each step's inputs.
 
     def check_terminate(self) -> None:
         """Raises if the caller has set `RunOptions.terminate`."""

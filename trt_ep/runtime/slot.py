@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -12,15 +13,15 @@ from trt_ep.gpu.memory import Arena
 from trt_ep.gpu.relay import LARGE_BYTES
 from trt_ep.gpu.tensors import DeviceTensor
 from trt_ep.runtime.context import Context
-from trt_ep.runtime.frame import Frame
-from trt_ep.runtime.run import DEVICE, HOST, Places, Run
+from trt_ep.runtime.frame import Frame, Roles
+from trt_ep.runtime.run import DEVICE, HOST, Run, Task
 from trt_ep.runtime.view import Usage, View
 
 if TYPE_CHECKING:
     from trt_ep.runtime.generation import Generation
 
 ANY_THREAD = 0
-_MOST_FRAMES = 256
+_MOST_ROLES = 64
 
 
 class Slot:
@@ -44,11 +45,13 @@ class Slot:
         self._pinned = Arena(self._cuda, pinned=True)
         self._staging = Arena(self._cuda)
         self._scratch = Arena(self._cuda)
-        self._frames: dict[object, Frame] = {}
+        self._frames: OrderedDict[object, Frame] = OrderedDict()
+        self._roles: dict[object, Roles] = {}
         self._in_use: list[object] = []  # Memory that queued work may touch.
         self._own_stream: int | None = None
         self._done: int | None = None  # With the user's stream: the event that ends this slot's last run.
         self._unfinished = False
+        self._staged_lately = 0  # The most since the last review.
 
     def open(self) -> Context:
         """The context for the profile `choice`, which is created if need be."""
@@ -62,15 +65,15 @@ class Slot:
             self.contexts[self.choice] = Context(self._engine, self._stream, profile)
         return self.contexts[self.choice]
 
-    def compute(self, usage: Usage, inputs: Sequence[Any], places: Places, run: Run) -> list[Any]:
+    def compute(self, usage: Usage, inputs: Sequence[Any], task: Task, run: Run) -> list[Any]:
         """Binds, enqueues and waits. On the user's stream it waits only if the host needs an output."""
         context = self.contexts.get(self.choice) or self.open()
         call, stream, laps = self._cuda.call, self._stream, run.laps
         if self._unfinished:
             self._await_last_run()
-        key = (usage, places, run.in_place and run.in_place.token, *map(type, inputs))
-        if key != context.bound:
-            self._bind(context, key, usage, inputs, places, run)
+        key = (usage, task, *map(type, inputs))
+        if key != context.bound or (task.carried and run.in_place and context.carried is not run.in_place.token):
+            self._bind(context, key, usage, inputs, task, run)
         frame: Frame = context.frame
         outputs: list[Any] = [None] * len(usage.view.outputs)
         if laps:
@@ -89,9 +92,9 @@ class Slot:
         self.has_large_outputs = False
         if frame.download_size:
             call("cudaMemcpyAsync", *frame.download, self._cuda.to_host, stream)
-        if not frame.all_staged:
+        if frame.collected:
             self._collect_unstaged(context, outputs)
-        if self._done is None or frame.reads_back:
+        if self._done is None or frame.roles.reads_back:
             call("cudaStreamSynchronize", stream)
             self._in_use.clear()
         else:
@@ -104,9 +107,8 @@ class Slot:
         for index, view in frame.output_views:
             outputs[index] = view.copy()
         if context.on_host:
-            for index, tensor, _, _ in frame.unstaged_outputs:
-                if tensor.on_host:
-                    outputs[index] = context.on_host[tensor.name].copy()
+            for index, name in frame.roles.shape_outputs:
+                outputs[index] = context.on_host[name].copy()
         if laps:
             laps.lap("copy", "copy outputs")
         return outputs
@@ -114,7 +116,7 @@ class Slot:
     def review(self) -> None:
         """Frees the memory that only an outlier has needed."""
         active = [context for context in self.contexts.values() if context.ran_lately and context.bound]
-        staged = max((context.frame.size for context in active), default=0)
+        staged, self._staged_lately = max([self._staged_lately, *(context.frame.size for context in active)]), 0
         scratch = max((context.scratch_size for context in active), default=0)
         for context in self.contexts.values():
             context.ran_lately = False
@@ -155,72 +157,85 @@ class Slot:
             context.bound = None
 
     def _bind(
-        self, context: Context, key: object, usage: Usage, inputs: Sequence[Any], places: Places, run: Run
+        self, context: Context, key: tuple[Any, ...], usage: Usage, inputs: Sequence[Any], task: Task, run: Run
     ) -> None:
-        context.bound, view = None, usage.view
-        if not view.carried or not run.in_place:
+        view, in_place = usage.view, run.in_place
+        if not view.carried or not in_place:
             context.carried = None
-        elif context.carried != (view, run.in_place.token):
-            context.carried = None
+        elif context.carried is not in_place.token or context.bound is None or context.bound[1] is not task:
+            context.bound = context.carried = None
             context.set_shapes(list(view.carried), list(view.carried.values()))
             for source, result in view.carried_pairs:
-                for tensor in (self._engine.inputs[source], self._engine.outputs[result]):
-                    context.set_address(tensor.name, run.in_place.tensors[view.all_inputs[source]].address)
-            context.carried = view, run.in_place.token
+                names = self._engine.inputs[source].name, self._engine.outputs[result].name
+                context.set_addresses(names, [in_place.tensors[view.all_inputs[source]].address] * 2)
+            context.carried = in_place.token
+        context.bound = None
         context.set_shapes(view.positions, usage.shapes)
         if self._scratch.reserve(context.settle()):
             self._forget_addresses()
         context.set_scratch(self._scratch)
-        frame = self._frames.get(key)
-        if frame is None:
-            allocated = context.allocator and len(context.allocator.names)
-            frame = Frame(self._engine, context, view, inputs, places)
-            moved = self._pinned.reserve(frame.size) | self._staging.reserve(frame.size)
-            # An output that the allocator has just taken over is no longer where older frames look for it.
-            if moved or allocated != (context.allocator and len(context.allocator.names)):
-                self._forget_addresses()
-            elif len(self._frames) >= _MOST_FRAMES:
-                self._frames.clear()
-            frame.attach(self._pinned, self._staging)
-            self._frames[key] = frame
-        else:  # They have the room, but must know that it is still needed.
-            self._pinned.reserve(frame.size)
-            self._staging.reserve(frame.size)
-        for name, address in frame.addresses:
-            context.set_address(name, address)
+        frame = self._frames.get(key) or self._new_frame(context, key, view, inputs, task)
+        if frame.size > self._staged_lately:
+            self._staged_lately = frame.size
+        context.set_addresses(frame.names, frame.addresses)
         context.frame, context.bound = frame, key
 
+    def _new_frame(
+        self, context: Context, key: tuple[Any, ...], view: View, inputs: Sequence[Any], task: Task
+    ) -> Frame:
+        if len(self._frames) >= view.most_usages:
+            self._frames.popitem(last=False)
+        if len(self._roles) >= _MOST_ROLES:
+            self._roles.clear()
+        kind = (view, *key[1:])
+        roles = self._roles.get(kind) or self._roles.setdefault(kind, Roles(self._engine, view, inputs, task.places))
+        allocated = context.allocator and len(context.allocator.names)
+        frame = Frame(roles, context, inputs)
+        # An output that the allocator has just taken over is no longer where older frames look for it.
+        if context.allocator and allocated != len(context.allocator.names):
+            self._forget_addresses()
+        if frame.size > self._pinned.size or frame.size > self._staging.size:
+            self._forget_addresses()
+            self._pinned.reserve(frame.size)
+            self._staging.reserve(frame.size)
+        frame.attach(self._pinned, self._staging)
+        self._frames[key] = frame
+        return frame
+
     def _bind_unstaged(self, context: Context, view: View, inputs: Sequence[Any], outputs: list[Any], run: Run) -> None:
-        frame: Frame = context.frame
-        self._in_use += inputs
-        for index, name in frame.device_inputs:
-            value = inputs[index]
-            if value.address % ALIGNMENT or not value.nbytes:
-                value = self._gpu.empty(value.shape, value.dtype, self._stream)
-                self._in_use.append(value)
-                self._fill(value, inputs[index])
-            context.set_address(name, value.address)
-        for index, tensor, shape, _ in frame.unstaged_outputs:
-            if shape is not None and not tensor.on_host:
-                target = run.destinations.get(view.outputs[index])
-                if target is None or target.shape != shape:
-                    target = self._gpu.empty(shape, tensor.dtype, self._stream)
-                self._in_use.append(target)
-                outputs[index] = target
-                context.set_address(tensor.name, target.address)
-        for index, (source, name) in frame.copied_caches.items():  # The engine updates a copy, and spares the input.
-            self._fill(outputs[index], inputs[source])
-            context.set_address(name, outputs[index].address)
+        roles, in_use = context.frame.roles, self._in_use
+        in_use += inputs
+        tensors = [inputs[index] for index in roles.device_inputs]
+        addresses = [t.address if t.nbytes and not t.address % ALIGNMENT else self._realign(t) for t in tensors]
+        context.set_addresses(roles.device_input_names, addresses)
+        for (shape, dtype), alike in context.frame.device_outputs.items():
+            if run.destinations:
+                given = [run.destinations.get(view.outputs[index]) for index in alike]
+                tensors = [t if t and t.shape == shape else self._gpu.empty(shape, dtype, self._stream) for t in given]
+            else:
+                tensors = self._gpu.empty_alike(len(alike), shape, dtype, self._stream)
+            in_use += tensors
+            for index, tensor in zip(alike, tensors, strict=False):
+                outputs[index] = tensor
+            context.set_addresses(alike.values(), [tensor.address for tensor in tensors])
+        for source, result, name in roles.copied_caches:  # The engine updates a copy, and spares the input.
+            self._fill(outputs[result], inputs[source])
+            context.set_addresses([name], [outputs[result].address])
+
+    def _realign(self, tensor: DeviceTensor) -> int:
+        """TensorRT needs an aligned address, and for an empty tensor one of its own."""
+        self._in_use.append(twin := self._gpu.empty(tensor.shape, tensor.dtype, self._stream))
+        self._fill(twin, tensor)
+        return twin.address
 
     def _collect_unstaged(self, context: Context, outputs: list[Any]) -> None:
-        for index, tensor, shape, place in context.frame.unstaged_outputs:
-            if shape is None and context.allocator:
+        for index, tensor, is_sized_by_data, place in context.frame.collected:
+            if is_sized_by_data and context.allocator:
                 outputs[index] = context.allocator.tensor(tensor.name, tensor.dtype)
-            if place & HOST and not tensor.on_host:
-                on_device = outputs[index]
-                if on_device.nbytes >= LARGE_BYTES:
-                    self.has_large_outputs = True
-                    continue
+            on_device = outputs[index]
+            if place & HOST and on_device.nbytes >= LARGE_BYTES:
+                self.has_large_outputs = True
+            elif place & HOST:
                 on_host = np.empty(on_device.shape, tensor.dtype)
                 self._in_use.append(on_host)
                 self._copy(on_host.ctypes.data, on_device.address, on_host.nbytes, self._cuda.to_host)

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import math
+from collections import OrderedDict, deque
 from collections.abc import Mapping, Sequence
-from itertools import chain
+from contextlib import suppress
+from itertools import chain, compress, count, islice
 from operator import le
+
+import numpy as np
 
 from trt_ep.gpu.relay import LARGE_BYTES
 from trt_ep.spec import dtypes
 from trt_ep.spec.partitioning import Partition
 from trt_ep.spec.profiles import Profiles, Shape, Shapes, holds, nearest
 
-_MOST_USAGES = 256
-_KEPT_USAGES = 32
+_MOST_REMEMBERED_SHAPES = 16384  # A decoder meets the same few thousand lengths in every conversation.
+_BATCH = 32
 
 
 class Usage:
@@ -50,22 +54,27 @@ class View:
         self.outputs = [outputs[at] for at in self.output_positions]
         ports = [network.inputs[at] for at in self.positions]
         self.shape_tensors = [index for index, port in enumerate(ports) if port.is_shape_tensor]
-        self.usages: dict[Shapes, Usage] = {}
+        self.usages: OrderedDict[Shapes, Usage] = OrderedDict()
+        self.most_usages = max(_MOST_REMEMBERED_SHAPES // (len(self.inputs) + len(self.outputs) + 2), _BATCH)
         self._ranks = [len(port.sizes) for port in ports]
         self._least_large = [
             math.inf if port.is_shape_tensor else LARGE_BYTES / dtypes.BY_TENSORRT[port.dtype].dtype.itemsize
             for port in ports
         ]
+        self._evicted: list[Usage] = []
+        self._summary: deque[Usage] = deque(maxlen=_BATCH)
         self._extremes: list[Shapes] = []  # Of the usages that have been forgotten.
         self._profiles: Profiles | None = None
         self._bounds: list[tuple[int, list[int], list[int]]] = []
 
     def add(self, shapes: Shapes) -> Usage:
         """For shapes that `usages` lacks."""
-        if len(self.usages) >= _MOST_USAGES:
-            self._thin_out()
-        is_large = list(map(le, self._least_large, map(math.prod, shapes)))
-        large = [index for index, each in enumerate(is_large) if each] if True in is_large else []
+        if len(self.usages) >= self.most_usages:
+            with suppress(KeyError):
+                self._evicted.append(self.usages.popitem(last=False)[1])
+            if len(self._evicted) >= _BATCH:
+                self._summarize()
+        large = [*compress(count(), map(le, self._least_large, map(math.prod, shapes)))]
         return self.usages.setdefault(shapes, Usage(self, shapes, large))
 
     def whole(self, shapes: Shapes) -> Shapes:
@@ -93,27 +102,24 @@ class View:
 
     def history(self) -> list[tuple[Shapes, int]]:
         """The shapes that have run, with how often. The least and greatest sizes are all there, if only with 0."""
-        counted = [(usage.shapes, usage.runs) for usage in self._succeeded()]
+        usages = [*self._summary, *self._evicted, *list(self.usages.values())]
+        counted = [(usage.shapes, usage.runs) for usage in usages if self._has_run(usage)]
         return [(self.whole(shapes), runs) for shapes, runs in (*counted, *((each, 0) for each in self._extremes))]
 
-    def _succeeded(self) -> list[Usage]:
-        return [
-            usage for usage in list(self.usages.values()) if usage.runs and list(map(len, usage.shapes)) == self._ranks
-        ]
+    def _has_run(self, usage: Usage) -> bool:
+        return usage.runs > 0 and list(map(len, usage.shapes)) == self._ranks
 
-    def _thin_out(self) -> None:
-        """Neighbours in size merge into the commonest of them, which keeps the distribution and bounds the memory."""
-        usages, self.usages = sorted(self._succeeded(), key=lambda usage: sum(map(math.prod, usage.shapes))), {}
-        if usages:
-            by_input = list(zip(*(usage.shapes for usage in usages), *self._extremes, strict=True))
-            self._extremes = [
-                tuple(tuple(map(pick, zip(*shapes, strict=True))) for shapes in by_input) for pick in (min, max)
-            ]
-        step = _MOST_USAGES // _KEPT_USAGES
-        for neighbours in (usages[at : at + step] for at in range(0, len(usages), step)):
-            kept = max(neighbours, key=lambda usage: usage.runs)
-            kept.runs = sum(usage.runs for usage in neighbours)
-            self.usages[kept.shapes] = kept
+    def _summarize(self) -> None:
+        """Of a batch of evicted usages, only the extremes and the usual one are remembered."""
+        evicted, self._evicted = self._evicted, []
+        if batch := list(filter(self._has_run, evicted)):
+            shapes = [*(usage.shapes for usage in batch), *self._extremes]
+            sizes = np.fromiter(chain.from_iterable(chain.from_iterable(shapes)), np.int64).reshape(len(shapes), -1)
+            bounds = (iter(sizes.min(axis=0).tolist()), iter(sizes.max(axis=0).tolist()))
+            self._extremes = [tuple(tuple(islice(each, rank)) for rank in self._ranks) for each in bounds]
+            usual = max(batch, key=lambda usage: usage.runs)
+            usual.runs = sum(usage.runs for usage in batch)
+            self._summary.append(usual)
 
 
 def usual_shapes(history: Sequence[tuple[Shapes, int]]) -> Shapes | None:
