@@ -48,6 +48,10 @@ class StrictError(Fail):
     """`strict=True`, and some nodes cannot run on TensorRT."""
 
 
+class WrongAnswer(Fail):
+    """`verify` found an engine off, and the session may not mend it."""
+
+
 class RuntimeException(TrtEpError, ort_errors.RuntimeException):
     """An operator on the fallback raised."""
 

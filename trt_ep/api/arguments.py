@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import logging
+import math
 import os
 import warnings
 from collections.abc import Mapping, Sequence
@@ -191,6 +192,13 @@ def _options(settings: Mapping[str, Any], session_options: Any) -> Options:
         cache_dir=cache_folder(folder) if flag("cache", True) else None,
         build=flag("build", True),
         strict=flag("strict", False),
+        verify=setting(
+            "verify",
+            False,
+            lambda value: value is True or (_is_positive(value) and value < math.inf),
+            "True, False or a tolerance above 0",
+        ),
+        repro_folder=settings.get("repro_folder"),
         expects_int8=settings.get("expects_int8", False),
         cuda_graph=flag("cuda_graph", False),
         user_stream=(settings["user_stream"] or LEGACY_STREAM) if "user_stream" in settings else None,

@@ -21,7 +21,7 @@ from trt_ep.spec.formulas import span_of, variables
 from trt_ep.spec.options import Options
 from trt_ep.spec.partitioning import Dim, TensorSpec
 from trt_ep.spec.profiles import Span, describe
-from trt_ep.spec.wording import counted
+from trt_ep.spec.wording import counted, some
 
 _FREE_DIMENSION = 64
 _MOST_NAMES = 4
@@ -44,6 +44,7 @@ class Partition:
     outputs: Mapping[str, str]
     profiles: list[str]  # Empty until the engine is built.
     notes: list[str]
+    verification: str | None = None  # With `verify`, what the check of an engine found.
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,12 @@ class Explanation:
                 f"the fallback in each run, if every free dimension is {_FREE_DIMENSION}."
             )
         lines += self._reasons()
+        if checked := checks(self):
+            lines += [
+                "",
+                "Checked against ONNX Runtime:",
+                *(line for each in checked for line in _wrapped("   ", each)),
+            ]
         by_weight = sorted(range(len(self.partitions)), key=lambda at: -self.partitions[at].flop_share)
         for at in sorted(by_weight[:_MOST_STEPS]):
             lines += ["", f"{at + 1}. {_title(self.partitions[at])}", *_details(self.partitions[at])]
@@ -86,7 +93,7 @@ class Explanation:
         ranked, lines = sorted(by_reason.items(), key=lambda pair: -len(pair[1])), ["", "On the fallback:"]
         for why, nodes in ranked[:_MOST_REASONS]:
             kinds = Counter(node.rpartition("(")[2][:-1] for node in nodes).most_common()
-            lines += _wrapped("   ", f"{_some(f'{count} {op}' for op, count in kinds)}: {why}")
+            lines += _wrapped("   ", f"{some(f'{count} {op}' for op, count in kinds)}: {why}")
         if rest := ranked[_MOST_REASONS:]:
             lines.append(
                 f"   {counted(sum(len(nodes) for _, nodes in rest), 'node')}, for {counted(len(rest), 'other reason')}"
@@ -103,7 +110,7 @@ class Explanation:
         source: dict[str, str] = {}
         edges: dict[tuple[str, str], list[str]] = {}
         for number, part in enumerate(self.partitions, 1):
-            text = [f"{number}. {_title(part)}", _some(part.op_types), *textwrap.wrap(part.reason or "", 60)[:4]]
+            text = [f"{number}. {_title(part)}", some(part.op_types), *textwrap.wrap(part.reason or "", 60)[:4]]
             colour = "#c7e9a8" if part.backend == "tensorrt" else "#fdd9a0"
             lines.append(f'  step{number} [label={_label(text)}, fillcolor="{colour}"];')
             for name, kind in part.inputs.items():
@@ -118,6 +125,16 @@ class Explanation:
             more = [f"and {len(tensors) - _MOST_NAMES} more"] * (len(tensors) > _MOST_NAMES)
             lines.append(f"  {start} -> {end} [label={_label(sorted(tensors)[:_MOST_NAMES] + more)}];")
         return "\n".join([*lines, "}"])
+
+
+def checks(explanation: Explanation) -> list[str]:
+    """With `verify`: a line for each engine's error, and for each change that mended one."""
+    lines: list[str] = []
+    for number, part in enumerate(explanation.partitions, 1):
+        reasons = (f"{some(nodes)}: {why}" for why, nodes in part.nodes_by_reason.items())
+        changes = [line for line in (*part.notes, *reasons) if re.search(r": verify (saw|faults)", line)]
+        lines += (f"Step {number}: {line}" for line in (part.verification, *changes) if line)
+    return lines
 
 
 def explain(program: Program) -> Explanation:
@@ -150,6 +167,7 @@ def explain(program: Program) -> Explanation:
                 {tensor.name: _kind(declared(tensor)) for tensor in spec.outputs},
                 profiles,
                 notes,
+                _verification(owner) if owner else None,
             )
         )
     left = [part for part in partitions if part.backend == "fallback"]
@@ -174,11 +192,11 @@ def _bytes(tensor: TensorSpec) -> int:
 
 def _details(part: Partition) -> list[str]:
     rows = [
-        ("ops", _some((f"{op} {count}" for op, count in part.op_types.items()), 2 * _MOST_NAMES)),
-        ("in", _some(f"{name} {kind}" for name, kind in part.inputs.items())),
-        ("out", _some(f"{name} {kind}" for name, kind in part.outputs.items())),
-        *(("ranges", _some(re.split(r"(?<=\]), ", profile))) for profile in part.profiles),
-        *(("why", f"{_some(nodes)}: {why}") for why, nodes in list(part.nodes_by_reason.items())[:_MOST_NAMES]),
+        ("ops", some((f"{op} {count}" for op, count in part.op_types.items()), 2 * _MOST_NAMES)),
+        ("in", some(f"{name} {kind}" for name, kind in part.inputs.items())),
+        ("out", some(f"{name} {kind}" for name, kind in part.outputs.items())),
+        *(("ranges", some(re.split(r"(?<=\]), ", profile))) for profile in part.profiles),
+        *(("why", f"{some(nodes)}: {why}") for why, nodes in list(part.nodes_by_reason.items())[:_MOST_NAMES]),
         *(("note", note) for note in part.notes),
     ]
     return [line for label, text in rows for line in _wrapped(f"   {label:<7}", text)]
@@ -189,9 +207,19 @@ def _wrapped(start: str, text: str) -> list[str]:
     return textwrap.wrap(text, _WIDTH, initial_indent=start, subsequent_indent=indent, break_long_words=False)
 
 
+def _verification(owner: EngineOwner) -> str | None:
+    if not owner.verifier:
+        return None
+    if not (finding := owner.verifier.finding):
+        return "not verified: it has not run yet"
+    if finding.status == "passed":
+        return f"verified: its error is {finding.error:.2g}, within {finding.tolerance:.2g}"
+    return f"{'wrong' if finding.status == 'off' else 'not verified'}: {finding.detail}"
+
+
 def _engine_notes(owner: EngineOwner, options: Options) -> list[str]:
     engine, partition = owner.step.manager.engine, owner.partition
-    notes = [f"{_some(nodes)}: {note}" for note, nodes in partition.notes.items()]
+    notes = [f"{some(nodes)}: {note}" for note, nodes in partition.notes.items()]
     if not owner.supplier.profiles:
         notes.append("not built yet: a run will show its shapes, and it is split if it then fails to build")
     elif engine and options.cuda_graph:
@@ -226,11 +254,6 @@ def _size(size: Dim) -> str:
 def _percent(share: float) -> str:
     """Never rounds a part up to the whole."""
     return f"{min(share, 0.999) if share < 1 else share:.1%}"
-
-
-def _some(items: Iterable[str], most: int = _MOST_NAMES) -> str:
-    listed = list(items)
-    return ", ".join(listed[:most]) + f" and {len(listed) - most} more" * (len(listed) > most)
 
 
 def _label(lines: Iterable[str]) -> str:

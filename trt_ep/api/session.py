@@ -89,6 +89,7 @@ class InferenceSession:
         min_engine_nodes: int | None = None,
         exclude_ops: Sequence[str] | None = None,
         strict: bool = False,
+        verify: bool | float = False,
         **unknown: Any,
     ) -> None:
         given = locals()

@@ -15,12 +15,17 @@ from trt_ep.spec.profiles import Shape, nearest
 
 
 class ToolSession(InferenceSession):
-    """It can report a build's progress, and build for other GPUs than its own."""
+    """It can report a build's progress, build for other GPUs than its own, and save what `verify` finds off."""
 
     def __init__(
-        self, *arguments: Any, on_progress: Progress | None = None, targets: tuple[str, ...] = (), **keywords: Any
+        self,
+        *arguments: Any,
+        on_progress: Progress | None = None,
+        targets: tuple[str, ...] = (),
+        repro_folder: Path | None = None,
+        **keywords: Any,
     ) -> None:
-        self._tool_settings = {"on_progress": on_progress, "targets": targets}
+        self._tool_settings = {"on_progress": on_progress, "targets": targets, "repro_folder": repro_folder}
         super().__init__(*arguments, **keywords)
 
     @property

@@ -10,7 +10,7 @@ from functools import cached_property
 from trt_ep.spec.digest import digest
 
 FORMAT_VERSION = 1
-KINDS = ("engine", "partitioning", "layout", "refusals", "files", "timing", "kernels")
+KINDS = ("engine", "partitioning", "layout", "refusals", "finding", "files", "timing", "kernels")
 _HALF = 32
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import click
 
+from trt_ep.api.explanation import checks
 from trt_ep.cli.inputs import Files, input_options, load_feeds
 from trt_ep.cli.output import print_json
 from trt_ep.cli.sessions import Opener, session_options
@@ -56,7 +57,7 @@ def command(models: tuple[Path, ...], files: Files, shapes: Any, as_json: bool, 
 def _build(opener: Opener, model: Path, files: Files, shapes: Any, as_json: bool) -> dict[str, Any]:
     started = time.monotonic()
     with opener.open(model) as session:
-        if files or shapes:
+        if files or shapes or opener.verify:
             session.warmup(*load_feeds(session, files, shapes))
         explanation, stats = session.explain(), session.stats()
     engines = [part for part in explanation.partitions if part.backend == "tensorrt"]
@@ -75,6 +76,12 @@ def _build(opener: Opener, model: Path, files: Files, shapes: Any, as_json: bool
         targets = ", ".join(opener.targets) or "this GPU"
         click.echo(
             f"  Built {stats.engine_builds}, found {stats.cache_hits} in the cache, for {targets}, in {seconds:.1f} s."
+        )
+        for line in checks(explanation):
+            click.echo(f"  {line}")
+    if opener.verify and opener.emulated:
+        click.echo(
+            "  With no GPU, only the conversion was checked. Use --verify on the GPU to check its kernels.", err=as_json
         )
     return {"model": str(model), "targets": opener.targets, "seconds": seconds} | {
         **dataclasses.asdict(stats),

@@ -33,7 +33,7 @@ def command(
     if dot and as_json:
         raise click.UsageError("Give --dot or --json, not both")
     with Opener(**options).open(model) as session:
-        if files or shapes:
+        if files or shapes or options["verify"]:
             session.warmup(only_feed(session, files, shapes))
         elif any(part.backend == "tensorrt" and not part.profiles for part in session.explain().partitions):
             try:

@@ -70,6 +70,13 @@ _OPTIONS = (
     click.option("--min-engine-nodes", type=click.IntRange(1), help="Keep every engine of at least this many nodes."),
     click.option("--exclude-ops", default="", metavar="OP,...", help="Operator types to keep on the fallback."),
     click.option("--strict", is_flag=True, help="Fail if any node is on the fallback."),
+    click.option("--verify", is_flag=True, help="Check each engine against ONNX Runtime, and mend it if it is off."),
+    click.option(
+        "--save-failures",
+        type=click.Path(file_okay=False, path_type=Path),
+        metavar="DIR",
+        help="With --verify: write there the smallest models that are off, with their inputs.",
+    ),
     click.option(
         "--provider-option",
         "provider_options",
@@ -97,6 +104,8 @@ class Opener:
     min_engine_nodes: int | None
     exclude_ops: str
     strict: bool
+    verify: bool
+    save_failures: Path | None
     provider_options: dict[str, str]
     device: str | None
     cache_dir: Path | None
@@ -104,6 +113,8 @@ class Opener:
     why_emulated: str = ""
 
     def __post_init__(self) -> None:
+        if self.save_failures and not self.verify:
+            raise click.UsageError("--save-failures needs --verify")
         self.device = self.device or os.environ.get("TRT_EP_DEVICE") or "auto"
         if self.device == "auto" and (reason := choose_device("auto", None)[1]):
             self.device, self.why_emulated = "emulator", f"{reason}. "
@@ -132,6 +143,8 @@ class Opener:
                 min_engine_nodes=self.min_engine_nodes,
                 exclude_ops=re.findall(r"[^,\s]+", self.exclude_ops) or None,
                 strict=self.strict,
+                verify=self.verify,
+                repro_folder=self.save_failures,
                 cache_dir=self.cache_dir,
                 on_progress=progress.show,
                 targets=self.targets,

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from trt_ep.cache.entry import Header
 from trt_ep.cache.key import FORMAT_VERSION, Key, explain_miss
@@ -27,6 +28,8 @@ from trt_ep.spec.profiles import Profiles
 from trt_ep.spec.records import from_json
 
 log = logging.getLogger("trt_ep")
+
+_NO_GPU = "no GPU"
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,17 @@ class Refusals:
     widths: list[tuple[int, int, int]] = dataclasses.field(default_factory=list)  # An input, an axis, and how narrow.
 
 
+@dataclass(frozen=True)
+class Finding:
+    """What `verify` made of an engine. It is unjudged, and checked again, if its inputs gave nothing to compare."""
+
+    status: Literal["passed", "unverified", "unjudged", "off"]
+    error: float
+    tolerance: float
+    detail: str = ""
+    feeds: tuple[str, ...] = ()  # Digests of the inputs that it was checked on.
+
+
 class Artifacts:
     """With no cache folder, every lookup misses and nothing is kept."""
 
@@ -59,7 +73,9 @@ class Artifacts:
         self._may_build = options.build
         self._rules = RULES  # Those of the partitioning in use, whose plans must match it.
         self._refused: set[str] = set()
-        self._gpu_name = device.name
+        self._gpu_name = device.name if device.architecture else _NO_GPU
+        self._tolerance = "default" if isinstance(options.verify, bool) else repr(options.verify)
+        self._is_mended = False
         self._needed, self.targets = targets_for(options, device)
         self._common = {
             "format": str(FORMAT_VERSION),
@@ -101,9 +117,10 @@ class Artifacts:
         elif locations := self._file.external_locations:  # Once the model has been parsed.
             self._store.put(files_key, self._about | {"locations": locations})
         for rules in (RULES,) if self._may_build else range(RULES, 0, -1):
-            for header in self._usable(self.partitioning_key(rules)):
+            usable = [header for header in self._usable(self.partitioning_key(rules)) if self._rank(header)]
+            for header in sorted(usable, key=self._rank, reverse=True):
                 if entry := self._store.get(header.key):
-                    self._rules = rules
+                    self._rules, self._is_mended = rules, self._is_mended or "mended on" in header.key.variant
                     if rules < RULES:
                         log.warning(
                             "%s was built under an older version of trt_ep's rules, and runs without later fixes. "
@@ -113,11 +130,14 @@ class Artifacts:
                     return payloads.decode(entry.payloads, rules)
         return None
 
-    def save_partitioning(self, partitioning: Partitioning) -> None:
-        """Keeps it for later sessions."""
+    def save_partitioning(self, partitioning: Partitioning, mended: bool) -> None:
+        """One that `verify` has mended, or that descends from such a one, is kept for this model of GPU."""
+        key, self._is_mended = self.partitioning_key(), self._is_mended or mended
+        if self._is_mended:
+            key = Key(key.kind, key.family, {**key.variant, "mended on": self._gpu_name, "tolerance": self._tolerance})
         if self._store:
             about = self._about | {"steps": [partition.backend for partition in partitioning.partitions]}
-            self._store.put(self.partitioning_key(), about, payloads.encode(partitioning))
+            self._store.put(key, about, payloads.encode(partitioning))
 
     def plan_key(self, partition: Partition, profiles: object = None) -> Key:
         """Without profiles, it names only the family."""
@@ -149,12 +169,21 @@ class Artifacts:
 
     def load_refusals(self, partition: Partition) -> Refusals | None:
         """Those that any process has met."""
-        entry = self._store.get(self._refusals_key(partition)) if self._store else None
-        return from_json(Refusals, json.loads(bytes(entry.payloads[0]))) if entry else None
+        blob = self.load_blob(self._refusals_key(partition))
+        return from_json(Refusals, json.loads(blob)) if blob else None
 
     def save_refusals(self, partition: Partition, refusals: Refusals) -> None:
         """Keeps them for later sessions."""
         self.save_blob(self._refusals_key(partition), json.dumps(dataclasses.asdict(refusals)).encode())
+
+    def load_finding(self, plan: Key) -> Finding | None:
+        """What `verify` found of a plan on this model of GPU."""
+        blob = self.load_blob(self._finding_key(plan))
+        return from_json(Finding, json.loads(blob)) if blob else None
+
+    def save_finding(self, plan: Key, finding: Finding) -> None:
+        """Keeps it, so that a warm start checks nothing."""
+        self.save_blob(self._finding_key(plan), json.dumps(dataclasses.asdict(finding)).encode())
 
     def pass_over(self, stored: StoredPlan) -> None:
         """For a plan that TensorRT refuses. The file stays, since the cause may lie in this machine."""
@@ -169,17 +198,28 @@ class Artifacts:
         return Key("kernels", {"engine": stored.key.id, "gpu": self._gpu_name})
 
     def load_blob(self, key: Key) -> bytes:
-        """One of TensorRT's own caches, or nothing."""
+        """An entry's one payload, or nothing."""
         entry = self._store.get(key) if self._store else None
         return bytes(entry.payloads[0]) if entry else b""
 
     def save_blob(self, key: Key, blob: bytes) -> None:
-        """Keeps one of TensorRT's own caches."""
+        """Keeps an entry with one payload."""
         if self._store and blob:
             self._store.put(key, self._about, [blob])
 
     def _refusals_key(self, partition: Partition) -> Key:
         return Key("refusals", self.plan_key(partition).parts | {"build_timeout": self._placement["build_timeout"]})
+
+    def _finding_key(self, plan: Key) -> Key:
+        return Key("finding", {"engine": plan.id, "gpu": self._gpu_name, "tolerance": self._tolerance})
+
+    def _rank(self, partitioning: Header) -> int:
+        """0 if it was mended for others. With no GPU, what is mended is the conversion, which every GPU shares."""
+        variant = partitioning.key.variant
+        if "mended on" not in variant:
+            return 1
+        by_gpu = {_NO_GPU: 2, self._gpu_name: 4}.get(variant["mended on"], 0)
+        return by_gpu and {"default": by_gpu, self._tolerance: by_gpu + 1}.get(variant["tolerance"], 0)
 
     def _usable(self, key: Key) -> Iterator[Header]:
         for header in self._store.family(key) if self._store else ():

@@ -57,7 +57,7 @@ class Compiler:
         self._source.prepared()
         with self.artifacts.locked(self.artifacts.partitioning_key(), self.check_open):
             cached = self.artifacts.load_partitioning()
-            return cached if cached and cached != stale else self._finish(self._partitioner(None))
+            return cached if cached and cached != stale else self.finish(self.partitioner(None))
 
     def split(
         self, partitioning: Partitioning, partition: Partition, error: BuildError, inputs: Mapping[str, object]
@@ -75,7 +75,7 @@ class Compiler:
             cached = self.artifacts.load_partitioning()
             if cached and len(cached.verdicts) > len(partitioning.verdicts):
                 return cached  # Another process got there first.
-            partitioner = self._partitioner(partitioning.verdicts)
+            partitioner = self.partitioner(partitioning.verdicts)
             nodes = self._source.nodes_of(partitioner.prepared, partition)
             twin = partitioner.prepared.cut_out(nodes, partition.inputs, partition.boundary[1])
             observed = probe(twin, inputs, self._options.session_options)
@@ -84,7 +84,7 @@ class Compiler:
             partitioner.blame(
                 Failure(nodes, str(error), named_in(nodes, str(error))), "TensorRT fails to build", build_alone
             )
-            return self._finish(partitioner)
+            return self.finish(partitioner)
 
     def build(self, partition: Partition, subgraph: Subgraph, profiles: Profiles) -> StoredPlan:
         """A plan, which is lost unless it is passed to `keep`. Raises BuildError."""
@@ -161,21 +161,23 @@ class Compiler:
                     self._met_transient_fault |= error.transient
                     raise
 
-    def _partitioner(self, earlier: Verdicts | None) -> Partitioner:
+    def partitioner(self, earlier: Verdicts | None) -> Partitioner:
+        """One that asks this compiler's builder, and goes on from any earlier verdicts."""
         from trt_ep.compiler.partitioner import Partitioner
 
         return Partitioner(
             self._source, self._options, lambda part: self._ask(lambda w: w.query(*part.outline())), earlier
         )
 
-    def _finish(self, partitioner: Partitioner) -> Partitioning:
+    def finish(self, partitioner: Partitioner, mended: bool = False) -> Partitioning:
+        """Partitions by the verdicts so far, and caches the result."""
         self._activity = "Partitioning"
         try:
             partitioning = partitioner.partition()
         finally:
             self._report("")
         if not self._met_transient_fault:  # Later partitionings inherit verdicts, so one such fault bars them all.
-            self.artifacts.save_partitioning(partitioning)
+            self.artifacts.save_partitioning(partitioning, mended)
         return partitioning
 
     def _start_worker(self) -> Worker:

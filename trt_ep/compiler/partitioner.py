@@ -85,18 +85,19 @@ class Partitioner:
         self._source.lowered = dict(zip(on_tensorrt, (each.lowered for each in parsed.values()), strict=True))
         return partitioning
 
-    def blame(self, failure: Failure, verb: str, test: Test | None = None) -> None:
-        """Finds the least parts of `failure` that fail too, and passes a verdict on each."""
+    def blame(self, failure: Failure, verb: str, test: Test | None = None, may_rewrite: bool = True) -> list[Failure]:
+        """Finds the least parts of `failure` that fail too, passes a verdict on each, and returns them."""
         before, cuts = len(self.verdicts), []
-        for least in least_failures(self.prepared, failure, lambda part: self._trial(part, test)):
+        found = list(least_failures(self.prepared, failure, lambda part: self._trial(part, test)))
+        for least in found:
             nodes, why = least.nodes, quote(least.message)
             converted = self._lower(nodes, True).converted if self._half else ()
             if converted and not self._trial(nodes, test, half=False):
                 self.verdicts.in_fp32 |= {node.name or "": f"{verb} it in fp16: {why}" for node in converted}
             elif len(nodes) == 1:
-                if is_decided_on_host(nodes[0]):
+                if may_rewrite and is_decided_on_host(nodes[0]):
                     self.verdicts.opened[nodes[0].name or ""] = f"{verb} it whole: {why}"
-                elif not self._expands(nodes, test):
+                elif not (may_rewrite and self._expands(nodes, test)):
                     self.verdicts.rejected[nodes[0].name or ""] = f"{verb} it: {why}"
             else:
                 at = narrowest_cut(self.prepared, nodes)
@@ -104,6 +105,7 @@ class Partitioner:
                 cuts.append((nodes[at - 1].name or "", nodes[at].name or "", reason))
         if len(self.verdicts) == before:  # Otherwise the cuts may be needless, and the next attempt will tell.
             self.verdicts.cuts += cuts
+        return found
 
     def _expands(self, alone: Nodes, test: Test | None) -> bool:
         """Offers ONNX's function body in place of a refused node, and then the bodies of the nodes in that."""

@@ -13,6 +13,8 @@ from trt_ep.spec.options import Options, Variant
 from trt_ep.spec.partitioning import Partition, Partitioning, Subgraph
 
 if TYPE_CHECKING:
+    import onnx_ir as ir
+
     from trt_ep.graph.lowered import Lowered
     from trt_ep.graph.prepared import Nodes, Prepared
 
@@ -43,6 +45,11 @@ class Source:
         """An engine's twin for ONNX Runtime: the user's own nodes, untouched by any rule of any version."""
         prepared = self.prepared(analysed=False).opening(partitioning.verdicts.opened)
         return prepared.for_fallback(self.nodes_of(prepared, partition), partition.inputs, partition.boundary[1])
+
+    def twin(self, partitioning: Partitioning, partition: Partition) -> ir.Model:
+        """What `original` gives, as a model that the caller may change."""
+        prepared = self.prepared(analysed=False).opening(partitioning.verdicts.opened)
+        return prepared.cut_out(self.nodes_of(prepared, partition), partition.inputs, partition.boundary[1])
 
     def as_built(self, partitioning: Partitioning, partition: Partition) -> Subgraph:
         """What TensorRT gets for the partition under the present rules."""

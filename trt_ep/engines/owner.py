@@ -12,6 +12,7 @@ from trt_ep.engines import failures
 from trt_ep.engines.build_queue import Build
 from trt_ep.engines.failures import Action
 from trt_ep.engines.supplier import Request, Supplier
+from trt_ep.engines.verifier import Verifier
 from trt_ep.errors import NewShapeError
 from trt_ep.gpu.tensors import Gpu
 from trt_ep.runtime.engine_step import EngineStep
@@ -38,6 +39,7 @@ class EngineOwner:
         self.partition = partition
         self.step = EngineStep(partition, gpu, program.options, self)
         self.supplier = Supplier(program, compiler, gpu, partitioning, self.step)
+        self.verifier = self.step.verifier = Verifier(program, self, gpu) if program.options.verify else None
         self.standby_reason: str | None = None  # Why the fallback last answered in this engine's place.
         self._program = program
         self._gpu = gpu
@@ -56,17 +58,17 @@ class EngineOwner:
         if self not in self._program.owners:
             raise Repartitioned
         if reason := self._hopeless.get(shapes):
-            return self._stand_in(reason)
+            return self.stand_in(reason)
         asked, policy = describe(self.step.inputs, exactly(shapes)), self._policy(shapes, run)
         if policy == "fallback":
-            return self._stand_in(f'no profile holds {asked}, and on_new_shape is "fallback"')
+            return self.stand_in(f'no profile holds {asked}, and on_new_shape is "fallback"')
         if policy == "error":
             ranges = "; ".join(describe(self.step.inputs, profile) for profile in self.supplier.profiles)
             has = f"The engine has {ranges}" if ranges else "Give `profiles`, or call warmup() with sample inputs"
             raise NewShapeError(f'No profile holds {asked}, and on_new_shape is "error". {has}.')
         build = self._program.builds.pending(self) or self._request(shapes, run, awaited=policy == "build")
         if policy == "background":
-            return self._stand_in(f"an engine for {asked} is being built")
+            return self.stand_in(f"an engine for {asked} is being built")
         build.wait(run)
         # Another run's build may have failed for what that run fed, so only a run's own failure is final.
         return self.on_refusal(build.error) if build.error and build.run is run else None
@@ -75,7 +77,7 @@ class EngineOwner:
         """Who answers a run that met this error, which is raised if no one may."""
         if failures.after_all(error, self._options) is Action.FAIL:
             raise copy.copy(error) from error  # The original's traceback is that of the thread which built.
-        return self._stand_in(str(error))
+        return self.stand_in(str(error))
 
     def standby(self) -> FallbackStep:
         """The same nodes on ONNX Runtime."""
@@ -123,8 +125,9 @@ class EngineOwner:
 
         return self._program.builds.request(self, Build(run if awaited else None, work))
 
-    def _stand_in(self, reason: str) -> FallbackStep:
-        if self.standby_reason is None:
+    def stand_in(self, reason: str, warn: bool = True) -> FallbackStep:
+        """The standby, for a run that it is to answer for this reason."""
+        if warn and self.standby_reason is None:
             log.warning("The fallback answered in place of an engine of %s: %s", self.partition.extent, reason)
         self.standby_reason = reason
         return self.standby()

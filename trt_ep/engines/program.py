@@ -57,17 +57,19 @@ class Program:
             return
         self._gpu.cuda.device.load_plugins(self.options.engine.plugins)
         self.install(self.compiler.partitioning())
-        tried: set[EngineOwner] = set()
-        while owner := next((owner for owner in self.owners if owner not in tried), None):
-            tried.add(owner)
+        for owner in self._unbuilt():
             supplier = owner.supplier
-            if supplier.profiles:
-                continue
             if not self.options.build or (supplier.ranges.whole and not supplier.ranges.has_gaps):
                 supplier.supply(None)
             elif supplier.ranges.has_gaps and (request := self._sample_for(owner.partition)):
                 with self._unless_samples_are_unfit():
                     supplier.supply(request)
+
+    def supply_all(self, feeds: Mapping[str, Any]) -> None:
+        """Builds every engine that these feeds reach and that has never been built."""
+        for owner in self._unbuilt():
+            if request := self._request_for(owner.partition, feeds):
+                owner.supplier.supply(request)
 
     def install(self, partitioning: Partitioning) -> None:
         """Makes it the one that new runs get. A partition that has not changed keeps its engine."""
@@ -136,18 +138,27 @@ class Program:
             part.close()
         self.source.close()
 
+    def _unbuilt(self) -> Iterator[EngineOwner]:
+        """Each once, also those of a partitioning that is installed meanwhile."""
+        seen: set[EngineOwner] = set()
+        while owner := next((owner for owner in self.owners if owner not in seen), None):
+            seen.add(owner)
+            if not owner.supplier.profiles:
+                yield owner
+
     def _sample_for(self, partition: Partition) -> Request | None:
         """Samples at the first profile's usual shapes, if they reach the engine. They show what no formula can."""
         partitioning = self.executor.partitioning
         for first_step in (False, True)[: 1 + bool(partition.guard)]:
             with self._unless_samples_are_unfit():
                 feeds = sample_feeds(partitioning.inputs, self.given, {}, {}, first_step)
-                if (inputs := self.source.inputs_of(partitioning, partition, feeds)) is not None:
-                    pairs = zip(inputs.values(), partition.network.inputs, strict=True)
-                    return Request(
-                        tuple(tuple(x.ravel().tolist()) if p.is_shape_tensor else x.shape for x, p in pairs), feeds
-                    )
+                if request := self._request_for(partition, feeds):
+                    return request
         return None
+
+    def _request_for(self, partition: Partition, feeds: Mapping[str, Any]) -> Request | None:
+        inputs = self.source.inputs_of(self.executor.partitioning, partition, feeds)
+        return None if inputs is None else Request(partition.network.sizes_of(list(inputs.values())), feeds)
 
     @contextmanager
     def _unless_samples_are_unfit(self) -> Iterator[None]:

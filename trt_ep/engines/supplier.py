@@ -9,7 +9,8 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from trt_ep.compiler.artifacts import Refusals, StoredPlan
+from trt_ep.cache.key import Key
+from trt_ep.compiler.artifacts import Finding, Refusals, StoredPlan
 from trt_ep.compiler.compiler import Compiler
 from trt_ep.engines import failures
 from trt_ep.engines.failures import Action
@@ -51,6 +52,8 @@ class Supplier:
         )
         self.profiles: Profiles = ()  # They outlast an engine that is freed to make room for the next.
         self.partitioning = partitioning
+        self.finding: Finding | None = None  # What `verify` has found of the present engine.
+        self._key: Key | None = None
         self._program = program
         self._compiler = compiler
         self._artifacts = compiler.artifacts
@@ -105,6 +108,13 @@ class Supplier:
             if laps:
                 laps.finish("build", f"build an engine of {self._partition.extent}")
 
+    def record(self, engine: Engine, finding: Finding) -> None:
+        """Keeps what `verify` found, unless the engine has been replaced since. Any thread may call this."""
+        if (key := self._key) and engine is self._step.manager.engine:
+            self.finding = finding
+            if finding.status != "unjudged":
+                self._artifacts.save_finding(key, finding)
+
     def close(self) -> None:
         """Lets go of a plan that never loaded."""
         self._unloaded = None
@@ -156,12 +166,16 @@ class Supplier:
     def _load(self, stored: StoredPlan, cached: bool) -> bool:
         """False if the plan is passed over."""
         manager, name = self._step.manager, stored.key.id[:12]
+        judged = self._key, self.finding
         for failed in itertools.count(1):
             try:
                 with self._gpu.cuda.current():
-                    manager.publish(self._engine(stored))
+                    engine = self._engine(stored)
+                    self._key = self.finding = None  # First, so that no run takes the new engine for verified.
+                    manager.publish(engine)
                 break
             except DeviceError as error:
+                self._key, self.finding = judged
                 action = failures.after_load(error, self._options, failed, cached, replacing=bool(manager.engine))
                 if action is Action.REBUILD:
                     log.warning("The cached engine %s cannot be used, and is built again: %s", name, error)
@@ -175,7 +189,8 @@ class Supplier:
                     raise
         if self._partition.not_in_fp16 and not self.profiles:
             log.warning("An engine of %s is not in fp16: %s", self._partition.extent, self._partition.not_in_fp16)
-        self.profiles, self._unloaded = stored.profiles, None
+        self.profiles, self._unloaded, self._key = stored.profiles, None, stored.key
+        self.finding = self._artifacts.load_finding(stored.key) if self._options.verify else None
         return True
 
     def _engine(self, stored: StoredPlan) -> Engine:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import onnx
 import onnx_ir as ir
 
 from trt_ep.graph.nodes import all_values
 from trt_ep.graph.serialize import from_subgraph, is_too_large
+from trt_ep.spec.dtypes import Array
 from trt_ep.spec.partitioning import Subgraph
 
 
@@ -19,3 +21,14 @@ def dump(subgraph: Subgraph, boundary: Sequence[str], path: Path) -> None:
     names |= zip((*model.graph.inputs, *model.graph.outputs), boundary, strict=True)
     ir.convenience.rename_values(list(names), list(names.values()))
     ir.save(model, path, external_data=f"{path.name}.data" if is_too_large(model) else None)
+
+
+def dump_with_data(subgraph: Subgraph, inputs: Mapping[str, Array], outputs: Mapping[str, Array], folder: Path) -> None:
+    """In the layout of ONNX's own test cases, which ONNX Runtime's and NVIDIA's tools read."""
+    (folder / "test_data_set_0").mkdir(parents=True)
+    dump(subgraph, [*inputs, *outputs], folder / "model.onnx")
+    for side, arrays in (("input", inputs), ("output", outputs)):
+        for position, (name, array) in enumerate(arrays.items()):
+            onnx.save_tensor(
+                onnx.numpy_helper.from_array(array, name), folder / f"test_data_set_0/{side}_{position}.pb"
+            )

@@ -12,7 +12,7 @@ import numpy as np
 from trt_ep.errors import DeviceLost, OutOfMemory, TrtEpError
 from trt_ep.gpu.tensors import DeviceTensor, Gpu
 from trt_ep.runtime.context import ShapesRefused
-from trt_ep.runtime.engine import ContextRefused
+from trt_ep.runtime.engine import ContextRefused, Engine
 from trt_ep.runtime.fallback_step import FallbackStep
 from trt_ep.runtime.profile_manager import ProfileManager
 from trt_ep.runtime.run import DEVICE, HOST, InPlace, Places, Run, Task
@@ -37,6 +37,19 @@ class Owner(Protocol):
         """For shapes, or a context, that TensorRT refuses."""
 
 
+class Verifier(Protocol):
+    """Takes over the runs that are to be checked."""
+
+    def is_due(self, run: Run) -> bool:
+        """Before a run."""
+
+    def is_suspect(self, values: dict[str, Any]) -> bool:
+        """After one."""
+
+    def check(self, values: dict[str, Any], run: Run) -> None:
+        """Adds right outputs to `values`."""
+
+
 class EngineStep:
     """Leases a slot that suits the inputs, and computes on it."""
 
@@ -48,12 +61,16 @@ class EngineStep:
         self._views: dict[object, View] = {(): self._view}
         self.device_inputs = set(self.inputs) - {self.inputs[index] for index in self._view.shape_tensors}
         self.manager = ProfileManager(gpu, options.contexts, options.per_thread)
+        self.verifier: Verifier | None = None
         self._gpu = gpu
         self._owner = owner
 
-    def run(self, values: dict[str, Any], task: Task, run: Run) -> None:
-        """Reads its inputs from `values`, and adds its outputs."""
-        view = self._view
+    def run(self, values: dict[str, Any], task: Task, run: Run, unchecked: bool = False) -> Engine | None:
+        """Reads its inputs from `values`, and adds its outputs. Returns the engine, if one answered and unchecked."""
+        view, verifier = self._view, None if unchecked else self.verifier
+        if verifier and verifier.is_due(run):
+            self._check(verifier, values, task, run)
+            return None
         if task.carried and run.in_place:
             view = run.in_place.views.get(task) or self._view_for(run.in_place, task)
         inputs = [values[name] for name in view.inputs]
@@ -72,6 +89,9 @@ class EngineStep:
                 slot = manager.acquire(usage, run)
                 if slot is None:
                     standby = self._owner.on_miss(view.whole(shapes), run)
+                    if verifier and not standby and verifier.is_due(run):
+                        self._check(verifier, values, task, run)
+                        return None
                     continue
                 if run.laps:
                     run.laps.lap("wait", "wait for a context")
@@ -93,14 +113,17 @@ class EngineStep:
                     if has_large_outputs:
                         self._download(view, outputs, task.places, run)
                     values.update(zip(view.outputs, outputs, strict=False))
-                    return
+                    if verifier and verifier.is_suspect(values):
+                        self._check(verifier, values, task, run)
+                        return None
+                    return slot.generation.engine
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)  # Or they would keep the context alive past its engine.
             manager.abandon(run)
             raise
         standby.run(values, task, run)  # If the shapes are wrong for the model, this says how.
-        for source, result in view.carried_pairs:
-            self._gpu.overwrite(values[self.inputs[source]], values[self.outputs[result]], self.outputs[result])
+        self._update_caches(values, task)
+        return None
 
     def history(self) -> list[tuple[Shapes, int]]:
         """The shapes of the runs that have succeeded, with how often each came."""
@@ -124,6 +147,16 @@ class EngineStep:
         self.manager.for_each_slot(exercise, fill=True)
         if engine := self.manager.engine:
             engine.save_kernels()
+
+    def _check(self, verifier: Verifier, values: dict[str, Any], task: Task, run: Run) -> None:
+        verifier.check(values, run)
+        self._update_caches(values, task)
+
+    def _update_caches(self, values: dict[str, Any], task: Task) -> None:
+        """For a run whose results were not written in place, though the caller bound them so."""
+        for result, source in self.partition.network.aliases:
+            if self.inputs[source] in task.carried:
+                self._gpu.overwrite(values[self.inputs[source]], values[self.outputs[result]], self.outputs[result])
 
     def _run_sample(self, slot: Slot, shapes: Shapes, run: Run) -> None:
         inputs = [

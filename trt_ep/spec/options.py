@@ -55,7 +55,7 @@ class Variant(NamedTuple):
 
 @dataclass(frozen=True)
 class Options:
-    """A session's options. Those outside `engine` and `placement` change nothing that is stored."""
+    """A session's options. Those outside `engine` and `placement` are in no plan's key."""
 
     engine: BuildOptions = BuildOptions()
     placement: PlacementOptions = PlacementOptions()
@@ -68,6 +68,8 @@ class Options:
     cache_dir: Path | None = None
     build: bool = True
     strict: bool = False
+    verify: bool | float = False
+    repro_folder: Path | None = None  # Where `verify` writes the smallest models that are off.
     without_tensorrt: str | None = None  # Why TensorRT is not used.
     expects_int8: bool = False
     cuda_graph: bool = False

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
 from trt_ep.spec.digest import Bytes, digest
-from trt_ep.spec.profiles import Profile
+from trt_ep.spec.profiles import Profile, Shapes
 from trt_ep.spec.wording import counted
 
 RULES = 2
@@ -58,6 +58,11 @@ class Network:
     def is_dynamic(self) -> bool:
         """Whether its engine needs a profile."""
         return any(-1 in port.sizes for port in self.inputs)
+
+    def sizes_of(self, arrays: Sequence[Any]) -> Shapes:
+        """What a profile must hold for these inputs."""
+        pairs = zip(arrays, self.inputs, strict=True)
+        return tuple(tuple(array.ravel().tolist()) if port.is_shape_tensor else array.shape for array, port in pairs)
 
 
 @dataclass(frozen=True)
