@@ -13,6 +13,7 @@ _HOMES = {
     "IOBinding": "trt_ep.api.binding",
     "OrtValue": "trt_ep.api.ort_value",
     "SessionOptions": "trt_ep.api.session_options",
+    "ModelCompiler": "trt_ep.api.model_compiler",
     "NodeArg": "trt_ep.api.session",
     "ModelMetadata": "trt_ep.api.session",
     "TrtEpError": "trt_ep.errors",
@@ -38,6 +39,7 @@ __all__ = list(_HOMES)
 if TYPE_CHECKING:
     from trt_ep.api.arguments import get_available_providers as get_available_providers
     from trt_ep.api.binding import IOBinding as IOBinding
+    from trt_ep.api.model_compiler import ModelCompiler as ModelCompiler
     from trt_ep.api.ort_value import OrtValue as OrtValue
     from trt_ep.api.session import InferenceSession as InferenceSession
     from trt_ep.api.session_options import SessionOptions as SessionOptions

@@ -96,6 +96,7 @@ CHANGES = {
     "preview_features": option(trt_preview_features="ALIASED_PLUGIN_IO_10_03"),
     "hardware_compatible": option(trt_engine_hw_compatible=True),
     "plugins": option(trt_extra_plugin_lib_paths=np.random.mtrand.__file__),
+    "weight_streaming": option(nv_weight_streaming_budget="50%"),
     "profiles": {"profiles": [{"N": (1, 3, 4)}]},
 }
 

@@ -50,7 +50,7 @@ def methods(stand_in):
     return {
         name: list(inspect.signature(member).parameters)[1:]
         for name, member in vars(stand_in).items()
-        if not name.startswith("_")
+        if not name.startswith("_") and callable(member)
     }
 
 

@@ -38,6 +38,8 @@ HOLDS = {
         "self._config": "IRuntimeConfig",
         "self._kernels": "IRuntimeCache",
     },
+    "gpu/inspection.py": {"engine": "ICudaEngine"},
+    "compiler/compiled/foreign.py": {"engine": "ICudaEngine"},
     "runtime/context.py": CONTEXT,
     "runtime/cuda_graph.py": CONTEXT,
     "runtime/bare_loop.py": CONTEXT,

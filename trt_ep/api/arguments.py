@@ -15,11 +15,14 @@ import onnxruntime
 
 from trt_ep.api.device_choice import choose_device
 from trt_ep.api.gpu_providers import why_no_cuda_fallback, why_not_loaded
+from trt_ep.api.output import requested_output
 from trt_ep.api.provider_options import read_environment, read_options
 from trt_ep.cache.settings import cache_folder
+from trt_ep.compiler.compiled.reader import is_compiled
 from trt_ep.errors import DeviceError, OptionError, suggest
 from trt_ep.gpu.cuda import LEGACY_STREAM
 from trt_ep.gpu.device import Device
+from trt_ep.host.model_file import ModelFile
 from trt_ep.host.ort_model import CPU, CUDA
 from trt_ep.spec.options import MAX_THREAD_CONTEXTS, BuildOptions, NewShapePolicy, Options, PlacementOptions, Provider
 
@@ -39,17 +42,24 @@ class Setup:
     providers: Mapping[str, Mapping[str, str]]  # As `get_provider_options` reports them.
 
 
-def resolve(sess_options: Any, providers: Any, provider_options: Any, keywords: Mapping[str, Any]) -> Setup:
+def resolve(
+    sess_options: Any, providers: Any, provider_options: Any, keywords: Mapping[str, Any], file: ModelFile
+) -> Setup:
     """`keywords` has only those that the caller gave."""
     listed = _list_providers(providers, provider_options)
     tensorrt = next((entry for entry in listed if entry[0] in TENSORRT_PROVIDERS), None)
     settings = _merge(tensorrt[1] if tensorrt else {}, keywords)
     fallbacks = [entry for entry in listed if entry[0] not in TENSORRT_PROVIDERS]
     options = _options(settings, _checked_session_options(sess_options))
+    has_source = not is_compiled(file)
+    if (output := requested_output(settings, sess_options, file)) and not has_source:
+        raise OptionError(f"{file.label} is already a compiled file, so another cannot be made from it")
 
     device, without_tensorrt = None, None
     if tensorrt is None or tensorrt is not listed[0]:
         without_tensorrt = f"`providers` puts {listed[0][0]} first"
+        if output or not has_source:
+            raise OptionError(f"A compiled file needs TensorRT, and {without_tensorrt}")
         if cuda := next((given for name, given in fallbacks if name == CUDA), None):
             settings.setdefault("device_id", int(cuda.get("device_id", 0)))
         if any(name == CUDA for name, _ in fallbacks):  # For tensors that are bound on the GPU.
@@ -58,6 +68,8 @@ def resolve(sess_options: Any, providers: Any, provider_options: Any, keywords: 
         device, without_tensorrt = choose_device(settings.get("device"), settings.get("device_id"))
         if without_tensorrt and options.strict:
             raise DeviceError(f"strict=True, and TensorRT cannot be used. {without_tensorrt}.")
+        if without_tensorrt and not has_source:
+            raise DeviceError(f"{file.label} is a compiled file, which only TensorRT can run. {without_tensorrt}.")
         if without_tensorrt:
             message = f"{without_tensorrt}. The whole model runs on ONNX Runtime, without TensorRT."
             warnings.warn(message, RuntimeWarning, stacklevel=_CALLER - 1)
@@ -66,7 +78,13 @@ def resolve(sess_options: Any, providers: Any, provider_options: Any, keywords: 
     used = [tensorrt, *fallbacks] if tensorrt and not without_tensorrt else fallbacks
     reported = {name: {key: str(value) for key, value in given.items()} for name, given in used}
     return Setup(
-        dataclasses.replace(options, fallback_providers=tuple(fallbacks), without_tensorrt=without_tensorrt),
+        dataclasses.replace(
+            options,
+            fallback_providers=tuple(fallbacks),
+            without_tensorrt=without_tensorrt,
+            has_source=has_source,
+            output=output,
+        ),
         device,
         reported,
     )
@@ -172,6 +190,7 @@ def _options(settings: Mapping[str, Any], session_options: Any) -> Options:
     engine: dict[str, Any] = given_fields(BuildOptions) | {
         "precision": "fp16" if precision == "fp16" else None,
         "profile_copies": count if exclusive else 1,
+        "weight_streaming": settings.get("weight_budget") is not None,
         "plugins": tuple(map(os.path.abspath, settings.get("plugins", ()))),
     }
     placement = PlacementOptions(
@@ -191,6 +210,7 @@ def _options(settings: Mapping[str, Any], session_options: Any) -> Options:
         on_new_shape=policy,
         cache_dir=cache_folder(folder) if flag("cache", True) else None,
         build=flag("build", True),
+        weight_budget=settings.get("weight_budget"),
         strict=flag("strict", False),
         verify=setting(
             "verify",
@@ -225,9 +245,4 @@ def _checked_session_options(options: Any) -> Any:
         return None
     if not isinstance(options, onnxruntime.SessionOptions):
         raise OptionError(f"sess_options must be a SessionOptions, not {type(options).__name__}")
-    try:
-        wants_context_model = options.get_session_config_entry("ep.context_enable") == "1"
-    except RuntimeError:  # How it says that an entry is not set.
-        wants_context_model = False
-    read_options({"trt_dump_ep_context_model": wants_context_model})
     return options

@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 
 from trt_ep.api.feeds import FeedChecker
 from trt_ep.compiler.source import Source
+from trt_ep.engines import compiled
 from trt_ep.engines.program import Program
 from trt_ep.errors import CacheMiss, SessionClosed
 from trt_ep.gpu.device import Device
@@ -188,7 +189,7 @@ class Core:
         """Caches can always be copied instead, which is what happens where their own engine may not be built."""
         with suppress(CacheMiss) if variant.in_place else nullcontext():
             may_build = self.options.on_new_shape in ("build", "background") or self.options.profiles
-            if may_build or not variant.in_place or not self.options.build:
+            if self.options.has_source and (may_build or not variant.in_place or not self.options.build):
                 return self._open_program(variant)
         log.warning("The key-value cache is copied at each run, since no engine for its length may be built.")
         plain = variant._replace(in_place=())
@@ -199,7 +200,10 @@ class Core:
         with self._opening:
             if variant in self.programs:
                 return self.programs[variant]
-            program = Program(Source(self.file, variant, self.options), self.options, self.gpu, self.trace)
+            if self.gpu and not self.options.has_source:
+                program = compiled.program_of(self.file, self.options, self.gpu, self.trace)
+            else:
+                program = Program(Source(self.file, variant, self.options), self.options, self.gpu, self.trace)
             try:
                 self._being_opened = program
                 if self._aborted:

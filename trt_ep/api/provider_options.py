@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
 
 from trt_ep.errors import OptionError, suggest
+from trt_ep.spec.budget import parse_budget
 
 log = logging.getLogger("trt_ep")
 
@@ -121,6 +122,14 @@ OPTIONS = (
            "Sends the builder's whole log to the logger `trt_ep.tensorrt`, at level INFO."),
     _works("trt_dump_subgraphs nv_dump_subgraphs", "DUMP_SUBGRAPHS", "dump_subgraphs", _boolean,
            "Writes each engine's graph to the working folder, as `trt-ep explain --dump` does."),
+    _works("nv_weight_streaming_budget", "", "weight_budget", parse_budget,
+           "How much of each engine's weights stays on the GPU. See [Deploying](deploying.md)."),
+    _works("trt_dump_ep_context_model", "ORT_DUMP_EP_CONTEXT_MODEL", "context_enable", _boolean,
+           "Writes a [compiled file](deploying.md) as the session opens."),
+    _works("trt_ep_context_file_path", "ORT_EP_CONTEXT_COMPUTE_CAPABILITY_ENABLE", "context_file_path", str,
+           "That file, or its folder."),
+    _works("trt_ep_context_embed_mode", "ORT_EP_CONTEXT_EMBED_MODE", "context_embed_mode", _boolean,
+           "0 puts its plans beside it. Here the default is 1."),
 
     _accepted("trt_max_partition_iterations", "MAX_PARTITION_ITERATIONS", "Partitioning always runs to its end."),
     _accepted("trt_engine_cache_prefix", "CACHE_PREFIX", "Entries are named by content, so models cannot collide."),
@@ -132,11 +141,11 @@ OPTIONS = (
               "Scratch memory is sized for the shapes that are run, not for a profile's largest."),
     _accepted("trt_layer_norm_fp32_fallback", "LAYER_NORM_FP32_FALLBACK", "Normalization always stays in fp32."),
     _accepted("trt_build_heuristics_enable", "BUILD_HEURISTICS_ENABLE", "TensorRT has ignored it since 8.6."),
-    _accepted("trt_dla_core trt_int8_use_native_calibration_table trt_ep_context_embed_mode trt_onnx_model_folder_path "
+    _accepted("trt_dla_core trt_int8_use_native_calibration_table trt_onnx_model_folder_path "
               "trt_onnx_bytestream trt_onnx_bytestream_size trt_external_data_bytestream "
               "trt_external_data_bytestream_size nv_onnx_bytestream nv_onnx_bytestream_size "
               "nv_external_data_bytestream nv_external_data_bytestream_size nv_profiling_output_file",
-              "DLA_CORE INT8_USE_NATIVE_CALIBRATION_TABLE ONNX_MODEL_FOLDER_PATH ORT_EP_CONTEXT_EMBED_MODE",
+              "DLA_CORE INT8_USE_NATIVE_CALIBRATION_TABLE ONNX_MODEL_FOLDER_PATH",
               "Each only qualifies an option that is refused."),
     _accepted("trt_load_user_initializer nv_use_external_data_initializer", "",
               "Weights always go straight to the parser."),
@@ -153,12 +162,8 @@ OPTIONS = (
              "The cache is not encrypted. Keep it on an encrypted volume, or pass `cache=False`."),
     _refused("trt_force_timing_cache", "FORCE_TIMING_CACHE_ENABLE",
              "Timings are kept for each model of GPU. Leave this out."),
-    _refused("trt_dump_ep_context_model trt_ep_context_file_path",
-             "ORT_DUMP_EP_CONTEXT_MODEL ORT_EP_CONTEXT_COMPUTE_CAPABILITY_ENABLE",
-             "EPContext models are not written. Build ahead with `trt-ep build` and `trt-ep cache export`."),
     _refused("trt_weight_stripped_engine_enable nv_weight_stripped_engine_enable_experimental",
              "WEIGHT_STRIPPED_ENGINE_ENABLE", "Engines always hold their weights. Halve them with `trt_fp16_enable`."),
-    _refused("nv_weight_streaming_budget", "", "Weights stay on the GPU. Halve them with `trt_fp16_enable`."),
     _refused("user_aux_stream_array nv_length_aux_stream_array", "",
              "Auxiliary streams are TensorRT's own. Limit them with `trt_auxiliary_streams`."),
     _refused("nv_enable_profiling", "", "Use `SessionOptions.enable_profiling`."),

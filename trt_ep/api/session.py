@@ -18,6 +18,7 @@ from trt_ep.api.binding import IOBinding
 from trt_ep.api.core import Core
 from trt_ep.api.explanation import Explanation, explain
 from trt_ep.api.ort_value import OrtValue
+from trt_ep.api.output import write_compiled
 from trt_ep.api.session_options import SessionOptions
 from trt_ep.engines.owner import EngineOwner
 from trt_ep.errors import InvalidArgument, OptionError, suggest
@@ -233,8 +234,15 @@ class InferenceSession:
         return self._profiling_started
 
     def _open(self, file: ModelFile, providers: Any, provider_options: Any) -> None:
-        setup = resolve(self._sess_options, providers, provider_options, self._keywords | {**self._tool_settings})
-        self._core = core = Core(file, setup.options, setup.device)
+        setup = resolve(self._sess_options, providers, provider_options, self._keywords | {**self._tool_settings}, file)
+        core = Core(file, setup.options, setup.device)
+        if setup.options.output and "output" not in self._tool_settings:
+            try:
+                write_compiled(core)
+            except BaseException:
+                core.close(abort=True)
+                raise
+        self._core = core
         self._providers = setup.providers
         self._profiling_started = core.trace.started_ns if core.trace else 0
         self._finalizer = weakref.finalize(self, janitor.defer, core.close_unattended)

@@ -6,16 +6,18 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+from trt_ep.api.output import write_compiled
 from trt_ep.api.session import Feed, InferenceSession
 from trt_ep.engines.samples import sample_feeds
 from trt_ep.errors import InvalidArgument, suggest
 from trt_ep.runtime.bare_loop import BareLoop
-from trt_ep.spec.options import Progress
+from trt_ep.spec.digest import Bytes
+from trt_ep.spec.options import Output, Progress
 from trt_ep.spec.profiles import Shape, nearest
 
 
 class ToolSession(InferenceSession):
-    """It can report a build's progress, build for other GPUs than its own, and save what `verify` finds off."""
+    """It can report a build's progress, build for other GPUs, save what `verify` finds off, and compile."""
 
     def __init__(
         self,
@@ -23,15 +25,22 @@ class ToolSession(InferenceSession):
         on_progress: Progress | None = None,
         targets: tuple[str, ...] = (),
         repro_folder: Path | None = None,
+        output: Output | None = None,
         **keywords: Any,
     ) -> None:
-        self._tool_settings = {"on_progress": on_progress, "targets": targets, "repro_folder": repro_folder}
+        settings = {"on_progress": on_progress, "targets": targets, "repro_folder": repro_folder, "output": output}
+        self._tool_settings = {name: value for name, value in settings.items() if value}
         super().__init__(*arguments, **keywords)
 
     @property
     def device_name(self) -> str:
         """The name of its GPU."""
         return self._core.gpu.cuda.device.name if self._core.gpu else "no GPU"
+
+    @property
+    def is_compiled(self) -> bool:
+        """Whether its model is a compiled file."""
+        return not self._core.options.has_source
 
     @property
     def concurrent_runs(self) -> int:
@@ -45,6 +54,10 @@ class ToolSession(InferenceSession):
     def dump(self, folder: Path) -> list[Path]:
         """Writes one ONNX file for each engine, as TensorRT gets it but with the model's own names."""
         return self._core.program.dump(folder)
+
+    def compile(self) -> list[Bytes]:
+        """Writes the `output` that it was opened with, and returns the compiled file's bytes."""
+        return write_compiled(self._core)
 
     def guessed_sizes(self, feed: Feed, given: Collection[str]) -> str:
         """The free sizes of the sample inputs in `feed`, as `--shape` would give them."""

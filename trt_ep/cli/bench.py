@@ -65,7 +65,8 @@ def command(
                     err=True,
                 )
     rows = [row | {"on": "emulator, not a GPU" if opener.emulated else session.device_name} for row in rows]
-    for provider, reference in _onnxruntime_sessions(model, feed, opener.fp16):
+    source = opener.source or (None if session.is_compiled else model)
+    for provider, reference in _onnxruntime_sessions(source, feed, opener.fp16) if source else ():
         label = "CPU" if provider.startswith("CPU") else "its own device"
         label += ", beside the emulator" * opener.emulated
         name = f"onnxruntime {provider.removesuffix('ExecutionProvider')}"

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import dataclasses
 import time
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import click
 
 from trt_ep.api.explanation import checks
+from trt_ep.cache.settings import format_size
 from trt_ep.cli.inputs import Files, input_options, load_feeds
 from trt_ep.cli.output import print_json
 from trt_ep.cli.sessions import Opener, session_options
 from trt_ep.errors import NewShapeError
 from trt_ep.gpu.device import rtx_edition
+from trt_ep.spec.options import Output
 
 
 def _targets(context: click.Context, parameter: click.Parameter, texts: tuple[str, ...]) -> tuple[str, ...]:
@@ -37,28 +40,47 @@ def _targets(context: click.Context, parameter: click.Parameter, texts: tuple[st
     metavar="sm89,...",
     help="GPUs to build for with TensorRT-RTX. Default: this machine's, or with none Ampere and later.",
 )
+@click.option("--output", type=click.Path(dir_okay=False), metavar="FILE.onnx", help="Also write one compiled file.")
+@click.option("--plans-beside", is_flag=True, help="With --output: keep the plans in files of their own.")
 @input_options
 @session_options
-def command(models: tuple[Path, ...], files: Files, shapes: Any, as_json: bool, **options: Any) -> None:
-    """Builds the engines of MODELS into the cache, for sessions with build=False. Needs no GPU.
+def command(
+    models: tuple[Path, ...],
+    output: str | None,
+    plans_beside: bool,
+    files: Files,
+    shapes: Any,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Builds the engines of MODELS into the cache, for sessions with build=False, or into a file. Needs no GPU.
 
     Sample inputs give the ranges that no profile can. Repeat --input for the same name to give several samples.
     """
+    if output is not None and (len(models) > 1 or not output):
+        raise click.UsageError("--output needs a file's name, and one model")
+    if plans_beside and not output:
+        raise click.UsageError("--plans-beside needs --output")
+    compiled = Output(Path(output).absolute(), embed=not plans_beside) if output else None
     if options["targets"]:
         options["device"] = "emulator"  # This machine's GPU may be unable to load what is built.
     opener = Opener(**options)
     if opener.emulated:
         opener.targets = opener.targets or rtx_edition().portable_targets
-    reports = [_build(opener, model, files, shapes, as_json) for model in models]
+    reports = [_build(opener, model, compiled, files, shapes, as_json) for model in models]
     if as_json:
         print_json(reports)
 
 
-def _build(opener: Opener, model: Path, files: Files, shapes: Any, as_json: bool) -> dict[str, Any]:
+def _build(
+    opener: Opener, model: Path, output: Output | None, files: Files, shapes: Any, as_json: bool
+) -> dict[str, Any]:
     started = time.monotonic()
-    with opener.open(model) as session:
+    with opener.open(model, output=output) as session:
         if files or shapes or opener.verify:
             session.warmup(*load_feeds(session, files, shapes))
+        if output:
+            session.compile()
         explanation, stats = session.explain(), session.stats()
     engines = [part for part in explanation.partitions if part.backend == "tensorrt"]
     if unbuilt := next((part for part in engines if not part.profiles), None):
@@ -66,7 +88,8 @@ def _build(opener: Opener, model: Path, files: Files, shapes: Any, as_json: bool
         advice = "sample inputs with --input" if opener.profiles else "--profile, or sample inputs with --input"
         raise click.ClickException(f"{model}: an engine needs ranges for {tensors}. Give {advice}.")
     try:
-        with opener.open(model, build=False):  # A cache that could not be written is only a warning to a session.
+        # A cache that could not be written is only a warning to a session.
+        with nullcontext() if output else opener.open(model, build=False):
             pass
     except NewShapeError as error:
         raise click.ClickException(f"{model} was built, but not kept: {error}") from None
@@ -77,6 +100,8 @@ def _build(opener: Opener, model: Path, files: Files, shapes: Any, as_json: bool
         click.echo(
             f"  Built {stats.engine_builds}, found {stats.cache_hits} in the cache, for {targets}, in {seconds:.1f} s."
         )
+        if output and output.path:
+            click.echo(f"  Wrote {output.path}, {format_size(output.path.stat().st_size)}.")
         for line in checks(explanation):
             click.echo(f"  {line}")
     if opener.verify and opener.emulated:

@@ -49,6 +49,8 @@ def command(
     opener = Opener(**options)
     opener.say_if_emulated(as_json)
     with opener.open(model) as session, ThreadPoolExecutor(threads) as pool:
+        if check and session.is_compiled and not opener.source:
+            raise click.UsageError("--check on a compiled file needs --source, which ONNX Runtime can run")
         feed = only_feed(session, files, shapes)
         try:
             runs = list(pool.map(lambda _: session.run(None, feed), range(threads)))
@@ -68,7 +70,7 @@ def command(
         explanation, stats = session.explain(), session.stats()
     errors = {}
     if check:
-        for name, expected, *results in zip(names, _reference(model, feed), *runs, strict=True):
+        for name, expected, *results in zip(names, _reference(opener.source or model, feed), *runs, strict=True):
             errors[name] = max(relative_error(result, expected) for result in results)
     differing = [name for name, error in errors.items() if error > tolerance]
 

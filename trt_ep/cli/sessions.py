@@ -18,6 +18,7 @@ from trt_ep.api.arguments import TENSORRT_PROVIDERS, get_available_providers
 from trt_ep.api.device_choice import choose_device
 from trt_ep.api.tool_session import ToolSession
 from trt_ep.cli.output import cache_dir_option, json_option
+from trt_ep.emulator import Emulator
 from trt_ep.host.ort_model import CPU, CUDA
 
 
@@ -86,6 +87,12 @@ _OPTIONS = (
         help="An option of ONNX Runtime's TensorRT provider.",
     ),
     click.option("--device", help="cuda:N or emulator. Default: TRT_EP_DEVICE, else GPU 0, else the emulator."),
+    click.option(
+        "--source",
+        type=click.Path(dir_okay=False, path_type=Path),
+        metavar="MODEL",
+        help="The model that a compiled file came from, for the emulator and for comparisons with ONNX Runtime.",
+    ),
     cache_dir_option,
     json_option,
 )
@@ -109,6 +116,7 @@ class Opener:
     provider_options: dict[str, str]
     device: str | None
     cache_dir: Path | None
+    source: Path | None = None
     targets: tuple[str, ...] = ()
     why_emulated: str = ""
 
@@ -132,12 +140,11 @@ class Opener:
     def open(self, model: Path, **keywords: Any) -> Iterator[ToolSession]:
         fallbacks = [name for name in (CUDA, CPU) if name in get_available_providers()]
         progress = _Progress()
-
         try:
             with ToolSession(
                 model,
                 providers=[(TENSORRT_PROVIDERS[0], self.provider_options), *fallbacks],
-                device=self.device,
+                device=Emulator(source=self.source) if self.emulated and self.source else self.device,
                 profiles=self.profiles or None,
                 precision="fp16" if self.fp16 else None,
                 min_engine_nodes=self.min_engine_nodes,

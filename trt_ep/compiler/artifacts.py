@@ -18,7 +18,7 @@ from trt_ep.cache.key import FORMAT_VERSION, Key, explain_miss
 from trt_ep.cache.settings import size_limit
 from trt_ep.cache.store import Store
 from trt_ep.compiler import payloads
-from trt_ep.errors import CacheMiss, OptionError
+from trt_ep.errors import CacheMiss, OptionError, TrtEpError
 from trt_ep.gpu.device import Device
 from trt_ep.host.model_file import ModelFile
 from trt_ep.spec.digest import Bytes, digest
@@ -69,6 +69,7 @@ class Artifacts:
             self._store = Store(options.cache_dir, size_limit()) if options.cache_dir else None
         except ValueError as error:
             raise OptionError(str(error)) from None
+        self.edition = device.edition.label
         self._file = file
         self._may_build = options.build
         self._rules = RULES  # Those of the partitioning in use, whose plans must match it.
@@ -79,11 +80,13 @@ class Artifacts:
         self._needed, self.targets = targets_for(options, device)
         self._common = {
             "format": str(FORMAT_VERSION),
-            "edition": device.edition.label,
+            "edition": self.edition,
             "platform": f"{platform.system()} {platform.machine()}",
             "tf32_override": os.environ.get("NVIDIA_TF32_OVERRIDE", ""),  # TensorRT reads it when it builds.
             **_parts(dataclasses.replace(options.engine, plugins=_plugin_digests(options.engine))),
         }
+        if not options.engine.weight_streaming:
+            del self._common["weight_streaming"]  # Keys from before this option must still match.
         self._placement = {**_parts(options.placement), "overridden": json.dumps(variant.overridden)}
         if variant.in_place:
             self._placement["caches in place"] = digest(json.dumps(variant.in_place).encode())
@@ -163,9 +166,13 @@ class Artifacts:
             about |= {"receipt": dataclasses.asdict(stored.receipt)}
             self._store.put(stored.key, self._about | about, [stored.plan])
 
-    def no_plan(self, partition: Partition, asked: Profiles | None, present: Profiles) -> CacheMiss:
+    def no_plan(self, partition: Partition, asked: Profiles | None, present: Profiles) -> TrtEpError:
         """The error for a session that may not build, and has no plan for these profiles."""
         return self.miss(self.plan_key(partition, asked), "an engine")
+
+    def refusal(self, stored: StoredPlan, error: Exception) -> TrtEpError:
+        """The error for a session that may not build, and whose plan TensorRT refuses."""
+        return CacheMiss(f"build=False, and the cached engine {stored.key.id[:12]} does not load: {error}")
 
     def load_refusals(self, partition: Partition) -> Refusals | None:
         """Those that any process has met."""
@@ -191,7 +198,7 @@ class Artifacts:
 
     def timing_key(self) -> Key:
         """For the full edition's kernel timings."""
-        return Key("timing", {"edition": self._common["edition"], "gpu": self._gpu_name})
+        return Key("timing", {"edition": self.edition, "gpu": self._gpu_name})
 
     def kernels_key(self, stored: StoredPlan) -> Key:
         """For the kernels that TensorRT-RTX compiles for a plan."""
@@ -231,8 +238,8 @@ def targets_for(options: Options, device: Device) -> tuple[frozenset[str], tuple
     """What an entry must have been built for to be of use, and what to build for."""
     if not options.targets and device.architecture is None:
         return frozenset(), device.edition.portable_targets
-    name, compatible = device.name.replace(",", ""), options.engine.hardware_compatible
-    targets = options.targets or device.edition.targets_of(device.architecture or "", name, compatible)
+    compatible = options.engine.hardware_compatible
+    targets = options.targets or device.edition.targets_of(device.architecture or "", device.name, compatible)
     return frozenset(targets), targets
 
 

@@ -29,8 +29,10 @@ ShouldRetry = Callable[[BuildError, int], bool]
 class Compiler:
     """One caller at a time, but for `cancel`."""
 
-    def __init__(self, source: Source, options: Options, device: Device, should_retry: ShouldRetry) -> None:
-        self.artifacts = Artifacts(source.file, source.variant, options, device)
+    def __init__(
+        self, source: Source, artifacts: Artifacts, options: Options, device: Device, should_retry: ShouldRetry
+    ) -> None:
+        self.artifacts = artifacts
         self.builds = 0
         self._plans_not_kept = self._refused = 0
         self._source = source

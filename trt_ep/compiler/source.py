@@ -6,7 +6,7 @@ import threading
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
-from trt_ep.errors import Fail
+from trt_ep.errors import Fail, OptionError
 from trt_ep.host.model_file import ModelFile
 from trt_ep.host.ort_model import one_off
 from trt_ep.spec.options import Options, Variant
@@ -93,3 +93,14 @@ class Source:
     def close(self) -> None:
         """Lets the graph go."""
         self._prepared, self.lowered = {}, {}
+
+
+class AbsentSource(Source):
+    """The source of a compiled file, which only the emulator and a dump would need."""
+
+    def prepared(self, analysed: bool = True, refined: bool = False) -> Prepared:
+        """Always raises."""
+        raise OptionError(
+            f"{self.file.label} is a compiled file, and holds plans in place of its nodes. The emulator cannot compute "
+            "a plan: give it the source model, as Emulator(source=MODEL) or --source MODEL."
+        )

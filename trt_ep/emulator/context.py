@@ -139,10 +139,13 @@ class ExecutionContext:
             if stream is None or stream.device != self._engine._device:
                 self._machine.violations.append("enqueued on a stream that is not of the engine's device")
                 raise _Invalid("invalid stream")
-            if stream.capture and not self._engine._computation.capturable:
+            streams_weights = bool(self._engine.weight_streaming_scratch_memory_size)
+            if stream.capture and (streams_weights or not self._engine._computation.capturable):
                 stream.capture.valid = False
                 return False
             self._enqueue(stream, stream_handle)
+            if streams_weights:  # It makes the call synchronous.
+                stream.run_to(stream.mark())
         except (_Invalid, TrtEpError) as error:
             log.error("execute_async_v3 failed: %s", str(error))  # A handler may keep what it is given.
             return False
@@ -241,7 +244,8 @@ class ExecutionContext:
 
     def _scratch_needed(self, sizes: Shapes) -> int:
         pairs = zip(self._network.inputs, sizes, strict=True)
-        return sum(4 * math.prod(shape) for port, shape in pairs if not port.is_shape_tensor)
+        activations = sum(4 * math.prod(shape) for port, shape in pairs if not port.is_shape_tensor)
+        return activations + self._engine.weight_streaming_scratch_memory_size
 
     def _size_of(self, port: Port) -> Shape | None:
         if port.is_shape_tensor:

@@ -16,6 +16,7 @@ _PLAN_MAGICS = (b"ftrt", b"vtrt")
 _PLAN_SIZE_FIELD = slice(16, 24)
 _KERNELS = b"kernels of the emulator"
 _CONTEXT_BYTES = 4096
+_STREAMED_AT_ONCE = 16  # One part in this many. A real engine needs room for its largest layers.
 
 
 class _ThreadSafe:
@@ -36,19 +37,21 @@ class Runtime(_ThreadSafe):
         plan = memoryview(serialized_engine)
         self._machine.require_device(self._machine.device, "deserialize_cuda_engine")
         is_whole = bytes(plan[:4]) in _PLAN_MAGICS and int.from_bytes(plan[_PLAN_SIZE_FIELD], "little") == len(plan)
-        if not is_whole or self._machine.memory.free_on(self._machine.device) < len(plan):
+        receipt = self._origin.receipt
+        streamable = min(receipt.streamable_bytes, len(plan)) if receipt else 0  # They stay on the host for now.
+        if not is_whole or self._machine.memory.free_on(self._machine.device) < len(plan) - streamable:
             return None
-        if (receipt := self._origin.receipt) and receipt.plan != digest(plan):
+        if receipt and receipt.plan != digest(plan):
             self._machine.violations.append("a plan is not the one that TensorRT built for its partition")
             return None
         if receipt and receipt.profiles != self._origin.profiles:
             self._machine.violations.append("a plan was built for other ranges than those that it is used for")
             return None
-        return CudaEngine(self._machine, self._trt, self._origin, len(plan))
+        return CudaEngine(self._machine, self._trt, self._origin, len(plan) - streamable, streamable)
 
 
 class CudaEngine(_ThreadSafe):
-    def __init__(self, machine: Machine, trt: Any, origin: EngineOrigin, size: int) -> None:
+    def __init__(self, machine: Machine, trt: Any, origin: EngineOrigin, size: int, streamable: int) -> None:
         self._machine = machine
         machine.memory.held[id(self)] = machine.device, size
         self._trt = trt
@@ -61,6 +64,57 @@ class CudaEngine(_ThreadSafe):
         self._contexts: weakref.WeakSet[ExecutionContext] = weakref.WeakSet()
         self._configs: weakref.WeakSet[RuntimeConfig] = weakref.WeakSet()
         self.num_optimization_profiles = len(origin.profiles) if origin.network.is_dynamic else 1
+        self.num_io_tensors = len(self._ports)
+        self.refittable = False
+        self.streamable_weights_size = self._budget = streamable
+        self._size = size
+
+    @property
+    def weight_streaming_budget_v2(self) -> int:
+        return self._budget
+
+    @weight_streaming_budget_v2.setter
+    def weight_streaming_budget_v2(self, budget: int) -> None:
+        """As in the real bindings, a budget that is refused raises nothing, and leaves the old one."""
+        self._machine.require_device(self._device, "weight_streaming_budget_v2")
+        if self._contexts:
+            self._machine.violations.append("a weight streaming budget was set while the engine had contexts")
+        elif self.streamable_weights_size and budget >= 0 and self._upload(min(budget, self.streamable_weights_size)):
+            self._budget = min(budget, self.streamable_weights_size)
+
+    @property
+    def weight_streaming_scratch_memory_size(self) -> int:
+        return -((self._budget - self.streamable_weights_size) // _STREAMED_AT_ONCE)
+
+    @tensorrt_call()
+    def get_weight_streaming_automatic_budget(self) -> int:
+        return int(min(self.streamable_weights_size, self._machine.memory.free_on(self._device) / 2))
+
+    def _upload(self, resident: int) -> bool:
+        with self._machine.lock:
+            more = self._size + resident - self._machine.memory.held[id(self)][1]
+            if has_room := self._machine.memory.free_on(self._device) >= more:
+                self._machine.memory.held[id(self)] = self._device, self._size + resident
+            return has_room
+
+    @tensorrt_call()
+    def get_tensor_name(self, index: int) -> str:
+        return list(self._ports)[index]
+
+    @tensorrt_call()
+    def get_tensor_mode(self, name: str) -> Any:
+        modes = self._trt.TensorIOMode
+        return modes.INPUT if self._ports[name] in self._origin.network.inputs else modes.OUTPUT
+
+    @tensorrt_call()
+    def get_tensor_profile_shape(self, name: str, profile: int) -> list[Any]:
+        spans = self._origin.profiles[profile][self._origin.network.inputs.index(self._ports[name])]
+        return [self._trt.Dims(list(sizes)) for sizes in zip(*spans, strict=True)]
+
+    @tensorrt_call()
+    def get_tensor_profile_values(self, profile: int, name: str) -> list[list[int]]:
+        spans = self._origin.profiles[profile][self._origin.network.inputs.index(self._ports[name])]
+        return [list(values) for values in zip(*spans, strict=True)]
 
     def __del__(self) -> None:
         self._machine.memory.held.pop(id(self), None)
@@ -97,7 +151,7 @@ class CudaEngine(_ThreadSafe):
     def create_execution_context(self, runtime_config: RuntimeConfig) -> ExecutionContext | None:
         self._machine.require_device(self._device, "create_execution_context")
         with self._machine.lock:
-            if self._machine.memory.free_on(self._device) < _CONTEXT_BYTES:
+            if not self._upload(self._budget) or self._machine.memory.free_on(self._device) < _CONTEXT_BYTES:
                 return None
             user_managed = runtime_config._strategy == self._trt.ExecutionContextAllocationStrategy.USER_MANAGED
             context = ExecutionContext(self, user_managed)

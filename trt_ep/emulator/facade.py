@@ -14,6 +14,7 @@ from trt_ep.errors import OptionError, suggest
 from trt_ep.gpu.device import EngineOrigin, identify, rtx_edition
 from trt_ep.gpu.edition import Edition
 from trt_ep.host import janitor
+from trt_ep.host.model_file import ModelFile
 from trt_ep.spec.digest import Bytes
 
 
@@ -25,6 +26,7 @@ class Emulator:
         devices: How many GPUs there are. The provider option `device_id` picks one.
         exclusive_profiles: Refuse two contexts on one profile, as TensorRT did before version 10.
         memory_bytes: The size of each GPU. Engines, contexts and device allocations count, and pinned memory does not.
+        source: The model that a compiled file came from, without which the emulator cannot compute that file.
     """
 
     def __init__(
@@ -33,9 +35,12 @@ class Emulator:
         devices: int = 1,
         exclusive_profiles: bool = False,
         memory_bytes: int | None = None,
+        source: Any = None,
     ) -> None:
         if engine_latency < 0 or devices < 1 or (memory_bytes is not None and not memory_bytes >= 0):
             raise OptionError("An Emulator needs engine_latency >= 0, devices >= 1 and memory_bytes >= 0")
+        self._source = None if source is None else ModelFile(source)
+        self._settings = engine_latency, devices, exclusive_profiles, memory_bytes
         self._machine = Machine(engine_latency, devices, exclusive_profiles)
         if memory_bytes is not None:
             self._machine.memory.limit = int(memory_bytes)
@@ -44,6 +49,11 @@ class Emulator:
         self.violations: list[str] = self._machine.violations
         """Each use of the API whose result on a GPU would be undefined."""
         self.calls: Counter[str] = self._machine.calls
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process, such as a replica of Ray's, gets a fresh one of the same kind."""
+        source = self._source and (self._source.path or bytes(self._source.data))
+        return Emulator, (*self._settings, source)
 
     @property
     def allocated_bytes(self) -> int:
@@ -70,6 +80,7 @@ class EmulatedDevice:
         self.cudart: Any = emulator.cudart
         self.driver: Any = CudaDriver(emulator._machine)
         self.ordinal = ordinal
+        self.source = emulator._source
         self.name, _ = identify(self.cudart, ordinal)
         self._machine = emulator._machine
 

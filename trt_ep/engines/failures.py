@@ -47,6 +47,6 @@ def after_all(error: BaseException, options: Options) -> Action:
     """For a run that no engine can serve."""
     if isinstance(error, CacheMiss):
         return Action.GIVE_UP if options.on_new_shape in ("background", "fallback") else Action.FAIL
-    if options.strict or not isinstance(error, BuildError | ShapesRefused | ContextRefused):
+    if options.strict or not options.has_source or not isinstance(error, BuildError | ShapesRefused | ContextRefused):
         return Action.FAIL
     return Action.GIVE_UP if isinstance(error, BuildError) and not error.transient else Action.FALL_BACK

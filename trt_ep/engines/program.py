@@ -8,10 +8,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from trt_ep.compiler.artifacts import Artifacts
 from trt_ep.compiler.compiler import Compiler
 from trt_ep.compiler.source import Source
 from trt_ep.engines import failures
-from trt_ep.engines.build_queue import BuildQueue
+from trt_ep.engines.build_queue import Build, BuildQueue
 from trt_ep.engines.given import GivenProfile, given_profiles
 from trt_ep.engines.owner import EngineOwner
 from trt_ep.engines.samples import sample_feeds
@@ -20,9 +21,10 @@ from trt_ep.errors import BuildError, DeviceError, OptionError, SessionClosed, S
 from trt_ep.gpu.tensors import Gpu
 from trt_ep.runtime.executor import Executor, Step
 from trt_ep.runtime.fallback_step import FallbackStep
+from trt_ep.runtime.run import Run
 from trt_ep.runtime.slot import Slot
 from trt_ep.runtime.trace import Trace
-from trt_ep.spec.options import Options
+from trt_ep.spec.options import Options, Variant
 from trt_ep.spec.partitioning import Partition, Partitioning
 
 log = logging.getLogger("trt_ep")
@@ -33,7 +35,10 @@ class Program:
 
     executor: Executor
 
-    def __init__(self, source: Source, options: Options, gpu: Gpu | None, trace: Trace | None) -> None:
+    def __init__(
+        self, source: Source, options: Options, gpu: Gpu | None, trace: Trace | None, artifacts: Artifacts | None = None
+    ) -> None:
+        """`artifacts` take the place of the cache."""
         self.source = source
         self.options = options
         self.trace = trace
@@ -41,9 +46,11 @@ class Program:
         self.given: list[GivenProfile] = []
         self.owners: list[EngineOwner] = []  # Of the present partitioning, in run order.
         self.cache_hits = 0
+        self.keeps_plans = options.output is not None and source.variant == Variant()
         self.compiler = None
         if gpu and not options.without_tensorrt:
-            self.compiler = Compiler(source, options, gpu.cuda.device, failures.should_retry)
+            artifacts = artifacts or Artifacts(source.file, source.variant, options, gpu.cuda.device)
+            self.compiler = Compiler(source, artifacts, options, gpu.cuda.device, failures.should_retry)
         self.every_part: dict[object, EngineOwner | FallbackStep] = {}  # Of earlier partitionings too.
         self._gpu = gpu
 
@@ -64,6 +71,20 @@ class Program:
             elif supplier.ranges.has_gaps and (request := self._sample_for(owner.partition)):
                 with self._unless_samples_are_unfit():
                     supplier.supply(request)
+
+    def build_with_samples(self) -> None:
+        """Builds every engine that sample inputs reach and that has never been built, and waits for that."""
+
+        def work() -> None:
+            for owner in self._unbuilt():
+                if request := self._sample_for(owner.partition):
+                    with self._unless_samples_are_unfit():
+                        owner.supplier.supply(request)
+
+        build = self.builds.request(self, Build(run := Run(), work))
+        build.wait(run)
+        if build.error:
+            raise build.error
 
     def supply_all(self, feeds: Mapping[str, Any]) -> None:
         """Builds every engine that these feeds reach and that has never been built."""
@@ -171,7 +192,7 @@ class Program:
 
     def _part(self, partitioning: Partitioning, index: int) -> EngineOwner | FallbackStep:
         partition = partitioning.partitions[index]
-        key = (partition.backend, partition.boundary, partition.digests)
+        key = partition.identity
         if (part := self.every_part.get(key)) and (isinstance(part, FallbackStep) or part in self.owners):
             return part
         if part:  # A retired owner stays, to be counted and closed.

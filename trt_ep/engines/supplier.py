@@ -16,13 +16,13 @@ from trt_ep.engines import failures
 from trt_ep.engines.failures import Action
 from trt_ep.engines.ranges import Ranges
 from trt_ep.engines.search import RangeSearch
-from trt_ep.errors import BuildError, CacheMiss, DeviceError, NoKernel, OptionError
+from trt_ep.errors import BuildError, DeviceError, NoKernel, OptionError
 from trt_ep.gpu.device import EngineOrigin
 from trt_ep.gpu.tensors import Gpu
 from trt_ep.runtime.engine import Engine, PlanRefused
 from trt_ep.runtime.engine_step import EngineStep
 from trt_ep.runtime.trace import Laps
-from trt_ep.spec.partitioning import Partitioning
+from trt_ep.spec.partitioning import RULES, Partitioning
 from trt_ep.spec.profiles import Profiles, Shapes, describe, exactly, nearest, opt_shapes
 
 if TYPE_CHECKING:
@@ -53,6 +53,7 @@ class Supplier:
         self.profiles: Profiles = ()  # They outlast an engine that is freed to make room for the next.
         self.partitioning = partitioning
         self.finding: Finding | None = None  # What `verify` has found of the present engine.
+        self.stored: StoredPlan | None = None  # The present engine's plan, only until a compiled file is written.
         self._key: Key | None = None
         self._program = program
         self._compiler = compiler
@@ -117,7 +118,7 @@ class Supplier:
 
     def close(self) -> None:
         """Lets go of a plan that never loaded."""
-        self._unloaded = None
+        self._unloaded = self.stored = None
 
     def _build(self, shapes: Shapes | None) -> StoredPlan | None:
         """None if the partitioning is stale: other versions of onnx or onnx_ir have made another graph of it."""
@@ -184,22 +185,24 @@ class Supplier:
                 if action is Action.MAKE_ROOM:
                     manager.drain()
                 elif action is Action.FAIL and cached and type(error) is PlanRefused:
-                    raise CacheMiss(f"build=False, and the cached engine {name} does not load: {error}") from None
+                    raise self._artifacts.refusal(stored, error) from None
                 elif action is Action.FAIL:
                     raise
         if self._partition.not_in_fp16 and not self.profiles:
             log.warning("An engine of %s is not in fp16: %s", self._partition.extent, self._partition.not_in_fp16)
         self.profiles, self._unloaded, self._key = stored.profiles, None, stored.key
+        self.stored = stored if self._program.keeps_plans else None
         self.finding = self._artifacts.load_finding(stored.key) if self._options.verify else None
         return True
 
     def _engine(self, stored: StoredPlan) -> Engine:
         source, artifacts = self._program.source, self._artifacts
-        # A plan with no receipt comes from rules that are gone, so nothing can say what TensorRT got for it.
-        subgraph = partial(source.as_built if stored.receipt else source.original, self.partitioning, self._partition)
+        # Under rules that are gone, nothing can say what TensorRT got for a plan.
+        receipt = stored.receipt if self.partitioning.rules == RULES else None
+        subgraph = partial(source.as_built if receipt else source.original, self.partitioning, self._partition)
         profiles = stored.profiles * self._options.engine.profile_copies
         origin, key = (
-            EngineOrigin(self._partition.network, profiles, stored.receipt, subgraph),
+            EngineOrigin(self._partition.network, profiles, receipt, subgraph),
             artifacts.kernels_key(stored),
         )
         return Engine(

@@ -12,6 +12,7 @@ from typing import Any, Protocol
 from trt_ep.errors import DeviceError, OptionError
 from trt_ep.gpu import edition as editions
 from trt_ep.gpu.edition import Edition
+from trt_ep.host.model_file import ModelFile
 from trt_ep.spec.digest import Bytes
 from trt_ep.spec.partitioning import Network, Receipt, Subgraph
 from trt_ep.spec.profiles import Profile
@@ -35,6 +36,7 @@ class Device(Protocol):
     ordinal: int
     name: str
     architecture: str | None  # Such as "sm89". None for a device that loads plans for any.
+    source: ModelFile | None  # What a compiled file came from. Only the emulator needs it.
 
     @property
     def edition(self) -> Edition: ...
@@ -46,6 +48,8 @@ class Device(Protocol):
 
 
 class CudaDevice:
+    source: ModelFile | None = None
+
     def __init__(self, ordinal: int) -> None:
         from cuda.bindings import driver
         from cuda.bindings import runtime as cudart

@@ -47,7 +47,7 @@ class Edition:
         """What to build for, for a plan to load on this GPU."""
         if self.is_rtx:
             return self.portable_targets if self._is_newer(architecture) else (architecture,)
-        return (_ANY_AMPERE_OR_LATER if hardware_compatible else f"{architecture} {gpu_name}",)
+        return (_ANY_AMPERE_OR_LATER if hardware_compatible else f"{architecture} {gpu_name.replace(',', '')}",)
 
     def _is_newer(self, architecture: str) -> bool:
         return all(int(architecture[2:]) > int(target[2:]) for target in self.known_targets)

@@ -85,6 +85,10 @@ class Prepared:
         """What is known of a value, under the name by which partitions know it."""
         return dataclasses.replace(spec_of(value), name=self.name_of(value))
 
+    def spec_named(self, name: str) -> TensorSpec:
+        """Raises KeyError for an unknown name."""
+        return self.spec(self._values[name])
+
     def name_of(self, value: ir.Value) -> str:
         """A branch's result has the name of the If's output."""
         while value in self._stands_for:

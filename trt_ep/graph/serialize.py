@@ -14,7 +14,8 @@ from trt_ep.graph.wire import WEIGHT_BYTES
 from trt_ep.spec.digest import Bytes
 from trt_ep.spec.partitioning import Subgraph
 
-_PROTOBUF_LIMIT = 1_800_000_000
+PROTOBUF_LIMIT = 1_800_000_000
+"""The bytes of weights that one message can hold, with room for the rest of a model."""
 
 
 def is_weight(value: ir.Value) -> bool:
@@ -66,7 +67,7 @@ def for_onnxruntime(model: ir.Model) -> Subgraph:
 def is_too_large(model: ir.Model) -> bool:
     """Whether its weights would not fit in one protobuf message."""
     weights = (value.const_value for value in model.graph.initializers.values() if is_weight(value))
-    return sum(tensor.nbytes for tensor in weights if tensor) > _PROTOBUF_LIMIT
+    return sum(tensor.nbytes for tensor in weights if tensor) > PROTOBUF_LIMIT
 
 
 def raw_bytes(tensor: ir.TensorProtocol) -> Bytes:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import onnx
 import onnx_ir as ir
 
-from trt_ep.spec.partitioning import TensorSpec
+from trt_ep.spec.partitioning import Dim, TensorSpec
 
 
 def type_name(proto: onnx.TypeProto) -> str:
@@ -68,6 +70,29 @@ def declared_spec(info: onnx.ValueInfoProto) -> TensorSpec:
     dims = info.type.tensor_type.shape.dim
     shape = tuple(d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or None for d in dims)
     return TensorSpec(info.name, type_name(info.type), shape)
+
+
+def value_info(spec: TensorSpec) -> onnx.ValueInfoProto:
+    """The reverse of `declared_spec`."""
+    proto = _type_named(spec.type, spec.shape)
+    return onnx.ValueInfoProto(name=spec.name, type=proto if proto.ByteSize() else None)
+
+
+def _type_named(name: str, shape: Sequence[Dim] | None = None) -> onnx.TypeProto:
+    kind, _, inner = name[:-1].partition("(")
+    match kind:
+        case "tensor":
+            return onnx.helper.make_tensor_type_proto(onnx.TensorProto.DataType.Value(inner.upper()), shape)
+        case "sparse_tensor":
+            return onnx.helper.make_sparse_tensor_type_proto(onnx.TensorProto.DataType.Value(inner.upper()), shape)
+        case "seq":
+            return onnx.helper.make_sequence_type_proto(_type_named(inner))
+        case "optional":
+            return onnx.helper.make_optional_type_proto(_type_named(inner))
+        case "map":
+            key, _, value = inner.partition(",")
+            return onnx.helper.make_map_type_proto(onnx.TensorProto.DataType.Value(key.upper()), _type_named(value))
+    return onnx.TypeProto()
 
 
 def static_sizes(value: ir.Value) -> list[int | None] | None:

@@ -1,18 +1,73 @@
-"""Finds weights in a serialized model, so that they can be used where they lie.
+"""Finds weights and plans in a serialized model, so that they can be used where they lie.
 
 Protobuf would copy each of them twice, which costs more than all the rest of loading.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+
+from trt_ep.spec.digest import Bytes
 
 WEIGHT_BYTES = 4096
 """Constants from this size up are weights."""
 
-_GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9  # Field numbers in ModelProto, GraphProto and TensorProto.
+# Field numbers in onnx.proto:
+GRAPH, OPSETS, METADATA = 7, 8, 14  # ModelProto
+NODES, INITIALIZERS = 1, 5  # GraphProto
+OUTPUTS, _OP_TYPE, ATTRIBUTES = 2, 4, 5  # NodeProto
+ATTRIBUTE_NAME, INTEGER, STRING, BODY = 1, 3, 4, 6  # AttributeProto
+OPSET_DOMAIN = 1  # OperatorSetIdProto
+KEY, VALUE = 1, 2  # StringStringEntryProto
+_RAW_DATA = 9  # TensorProto
+
 _VARINT, _LENGTH_DELIMITED = 0, 2
 _FIXED_SIZES = {1: 8, 5: 4}
+
+
+class Message:
+    """The fields of one message, as views of its bytes. Raises ValueError if it is not one."""
+
+    def __init__(self, data: Bytes) -> None:
+        self._values: dict[int, list[memoryview]] = {}
+        for tag, _, value in _fields(memoryview(data)):
+            self._values.setdefault(tag, []).append(value)
+
+    def all(self, number: int) -> list[memoryview]:
+        """The values of a field of bytes, text or messages."""
+        return self._values.get(number << 3 | _LENGTH_DELIMITED, [])
+
+    def last(self, number: int) -> memoryview:
+        """The value that counts, of a field that is not repeated. Empty if it is absent."""
+        return (self.all(number) or [memoryview(b"")])[-1]
+
+    def messages(self, number: int) -> list[Message]:
+        """The values of a repeated field."""
+        return list(map(Message, self.all(number)))
+
+    def message(self, number: int) -> Message:
+        """Empty if the field is absent."""
+        return Message(self.last(number))
+
+    def text(self, number: int) -> str:
+        """Empty if the field is absent."""
+        return str(self.last(number), errors="replace")
+
+    def number(self, number: int) -> int:
+        """0 if the field is absent."""
+        values = self._values.get(number << 3 | _VARINT)
+        return _decode(values[-1], 0)[0] if values else 0
+
+
+def op_type(node: memoryview) -> str:
+    """A serialized node's operator, found without reading its attributes."""
+    found = (value for tag, _, value in _fields(node) if tag == _OP_TYPE << 3 | _LENGTH_DELIMITED)
+    return str(next(found, b""), errors="replace")
+
+
+def field(number: int, chunks: Sequence[Bytes]) -> list[Bytes]:
+    """A field whose value is these bytes, without joining them."""
+    return [_encode(number << 3 | _LENGTH_DELIMITED) + _encode(sum(map(len, chunks))), *chunks]
 
 
 def split_weights(model: memoryview) -> tuple[bytes, dict[int, memoryview]]:
@@ -29,19 +84,24 @@ def split_weights(model: memoryview) -> tuple[bytes, dict[int, memoryview]]:
 
     def strip_tensor(tensor: memoryview) -> bytes:
         nonlocal count
-        stripped = _rewrite(tensor, _RAW_DATA, keep_if_small)
+        stripped = rewrite(tensor, _RAW_DATA, keep_if_small)
         count += 1
         return stripped
 
-    return _rewrite(model, _GRAPH, lambda graph: _rewrite(graph, _INITIALIZER, strip_tensor)), weights
+    return rewrite(model, GRAPH, lambda graph: rewrite(graph, INITIALIZERS, strip_tensor)), weights
 
 
-def _rewrite(message: memoryview, number: int, change: Callable[[memoryview], bytes]) -> bytes:
+def without(message: memoryview, number: int) -> bytes:
+    """The message less one field."""
+    return b"".join(whole for tag, whole, _ in _fields(message) if tag >> 3 != number)
+
+
+def rewrite(message: memoryview, number: int, change: Callable[[memoryview], bytes]) -> bytes:
+    """The message with `change` applied to each value of one field."""
     parts: list[bytes | memoryview] = []
     for tag, whole, value in _fields(message):
         if tag == number << 3 | _LENGTH_DELIMITED:
-            changed = change(value)
-            parts += (_encode(tag), _encode(len(changed)), changed)
+            parts += field(number, [change(value)])
         else:
             parts.append(whole)
     return b"".join(parts)

@@ -16,11 +16,15 @@ from trt_ep.spec.digest import Bytes, digest
 class ModelFile:
     """Engines are built long after a session opens, by when its file may be gone or hold another model."""
 
+    data: Bytes
+
     def __init__(self, model: Any) -> None:
         self.path: Path | None = None
-        if isinstance(model, str | os.PathLike):
+        if isinstance(model, ModelFile):
+            self.path, self.data = model.path, model.data
+        elif isinstance(model, str | os.PathLike):
             self.path = Path(os.path.abspath(model))
-            self.data: Bytes = _read(self.path)
+            self.data = _read(self.path)
         elif isinstance(model, bytes | bytearray | memoryview):
             self.data = bytes(model)
         elif hasattr(model, "SerializeToString"):
@@ -48,6 +52,11 @@ class ModelFile:
     @property
     def external_locations(self) -> list[str]:
         return sorted(self._external)
+
+    @property
+    def paths(self) -> list[Path]:
+        """Its own, and those of the external data that has been read."""
+        return [self.path, *map(self._locate, self._external)] if self.path else []
 
     def external_digest(self) -> str:
         return digest(*(self._external[location].digest.encode() for location in self.external_locations))

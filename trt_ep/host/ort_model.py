@@ -6,7 +6,7 @@ import ctypes
 import tempfile
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,8 @@ from trt_ep.spec.partitioning import Subgraph
 CPU = "CPUExecutionProvider"
 CUDA = "CUDAExecutionProvider"
 
-_borrowing_options = threading.Lock()
+_COMPILE = "ep.context_enable"
+_borrowing_options = threading.RLock()
 
 
 class OrtModel:
@@ -91,13 +92,25 @@ def _borrow(options: Any, overrides: Mapping[str, Any]) -> Iterator[Any]:
     changes = {"enable_profiling": False, "optimized_model_filepath": "", **overrides}
     with _borrowing_options:
         before = {name: getattr(options, name) for name in changes}
+        compiles = config_entry(options, _COMPILE) == "1"  # So would this, or fail for want of a path.
         try:
             for name, value in changes.items():
                 setattr(options, name, value)
+            if compiles:
+                options.add_session_config_entry(_COMPILE, "0")
             yield options
         finally:
             for name, value in before.items():
                 setattr(options, name, value)
+            if compiles:
+                options.add_session_config_entry(_COMPILE, "1")
+
+
+def config_entry(options: SessionOptions, name: str) -> str:
+    """Empty if it is not set."""
+    with _borrowing_options, suppress(RuntimeError):  # How it says that an entry is not set.
+        return str(options.get_session_config_entry(name)) if options is not None else ""
+    return ""
 
 
 def profile_prefix(options: Any) -> str | None:

@@ -13,8 +13,10 @@ import numpy as np
 from trt_ep.errors import DeviceError, OutOfMemory
 from trt_ep.gpu import vendor_log
 from trt_ep.gpu.device import EngineOrigin
+from trt_ep.gpu.inspection import aliases_of
 from trt_ep.gpu.tensors import Gpu
 from trt_ep.spec import dtypes
+from trt_ep.spec.budget import Budget
 from trt_ep.spec.digest import Bytes
 from trt_ep.spec.options import Options
 from trt_ep.spec.partitioning import Network, Port
@@ -25,6 +27,8 @@ _HEADROOM = 1 << 28
 KERNEL_CHECKS = 3
 """How many times kernels are looked at after new shapes, since TensorRT-RTX compiles them in the background."""
 _LACK_OF_MEMORY = re.compile(r"out ?of ?memory|MemoryAllocation", re.I)
+_STREAM = ". If its weights do not fit, stream them with the provider option nv_weight_streaming_budget"
+_STREAM_MORE = ". A lower nv_weight_streaming_budget keeps fewer of its weights on the GPU"
 
 
 class PlanRefused(DeviceError):
@@ -70,12 +74,13 @@ class Engine:
         self._lock = threading.Lock()  # Nothing says that a kernel cache is safe to share.
         self._has_made_context = False
         self._refusals: list[str] = []
+        self._advice = _STREAM_MORE if options.weight_budget else _STREAM
         self._config: Any = None
         self._kernels: Any = None
         self._engine = gpu.cuda.device.load_engine(plan, origin)
         if self._engine is None:
             if self._lacks_memory(reason := vendor_log.report(), len(plan)):
-                raise OutOfMemory(f"The GPU has no room for an engine of {len(plan):,} bytes{reason}")
+                raise OutOfMemory(f"The GPU has no room for an engine of {len(plan):,} bytes{reason}{self._advice}")
             raise PlanRefused(f"TensorRT refuses the plan{reason}")
         try:
             sources = self._aliases(origin.network)
@@ -85,8 +90,11 @@ class Engine:
                 self._describe(p, False, sources.get(at)) for at, p in enumerate(origin.network.outputs)
             )
             self.has_profiles = origin.network.is_dynamic
-            self.has_lanes = self._engine.num_optimization_profiles > len(self.profiles)
-            self._configure(options.cuda_graph)
+            self.lanes = max(self._engine.num_optimization_profiles // len(self.profiles), 1)
+            streams_weights = options.weight_budget is not None and self._set_budget(options.weight_budget)
+            if options.cuda_graph and streams_weights:
+                self.graph_problem = "its weights are streamed"
+            self._configure(options.cuda_graph and not streams_weights)
         except BaseException:
             self._kernels = self._config = self._engine = None
             raise
@@ -101,7 +109,9 @@ class Engine:
                 self._has_made_context = True
                 return context
             if self._lacks_memory(reason, 0) or self._has_made_context:
-                raise OutOfMemory(f"create_execution_context failed{reason}")
+                raise OutOfMemory(
+                    f"create_execution_context failed{reason}{self._advice * (not self._has_made_context)}"
+                )
             self._refusals.append(reason)
         raise ContextRefused(f"TensorRT cannot make a context for this engine on this GPU{self._refusals[-1]}")
 
@@ -133,14 +143,28 @@ class Engine:
 
     def _aliases(self, network: Network) -> dict[int, int]:
         """An input that the engine writes over must be one that the parser made so, or a caller's would change."""
-        names = [port.name for port in network.inputs]
-        for at, port in enumerate(network.outputs if hasattr(self._engine, "get_aliased_input_tensor") else ()):
-            expected = next((names[source] for result, source in network.aliases if result == at), None)
-            if (self._engine.get_aliased_input_tensor(port.name) or None) != expected:
-                raise PlanRefused(
-                    f"The engine's output {port.name} shares memory in a way that the parser did not show"
-                )
+        found = aliases_of(self._engine, network.inputs, network.outputs)
+        if hasattr(self._engine, "get_aliased_input_tensor") and set(found) != set(network.aliases):
+            raise PlanRefused("An output of the engine shares memory in a way that the parser did not show")
         return dict(network.aliases)
+
+    def _set_budget(self, budget: Budget) -> bool:
+        """Before any context exists, as TensorRT demands. Returns whether any weights are then streamed."""
+        streamable: int = self._engine.streamable_weights_size
+        if streamable <= 0:
+            return False
+        if budget.unit == "automatic":
+            resident = min(self._engine.get_weight_streaming_automatic_budget(), streamable)
+        else:
+            resident = int(
+                min(budget.amount * streamable / 100 if budget.unit == "percent" else budget.amount, streamable)
+            )
+        self._engine.weight_streaming_budget_v2 = resident
+        if self._engine.weight_streaming_budget_v2 != resident:  # The binding drops the setter's result.
+            raise OutOfMemory(
+                f"The GPU has no room for {resident:,} bytes of weights{vendor_log.report()}{_STREAM_MORE}"
+            )
+        return bool(resident < streamable)
 
     def _describe(self, port: Port, is_input: bool, alias: int | None) -> Tensor:
         on_host = self._engine.get_tensor_location(port.name) == self.trt.TensorLocation.HOST

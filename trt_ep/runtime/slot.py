@@ -61,7 +61,7 @@ class Slot:
             else:
                 self._stream, self._done = self._gpu.user_stream, self._cuda.new_event()
         if self.choice not in self.contexts:
-            profile = self.choice + self.lane * len(self._engine.profiles) * self._engine.has_lanes
+            profile = self.choice + self.lane % self._engine.lanes * len(self._engine.profiles)
             self.contexts[self.choice] = Context(self._engine, self._stream, profile)
         return self.contexts[self.choice]
 

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from trt_ep.spec.budget import Budget
+
 NewShapePolicy = Literal["build", "background", "fallback", "error"]
 Provider = tuple[str, Mapping[str, Any]]
 Progress = Callable[[str, str], None]
@@ -33,6 +35,7 @@ class BuildOptions:
     preview_features: tuple[str, ...] = ()
     hardware_compatible: bool = False
     plugins: tuple[str, ...] = ()
+    weight_streaming: bool = False
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,17 @@ class Variant(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Output:
+    """Where and how a compiled file is written."""
+
+    path: Path | None  # None for one in memory.
+    embed: bool = True
+    node_prefix: str = ""
+    data_file: str = ""  # For the fallback's constants that have more bytes than `threshold`.
+    threshold: int = 1024
+
+
+@dataclass(frozen=True)
 class Options:
     """A session's options. Those outside `engine` and `placement` are in no plan's key."""
 
@@ -67,6 +81,9 @@ class Options:
     on_new_shape: NewShapePolicy = "build"
     cache_dir: Path | None = None
     build: bool = True
+    has_source: bool = True  # A compiled file has no nodes that could stand in for an engine.
+    output: Output | None = None
+    weight_budget: Budget | None = None
     strict: bool = False
     verify: bool | float = False
     repro_folder: Path | None = None  # Where `verify` writes the smallest models that are off.

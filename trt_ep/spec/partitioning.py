@@ -84,6 +84,7 @@ class Receipt:
     digests: tuple[str, str]
     profiles: tuple[Profile, ...]
     plan: str
+    streamable_bytes: int = 0  # Of the weights, if the builder was told to let them be streamed.
 
 
 @dataclass(frozen=True)
@@ -112,6 +113,11 @@ class Partition:
     def boundary(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
         """The names of the inputs, and of the outputs."""
         return tuple(spec.name for spec in self.inputs), tuple(spec.name for spec in self.outputs)
+
+    @property
+    def identity(self) -> object:
+        """Equal for the same partition in two partitionings of one model, and for no other."""
+        return self.backend, self.boundary, self.guard, self.digests
 
     def is_reached(self, values: Mapping[str, Any]) -> bool:
         """Whether a run with these host tensors takes its branch."""

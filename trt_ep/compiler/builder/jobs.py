@@ -84,6 +84,8 @@ class Toolchain:
             config.max_aux_streams = options.auxiliary_streams
         if options.sparsity:
             config.set_flag(trt.BuilderFlag.SPARSE_WEIGHTS)
+        if options.weight_streaming:
+            config.set_flag(trt.BuilderFlag.WEIGHT_STREAMING)
         # Without this, scratch memory is sized for a profile's largest shapes whatever is run.
         config.set_preview_feature(trt.PreviewFeature.RUNTIME_ACTIVATION_RESIZE_10_10, True)
         for name in options.preview_features:
@@ -122,7 +124,9 @@ class Toolchain:
         if timings is not None:
             outcome.timing_cache = bytes(timings.serialize())
         outcome.plan_size = plan.nbytes
-        outcome.receipt = Receipt(given.digests(), profiles, digest(memoryview(plan).cast("B")))
+        streams = config.get_flag(self._trt.BuilderFlag.WEIGHT_STREAMING)
+        streamable = sum(map(len, given.weights.values())) if streams else 0
+        outcome.receipt = Receipt(given.digests(), profiles, digest(memoryview(plan).cast("B")), streamable)
         return plan
 
     def _add_profile(self, config: Any, ports: tuple[Port, ...], profile: Profile) -> Profile:

@@ -1,0 +1,1 @@
+"""Compiled files: ONNX models whose EPContext nodes hold plans. docs/deploying.md describes the format."""

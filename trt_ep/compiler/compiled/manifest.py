@@ -1,0 +1,62 @@
+"""What a compiled file says of itself, beyond what ONNX has fields for."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from trt_ep.spec.options import BuildOptions
+from trt_ep.spec.partitioning import Partitioning, Receipt
+from trt_ep.spec.profiles import Profiles
+from trt_ep.spec.records import from_json
+
+FORMAT_VERSION = 1
+FORMAT_KEY, MANIFEST_KEY, CHECKSUM_KEY = "trt_ep.format", "trt_ep.manifest", "trt_ep.checksum"
+CHECKSUM_BYTES = 64
+"""The checksum is the file's last metadata entry, and so its last bytes. It covers all that comes before."""
+
+OPERATOR, DOMAIN, OWN_SOURCE = "EPContext", "com.microsoft", "trt_ep"
+BRANCHES = {True: "then_branch", False: "else_branch"}
+
+
+@dataclass(frozen=True)
+class Part:
+    """Where one partition lies in the file."""
+
+    ifs: tuple[int, ...]  # The position of the If for each condition in the partition's guard.
+    start: int  # Of its nodes, in the innermost graph.
+    count: int
+    # An engine's:
+    profiles: Profiles = ()
+    receipt: Receipt | None = None
+    # A fallback partition's:
+    frame: str = ""  # Its model less the nodes and the embedded constants, in base64.
+    constants: tuple[int, ...] = ()  # Positions among the initializers.
+    weights: Mapping[str, tuple[int, int]] = field(default_factory=dict)  # The offset and size in the data file.
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """All that opening needs, so that it parses no graph."""
+
+    partitioning: Partitioning
+    parts: tuple[Part, ...]
+    options: BuildOptions
+    profiles: tuple[Mapping[str, Any], ...]  # The user's.
+    targets: tuple[str, ...]
+    data_file: str = ""
+    data_digest: str = ""
+
+    def to_json(self) -> str:
+        """Without the fallback's subgraphs, which are the file's own nodes."""
+        bare = dataclasses.replace(self, partitioning=dataclasses.replace(self.partitioning, fallbacks={}))
+        return json.dumps(dataclasses.asdict(bare), separators=(",", ":"), default=lambda number: number.tolist())
+
+    @staticmethod
+    def from_json(text: bytes) -> Manifest:
+        """Raises TypeError or ValueError."""
+        manifest: Manifest = from_json(Manifest, json.loads(text))
+        return manifest

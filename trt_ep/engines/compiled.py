@@ -1,0 +1,111 @@
+"""Between programs and compiled files, in both directions."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+from typing import TYPE_CHECKING
+
+from trt_ep.compiler.compiled import reader
+from trt_ep.compiler.compiled.artifacts import CompiledArtifacts
+from trt_ep.compiler.source import AbsentSource, Source
+from trt_ep.engines.program import Program
+from trt_ep.errors import OptionError
+from trt_ep.gpu.tensors import Gpu
+from trt_ep.host.model_file import ModelFile
+from trt_ep.runtime.trace import Trace
+from trt_ep.spec.options import BuildOptions, Options, Output, Variant
+
+if TYPE_CHECKING:
+    from trt_ep.compiler.compiled.writer import Layout
+
+log = logging.getLogger("trt_ep")
+
+
+def program_of(file: ModelFile, options: Options, gpu: Gpu, trace: Trace | None) -> Program:
+    """A program that runs a compiled file, and is yet to be opened."""
+    device = gpu.cuda.device
+    device.load_plugins(options.engine.plugins)
+
+    def source_for(options: Options) -> Source:
+        return Source(device.source, Variant(), options) if device.source else AbsentSource(file, Variant(), options)
+
+    if (contents := reader.read(file, device)) is None:
+        from trt_ep.compiler.compiled import foreign
+
+        with gpu.cuda.current():
+            contents = foreign.read(file, device, source_for(options))
+    options = _as_compiled(options, contents, file.label)
+    return Program(source_for(options), options, gpu, trace, CompiledArtifacts(file, contents, options, device))
+
+
+def lay_out(program: Program, output: Output) -> Layout:
+    """Builds the engines that are still missing, and makes the compiled file's bytes. No run may be under way."""
+    from trt_ep.compiler.compiled.writer import Layout
+
+    assert program.compiler
+    file = program.source.file
+    program.build_with_samples()
+    owners, plans = {owner.step: owner for owner in program.owners}, {}
+    for at, step in enumerate(program.executor.steps):
+        if owner := owners.get(step):  # type: ignore[arg-type]
+            if not (stored := owner.supplier.stored):
+                raise OptionError(
+                    f"An engine of {file.label} needs ranges for {', '.join(step.inputs)}, and sample inputs do not "
+                    "reach it. Give profiles, or real inputs with: trt-ep build --input"
+                )
+            if not stored.receipt:
+                raise OptionError(f"{file.label} is cached under older rules. Compile it without build=False.")
+            plans[at], owner.supplier.stored = stored, None
+    program.keeps_plans = False
+    edition = program.compiler.artifacts.edition
+    layout = Layout(program.executor.partitioning, plans, program.options, output, file.path, edition)
+    if output.path:
+        layout.write(output.path)
+    elif layout.beside:
+        raise OptionError(f"{file.label} compiles to more than the 2 GB that one ONNX model can hold. Write a file.")
+    return layout
+
+
+def _as_compiled(options: Options, contents: reader.Contents, label: str) -> Options:
+    """With the file's own build options. Raises for a wish that only the source model could meet."""
+    built, wanted = contents.options, options.engine
+    unmet = {
+        "verify": (options.verify, "--verify"),
+        f"on_new_shape={options.on_new_shape!r}": (options.on_new_shape in ("background", "fallback"), "--profile"),
+        "nv_weight_streaming_budget": (
+            wanted.weight_streaming and not built.weight_streaming,
+            "--provider-option nv_weight_streaming_budget=-1",
+        ),
+    }
+    for wish, (is_unmet, flag) in unmet.items():
+        if is_unmet:
+            raise OptionError(
+                f"{label} is a compiled file, and {wish} needs its source model. Leave that out, "
+                f"or build the file with: {reader.ADVICE} {flag}"
+            )
+    if wanted.profile_copies > built.profile_copies:
+        raise OptionError(
+            f"{label} has exclusive profiles for {built.profile_copies} of these {wanted.profile_copies} contexts. "
+            "Build it again with ModelCompiler, and the same `contexts` and `exclusive_profiles`."
+        )
+    if len(wanted.plugins) < len(built.plugins):
+        raise OptionError(f"{label} needs the plugins {', '.join(built.plugins)}. Give trt_extra_plugin_lib_paths.")
+    built = dataclasses.replace(built, plugins=wanted.plugins)
+    ignored = [
+        name for name, value in vars(wanted).items() if value not in (vars(built)[name], vars(BuildOptions())[name])
+    ]
+    ignored += ["exclude_ops"] * bool(options.placement.exclude_ops)
+    if ignored:
+        log.warning("%s is already compiled, so these options change nothing: %s", label, ", ".join(ignored))
+    return dataclasses.replace(
+        options,
+        engine=built,
+        profiles=contents.profiles,
+        profiles_name_inner_tensors=True,
+        on_new_shape="build",  # The supplier then finds no plan, and says what the file holds.
+        build=False,
+        has_source=False,
+        output=None,
+        dump_subgraphs=False,
+    )
