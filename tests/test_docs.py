@@ -54,6 +54,16 @@ def test_every_keyword_is_described():
     assert re.findall(r"^\| `(\w+)`", section, re.M) == [p.name for p in parameters if p.kind is p.KEYWORD_ONLY]
 
 
+def test_the_architecture_names_every_folder_and_lock():
+    package, page = ROOT / "trt_ep", PAGES["architecture"].read_text()
+    assert [path for path in package.glob("*/**/__init__.py") if f"{path.parent.name}/" not in page] == []
+    locks = re.compile(r"threading\.(R?Lock|Condition|\w*Semaphore)\(|FileLock\(")
+    holders = {str(path.relative_to(package)) for path in package.rglob("*.py") if locks.search(path.read_text())}
+    listed = set(re.findall(r"`(\S+\.py)`", page.split("## Locks")[1].split("\n## ")[0]))
+    assert listed == {name for name in holders if not name.startswith("emulator/")}
+    assert [name for name in re.findall(r"`(\w+/[\w/]+\.py)`", page) if not (package / name).exists()] == []
+
+
 def test_each_assumption_about_hardware_has_its_test():
     module = ast.parse((ROOT / "tests/gpu/test_hardware.py").read_text())
     tests = [node.name for node in module.body if isinstance(node, ast.FunctionDef) and node.name.startswith("test_")]

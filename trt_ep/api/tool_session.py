@@ -6,12 +6,14 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+from trt_ep.api.ort_value import OrtValue
 from trt_ep.api.output import write_compiled
 from trt_ep.api.session import Feed, InferenceSession
 from trt_ep.engines.samples import sample_feeds
 from trt_ep.errors import InvalidArgument, suggest
 from trt_ep.runtime.bare_loop import BareLoop
 from trt_ep.spec.digest import Bytes
+from trt_ep.spec.dtypes import Array
 from trt_ep.spec.options import Output, Progress
 from trt_ep.spec.profiles import Shape, nearest
 
@@ -41,6 +43,22 @@ class ToolSession(InferenceSession):
     def is_compiled(self) -> bool:
         """Whether its model is a compiled file."""
         return not self._core.options.has_source
+
+    @property
+    def caches(self) -> Mapping[str, str]:
+        """The inputs of free length that can be updated in place, with their outputs."""
+        return self._core.program.executor.partitioning.caches
+
+    @property
+    def gpu_number(self) -> int:
+        """As `device_id` gives it."""
+        return self._core.gpu.cuda.ordinal if self._core.gpu else 0
+
+    def on_gpu(self, array: Array) -> OrtValue:
+        """A copy on the session's own GPU, which may be an emulator's."""
+        gpu = self._core.gpu
+        assert gpu
+        return OrtValue(self._core.perform(lambda _: gpu.clone(array), None), gpu)
 
     @property
     def concurrent_runs(self) -> int:

@@ -17,13 +17,17 @@ import numpy as np
 import onnxruntime
 
 from trt_ep.api.gpu_providers import needs_gpu, why_no_cuda_fallback, why_not_loaded
+from trt_ep.api.tool_session import ToolSession
+from trt_ep.cli.decoding import Decoder
 from trt_ep.cli.inputs import Files, input_options, only_feed
 from trt_ep.cli.output import print_json, print_table
 from trt_ep.cli.sessions import Opener, session_options
 from trt_ep.errors import DeviceError
 from trt_ep.gpu.device import open_gpu
+from trt_ep.host.ort_model import CPU, CUDA
 
 Row = dict[str, Any]
+MakeFeed = Callable[[ToolSession], dict[str, Any]]
 _WARM_UP_RUNS = 3
 
 
@@ -37,15 +41,41 @@ def _thread_counts(context: click.Context, parameter: click.Parameter, text: str
 @click.argument("model", type=click.Path(path_type=Path))
 @click.option("--threads", default="1,4,8", show_default=True, callback=_thread_counts, help="Thread counts to try.")
 @click.option("--seconds", type=click.FloatRange(0, 3600), default=1.0, show_default=True, help="For each line.")
+@click.option(
+    "--decode",
+    type=click.IntRange(1, 1 << 20),
+    metavar="TOKENS",
+    help="Time a language model instead: one prompt, sized by --shape, and then this many tokens.",
+)
 @input_options
 @session_options
 def command(
-    model: Path, threads: list[int], seconds: float, files: Files, shapes: Any, as_json: bool, **options: Any
+    model: Path,
+    threads: list[int],
+    seconds: float,
+    decode: int | None,
+    files: Files,
+    shapes: Any,
+    as_json: bool,
+    **options: Any,
 ) -> None:
     """Measures MODEL in each context mode, beside a bare TensorRT loop and ONNX Runtime's providers."""
     opener = Opener(**options)
     opener.say_if_emulated(as_json)
+    make_feed = partial(only_feed, files=files, shapes=shapes)
+    if decode:
+        rows = _time_decoding(opener, model, make_feed, decode)
+        header = ["runner", "prompt ms", "p50 ms", "p90 ms", "p99 ms", "tokens/s", "on"]
+    else:
+        rows = _time_runs(opener, model, make_feed, threads, seconds)
+        header = ["runner", "threads", "p50 ms", "p90 ms", "p99 ms", "runs/s", "on"]
+    if as_json:
+        print_json([row | {"emulated": opener.emulated} for row in rows])
+    else:
+        print_table(header, [[f"{v:.3f}" if isinstance(v, float) else v for v in row.values()] for row in rows])
 
+
+def _time_runs(opener: Opener, model: Path, make_feed: MakeFeed, threads: list[int], seconds: float) -> list[Row]:
     def rows_for(runner: str, run: Callable[[], object], around: Callable[[], Any] = nullcontext) -> Iterator[Row]:
         for count in threads:
             yield {"runner": runner, "threads": count, **measure(run, count, seconds, around)}
@@ -53,7 +83,7 @@ def command(
     rows: list[Row] = []
     for mode in ("shared", "per_thread"):
         with opener.open(model, contexts=mode) as session:
-            feed = only_feed(session, files, shapes)
+            feed = make_feed(session)
             outputs = session.run(None, feed)
             rows += rows_for(f"trt_ep {mode}", partial(session.run, None, feed))
             if mode == "per_thread" and (bare := session.bare_loop(feed, outputs)):
@@ -64,19 +94,29 @@ def command(
                     "No bare loop: it needs one engine for the whole model, with shapes that no values decide.",
                     err=True,
                 )
-    rows = [row | {"on": "emulator, not a GPU" if opener.emulated else session.device_name} for row in rows]
-    source = opener.source or (None if session.is_compiled else model)
-    for provider, reference in _onnxruntime_sessions(source, feed, opener.fp16) if source else ():
-        label = "CPU" if provider.startswith("CPU") else "its own device"
-        label += ", beside the emulator" * opener.emulated
-        name = f"onnxruntime {provider.removesuffix('ExecutionProvider')}"
-        rows += (row | {"on": label} for row in rows_for(name, partial(reference.run, None, feed)))
+    rows = [row | {"on": _place(opener, session)} for row in rows]
+    for name, place, reference in _onnxruntime_sessions(opener, session, model, feed):
+        rows += (row | {"on": place} for row in rows_for(name, partial(reference.run, None, feed)))
+    return rows
 
-    if as_json:
-        print_json([row | {"emulated": opener.emulated} for row in rows])
-        return
-    cells = [[f"{value:.3f}" if isinstance(value, float) else value for value in row.values()] for row in rows]
-    print_table(["runner", "threads", "p50 ms", "p90 ms", "p99 ms", "runs/s", "on"], cells)
+
+def _time_decoding(opener: Opener, model: Path, make_feed: MakeFeed, tokens: int) -> list[Row]:
+    rows = []
+    with opener.open(model) as session:
+        feed = make_feed(session)
+        decoder = Decoder(session, feed, tokens)
+        for in_place in (True, False) if decoder.can_stay_in_place else (False,):
+            times = decoder.measure(session, ("cuda", session.gpu_number), in_place)
+            runner = f"trt_ep, cache {'in place' if in_place else 'growing'}"
+            rows.append({"runner": runner, **times, "on": _place(opener, session)})
+    for name, place, reference in _onnxruntime_sessions(opener, session, model, decoder.first_feed):
+        device = "cuda" if CUDA in reference.get_providers() else "cpu", 0
+        rows.append({"runner": f"{name}, cache growing", **decoder.measure(reference, device), "on": place})
+    return rows
+
+
+def _place(opener: Opener, session: ToolSession) -> str:
+    return "emulator, not a GPU" if opener.emulated else session.device_name
 
 
 def measure(
@@ -109,22 +149,29 @@ def measure(
     return percentiles | {"runs_per_second": len(latencies) / elapsed}
 
 
-def _onnxruntime_sessions(model: Path, feed: dict[str, Any], fp16: bool) -> Iterator[tuple[str, Any]]:
+def _onnxruntime_sessions(
+    opener: Opener, ours: ToolSession, model: Path, feed: dict[str, Any]
+) -> Iterator[tuple[str, str, Any]]:
+    """Each provider's name, where it runs, and its session."""
+    if ours.is_compiled and not opener.source:
+        click.echo("ONNX Runtime is left out: it cannot run a compiled file. Give --source.", err=True)
+        return
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     working = list(_working_providers())
     for at, provider in enumerate(working):
-        own = {"trt_fp16_enable": fp16} if provider == "TensorrtExecutionProvider" else {}
+        own = {"trt_fp16_enable": opener.fp16} if provider == "TensorrtExecutionProvider" else {}
         try:
             session = onnxruntime.InferenceSession(
-                model, options, [(provider, own), *working[at + 1 :]], enable_fallback=False
+                opener.source or model, options, [(provider, own), *working[at + 1 :]], enable_fallback=False
             )
             session.run(None, feed)
         except Exception as error:
             click.echo(f"ONNX Runtime's {provider} is left out: {error}", err=True)
             continue
         if session.get_providers()[0] == provider:
-            yield provider, session
+            place = ("CPU" if provider == CPU else "its own device") + ", beside the emulator" * opener.emulated
+            yield f"onnxruntime {provider.removesuffix('ExecutionProvider')}", place, session
 
 
 def _working_providers() -> Iterator[str]:
