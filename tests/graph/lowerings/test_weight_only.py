@@ -1,0 +1,152 @@
+"""MatMulNBits, GatherBlockQuantized, and blocked weights behind DequantizeLinear."""
+
+import ml_dtypes
+import numpy as np
+import onnxruntime
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from lowering_checks import assert_left_on_fallback, assert_one_engine, examples
+from quantized_models import Graph, plan_size, seeds
+from support import assert_same, floats, lower
+
+IS_OLD = tuple(map(int, onnxruntime.__version__.split(".")[:2])) < (1, 24)
+
+
+def integers(rng, dtype, *shape):
+    limits = ml_dtypes.iinfo(dtype)
+    return rng.integers(limits.min, limits.max + 1, shape).astype(dtype)
+
+
+def scales(rng, dtype, *shape):
+    """Of either sign, as the quantizer makes them."""
+    return (rng.standard_normal(shape) / 20).astype(dtype)
+
+
+def add_nbits(graph, rng, x, depth, columns, bits=4, block=32, zeros=None, groups=None, bias=False, dtype=np.float32):
+    blocks = -(-depth // block)
+    zero_points = {
+        None: None,
+        "packed": integers(rng, np.uint8, columns, -(-blocks * bits // 8)),
+        "float": rng.uniform(0, 2**bits - 1, (columns, blocks)).astype(dtype),
+    }[zeros]
+    in_order = np.arange(depth, dtype=np.int32) // block
+    group = {
+        None: None,
+        "in order": in_order,
+        "shuffled": rng.permutation(in_order),
+        "uneven": rng.integers(0, blocks, depth, np.int32),
+    }[groups]
+    data = integers(rng, np.uint8, columns, blocks, block * bits // 8)
+    operands = (data, scales(rng, dtype, columns, blocks), zero_points, group)
+    added = scales(rng, dtype, columns) if bias else None
+    return graph.add("com.microsoft.MatMulNBits", x, *operands, added, K=depth, N=columns, bits=bits, block_size=block)
+
+
+@st.composite
+def products(draw):
+    bits = draw(st.sampled_from([4, 8, 4, 2]))
+    # ONNX Runtime has float zero points and g_idx only for 4 bits, and with g_idx it ignores packed zero points.
+    zeros = draw(st.sampled_from([None, "packed", "float"] if bits == 4 else [None, "packed"]))
+    groups = [None, "shuffled", "uneven", "in order"] if bits == 4 and zeros != "packed" else [None]
+    return {
+        "depth": draw(st.sampled_from([64, 40, 16, 96, 33])),
+        "columns": draw(st.sampled_from([24, 1, 7])),
+        "bits": bits,
+        "block": draw(st.sampled_from([32, 16, 128])),
+        "zeros": zeros,
+        "groups": draw(st.sampled_from(groups)),
+        "bias": draw(st.booleans()),
+    }
+
+
+@examples(4)
+@given(st.lists(products(), min_size=4, max_size=4), st.sampled_from([np.float32, np.float16]), seeds)
+def test_matmul_nbits(drawn, dtype, seed):
+    graph, rng = Graph(), np.random.default_rng(seed)
+    for rank, each in zip((3, 2, 3, 1), drawn, strict=True):
+        x = graph.input(floats(*(2, 5, each["depth"])[-rank:], seed=seed).astype(dtype), free=rank - 1)
+        graph.output(add_nbits(graph, rng, x, dtype=dtype, **each), dtype)
+    assert_one_engine(graph.model(), graph.feed, tolerance=1e-4 if dtype == np.float32 else 1e-2)
+
+
+def test_packed_zero_points_count_with_g_idx_too(open_session):
+    graph, rng = Graph(), np.random.default_rng(0)
+    x, packed = graph.input(floats(2, 64)), integers(rng, np.uint8, 8, 1)
+    data, group = integers(rng, np.uint8, 8, 2, 16), rng.permutation(np.arange(64, dtype=np.int32) // 32)
+    for zeros in (packed, np.hstack([packed % 16, packed // 16]).astype(np.float32)):
+        result = graph.add("com.microsoft.MatMulNBits", x, data, floats(8, 2), zeros, group, K=64, N=8, block_size=32)
+        graph.output(result, np.float32)
+    assert_same(*open_session(graph.model(), strict=True).run(None, graph.feed))
+
+
+@examples(4)
+@given(st.data(), st.sampled_from([np.float32, np.float16]), seeds)
+def test_gather_block_quantized(data, dtype, seed):
+    graph, rng = Graph(), np.random.default_rng(seed)
+    for kind in (np.uint8, ml_dtypes.int4, ml_dtypes.uint4):
+        shape = data.draw(st.sampled_from([(40, 64), (5, 48), (33, 3, 20)] + [(7, 35)] * (kind != np.uint8)))
+        axes = st.integers(-len(shape), len(shape) - 1)
+        gathered, quantized = (0, len(shape) - 1) if kind == np.uint8 else (data.draw(axes), data.draw(axes))
+        bits = data.draw(st.sampled_from([4, 8] if IS_OLD else [4, 8, 2])) if kind == np.uint8 else 4
+        per_byte, block = 8 // bits if kind == np.uint8 else 1, data.draw(st.sampled_from([16, 32]))
+        blocks = list(shape)
+        blocks[quantized] = -(-shape[quantized] // block)
+        # Older kernels do not start each row's zero points at a new byte.
+        has_zeros = data.draw(st.booleans()) and not (IS_OLD and blocks[-1] % per_byte)
+        result = graph.add(
+            "com.microsoft.GatherBlockQuantized",
+            integers(rng, kind, *shape[:-1], shape[-1] // per_byte),
+            graph.input(rng.integers(-shape[gathered], shape[gathered], (2, 3), data.draw(st.sampled_from("il"))), 2),
+            scales(rng, dtype, *blocks),
+            integers(rng, kind, *blocks[:-1], -(-blocks[-1] // per_byte)) if has_zeros else None,
+            gather_axis=gathered,
+            quantize_axis=quantized,
+            block_size=block,
+            bits=bits,
+        )
+        graph.output(result, dtype)
+    assert_one_engine(graph.model(), graph.feed, tolerance=0)
+
+
+def tied_model(dtype=np.float32, zeros=None):
+    """An embedding and a head on one weight, as onnxruntime-genai writes them."""
+    graph, rng = Graph(), np.random.default_rng(0)
+    data, scale = graph.constant(integers(rng, np.uint8, 4096, 16, 16)), graph.constant(scales(rng, dtype, 4096, 16))
+    zero = graph.constant(integers(rng, np.uint8, 4096, 8)) if zeros else None
+    table, ids = graph.add("Reshape", data, np.int64([4096, 256])), graph.input(np.int64([[5, 4000, 0]]), free=2)
+    rows = graph.add("com.microsoft.GatherBlockQuantized", table, ids, scale, zero, block_size=32)
+    graph.output(graph.add("com.microsoft.MatMulNBits", rows, data, scale, zero, K=512, N=4096, block_size=32), dtype)
+    return graph.model(), graph.feed
+
+
+def test_symmetric_weights_stay_in_4_bits_and_a_tied_table_adds_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr("trt_ep.graph.passes.fold._LARGEST_OPERAND_BYTES", 1 << 16)  # As for a large vocabulary.
+    model, feed = tied_model(np.float16)
+    widest = [dict.fromkeys(feed, ((0, 0), (1, 3), (8, 1 << 15)))]
+    assert_one_engine(model, feed, tolerance=1e-2)
+    assert plan_size(model, feed, tmp_path, profiles=widest) < 4096 * 512 * 0.75
+
+
+@pytest.mark.parametrize(("bits", "zeros", "bytes_each"), [(4, "packed", 1), (8, None, 1.4)])
+def test_other_weights_are_not_widened_either(tmp_path, bits, zeros, bytes_each):
+    graph = Graph()
+    x = graph.input(floats(2, 512), free=1)
+    graph.output(add_nbits(graph, np.random.default_rng(0), x, 512, 4096, bits, zeros=zeros), np.float32)
+    assert plan_size(graph.model(), graph.feed, tmp_path) < 4096 * 512 * bytes_each
+
+
+def test_int4_weights_feed_their_product_directly():
+    graph = Graph()
+    x = graph.input(floats(2, 40), free=1)
+    graph.output(add_nbits(graph, np.random.default_rng(0), x, 40, 8, zeros="float", groups="uneven"), np.float32)
+    (source,) = (node for node in lower(graph.model()).model.graph if node.op_type == "DequantizeLinear")
+    assert source.inputs[0].dtype.name == "INT4"
+    assert [node.op_type for node in source.outputs[0].consumers()] == ["MatMul"]
+
+
+def test_weights_that_are_inputs_stay_on_the_fallback():
+    graph, rng = Graph(), np.random.default_rng(0)
+    operands = graph.input(floats(2, 32)), graph.input(integers(rng, np.uint8, 8, 1, 16)), floats(8, 1)
+    graph.output(graph.add("com.microsoft.MatMulNBits", *operands, K=32, N=8, block_size=32), np.float32)
+    assert_left_on_fallback(graph.model(), graph.feed, "to be constants")
