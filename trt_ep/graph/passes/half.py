@@ -12,19 +12,22 @@ from collections.abc import MutableMapping
 import numpy as np
 import onnx_ir as ir
 
-from trt_ep.graph.nodes import add_constant, bodies, made_by, op_of, prune
+from trt_ep.graph.nodes import add_constant, bodies, op_of, prune
 
 _SINGLE, _HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
 # Worth a cast to reach.
 _HEAVY = {"Conv", "ConvTranspose", "MatMul", "Gemm", "Einsum", "LSTM", "GRU", "RNN", "Attention"}
+# TensorRT moves a DequantizeLinear past these, towards the operator that it is fused with.
+_MOVING = {
+    *("Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze", "Concat", "Split", "Slice", "Gather"),
+    *("Expand", "Tile", "Pad", "Identity", "MaxPool", "DepthToSpace", "SpaceToDepth"),
+}
 # Safe in float16, and done so when every computed operand already is. Everything else sums, squares or
 # exponentiates, or may hold coordinates, and stays float32 along with all that joins its result.
 _FOLLOWING = {
     *("Add", "Sub", "Mul", "Div", "Neg", "Abs", "Min", "Max", "Where", "Clip", "BatchNormalization"),
     *("Relu", "LeakyRelu", "PRelu", "Elu", "Gelu", "Erf", "Tanh", "Sigmoid", "HardSigmoid", "HardSwish"),
-    *("MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool", "DepthToSpace", "SpaceToDepth"),
-    *("Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze", "Concat", "Split", "Slice", "Gather"),
-    *("Expand", "Tile", "Pad", "Identity", "Shape"),
+    *("AveragePool", "GlobalMaxPool", "GlobalAveragePool", "Shape", *_MOVING),
 }
 _LARGEST, _SMALLEST = float(np.finfo(np.float16).max), float(np.finfo(np.float16).smallest_normal)
 
@@ -42,6 +45,14 @@ class _Converter:
         self._born_half: set[ir.Value] = set()  # The float32 copies of results that were computed in float16.
         # Attention masks and the like, and what is computed from them until a sensitive operator tames it.
         self._extreme = {value for value in model.graph.initializers.values() if _out_of_range(value.const_value)}
+        # Dequantized activations. A Cast between one and its reader would keep TensorRT from its int8 kernels.
+        self._paired: set[ir.Value | None] = set()
+        for node in model.graph.all_nodes():
+            if op_of(node) == "DequantizeLinear":
+                if not _is_weight_in_range(node):
+                    self._paired.update(node.outputs)
+            elif op_of(node) in _MOVING and not self._paired.isdisjoint(node.inputs):
+                self._paired.update(node.outputs)
 
     def convert(self, graph: ir.Graph, halves: MutableMapping[ir.Value, ir.Value]) -> None:
         """`halves` has the float16 twins that this graph's nodes can read."""
@@ -58,10 +69,12 @@ class _Converter:
 
     def _is_safe(self, node: ir.Node, floats: list[ir.Value]) -> bool:
         op = op_of(node)
-        if any(made_by(value, "DequantizeLinear") for value in floats):
-            return False  # A Cast in between would keep TensorRT from its int8 kernels.
+        if not self._paired.isdisjoint((*floats, *node.outputs)):
+            return False
         if node.outputs[0].dtype != _SINGLE and op != "Shape":
             return False
+        if op == "DequantizeLinear":
+            return self._serves_half(node)
         if op in _HEAVY or (
             op == "Gather" and floats[0].const_value is not None and floats[0].const_value.size >= 1024
         ):
@@ -71,8 +84,20 @@ class _Converter:
         computed = [value for value in floats if value.const_value is None]
         return op in _FOLLOWING and bool(computed) and self._born_half.issuperset(computed)
 
+    def _serves_half(self, weight: ir.Node) -> bool:
+        """Whether only products and lookups in float16 read it, perhaps after more arithmetic with constants."""
+        readers = [reader for value in weight.outputs for reader in value.consumers()]
+        return bool(readers) and all(
+            reader.meta.get("half")
+            and self._paired.isdisjoint(reader.inputs)
+            and (op_of(reader) in (*_HEAVY, "Gather") or (_is_on_weight(reader) and self._serves_half(reader)))
+            for reader in readers
+        )
+
     def _convert_node(self, graph: ir.Graph, node: ir.Node, halves: MutableMapping[ir.Value, ir.Value]) -> None:
         node.meta["converted"] = True
+        if op_of(node) == "DequantizeLinear":
+            node.attributes.pop("output_dtype", None)
         for position, value in enumerate(node.inputs):
             if value is not None and value.dtype == _SINGLE:
                 if value not in halves and (tensor := value.const_value) is not None:
@@ -92,6 +117,22 @@ class _Converter:
 
 def _in_half(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
     return ir.LazyTensor(lambda: ir.Tensor(tensor.numpy().astype(np.float16)), _HALF, ir.Shape(tensor.shape.numpy()))
+
+
+def _is_weight_in_range(dequantize: ir.Node) -> bool:
+    """Whether it reads constants, and float16 holds both its scales and what it gives."""
+    data, scale = (value.const_value if value else None for value in dequantize.inputs[:2])
+    if data is None or scale is None:
+        return False
+    sizes = np.abs(scale.numpy().astype(np.float32))
+    most = 448 if data.dtype.is_floating_point() else 1 << (data.dtype.bitwidth - 1)  # 448 is float8's largest.
+    is_valid = data.dtype == ir.DataType.INT4 or sizes.astype(np.float16).all()  # Only int4 may have a scale of 0.
+    return bool(is_valid and _SMALLEST <= sizes.max(initial=0) <= _LARGEST / most)
+
+
+def _is_on_weight(node: ir.Node) -> bool:
+    computed = [value for value in node.inputs if value is not None and value.const_value is None]
+    return op_of(node) in _FOLLOWING and len(computed) == 1
 
 
 def _cast(source: ir.Value | None, to: ir.DataType, beside: ir.Node) -> ir.Node:
