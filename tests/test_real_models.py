@@ -5,9 +5,11 @@ import sys
 
 import numpy as np
 import pytest
+from lowering_checks import assert_one_engine, unoptimized
 from support import engines, in_threads, reference
 
 pytest.importorskip("huggingface_hub")
+from exports import exported
 from real_models import KOKORO, MINILM, PIPER, QUANTIZED_MINILM
 
 pytestmark = [pytest.mark.models, pytest.mark.timeout(1800)]
@@ -23,30 +25,24 @@ def assert_no_stand_ins(session):
     assert not any("fallback has answered" in note for part in engines(session) for note in part.notes)
 
 
-@pytest.mark.parametrize(
-    ("model", "options", "counts", "tolerance"),
-    [(MINILM, {}, [1], 1e-4), (QUANTIZED_MINILM, {"min_engine_nodes": 1}, range(10, 40), 3e-2)],
-    ids=["float", "quantized"],
-)
-def test_minilm_from_8_threads(open_session, model, options, counts, tolerance):
-    session, expected = (
-        open_session(model.download(), **{"min_engine_nodes": None} | options),
-        reference(model.download()),
-    )
+@pytest.mark.parametrize(("model", "tolerance"), [(MINILM, 1e-4), (QUANTIZED_MINILM, 3e-2)], ids=["float", "quantized"])
+def test_minilm_from_8_threads(open_session, model, tolerance):
+    session, expected = open_session(model.download(), min_engine_nodes=None), unoptimized(model.download())
 
     def work(thread):
         for length in (3 + thread, 20 + 3 * thread, 9):
             assert_close(session, expected, model.make_feed(length, batch=1 + thread % 3), tolerance)
 
     in_threads(8, work)
-    assert len(engines(session)) in counts
+    assert (len(engines(session)), session.explain().node_share) == (1, 1)
     assert_no_stand_ins(session)
 
 
-def test_quantized_minilm_keeps_only_engines_with_a_matrix_product(open_session):
-    session = open_session(QUANTIZED_MINILM.download(), min_engine_nodes=None)
-    assert_close(session, reference(QUANTIZED_MINILM.download()), QUANTIZED_MINILM.make_feed(16), 3e-2)
-    assert [("MatMul" in part.op_types) for part in engines(session)] == [True] * 6
+@pytest.mark.parametrize(("form", "tolerance"), [("4bit", 1e-4), ("dynamic", 1e-4), ("qdq", 1e-4), ("qoperator", 3e-2)])
+def test_minilm_from_each_quantizer_is_one_engine(form, tolerance):
+    feed = MINILM.make_feed(16, batch=2)
+    feed["attention_mask"][0, 9:] = 0
+    assert_one_engine(exported(f"minilm-{form}"), feed, tolerance=tolerance)
 
 
 def test_minilm_in_fp16_with_a_padded_batch(open_session, tmp_path):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -28,6 +29,8 @@ from trt_ep.spec.options import Options, Variant
 from trt_ep.spec.partitioning import Partition, Partitioning
 
 log = logging.getLogger("trt_ep")
+
+_QUANTIZED = re.compile(r"^Q[A-Z]|[Qq]uantize|Integer|NBits|Bnb4")
 
 
 class Program:
@@ -225,8 +228,8 @@ def _check_demands(partitioning: Partitioning, options: Options) -> None:
     if options.strict and reasons:
         lines = (f"  {', '.join(nodes[:8])}{', ...' * (len(nodes) > 8)}: {why}" for why, nodes in reasons[:40])
         raise StrictError("strict=True, and these nodes cannot run on TensorRT:\n" + "\n".join(lines))
-    if options.expects_int8 and not any("DequantizeLinear" in each.op_types for each in partitions):
+    if options.expects_int8 and not any(_QUANTIZED.search(op) for each in partitions for op in each.op_types):
         raise OptionError(
-            "trt_int8_enable needs a model with QuantizeLinear and DequantizeLinear nodes, and this one has none. "
+            "trt_int8_enable needs a quantized model, and this one has no quantized operator. "
             "Quantize it first, for example with onnxruntime.quantization in its QDQ format."
         )

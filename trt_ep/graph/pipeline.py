@@ -6,13 +6,13 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
-from trt_ep.graph.lowerings import add_zeros
-from trt_ep.graph.lowerings.quantization import weight_only
+from trt_ep.graph.lowerings import add_zeros, quantization
 from trt_ep.graph.passes import fold, half, opset
 
 PASSES: tuple[Callable[[ir.Model], None], ...] = (
     add_zeros.rules,
-    weight_only.rules,
+    quantization.weight_only_rules,
+    quantization.int8_rules,
     fold.fold_constants,
     opset.raise_opset,
     half.to_half,

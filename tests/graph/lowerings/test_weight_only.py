@@ -2,20 +2,16 @@
 
 import ml_dtypes
 import numpy as np
-import onnxruntime
+import onnx
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from lowering_checks import assert_left_on_fallback, assert_one_engine, examples
-from quantized_models import Graph, plan_size, seeds
+from quantized_models import IS_OLD, Graph, integers, plan_size, seeds
 from support import assert_same, floats, lower
 
-IS_OLD = tuple(map(int, onnxruntime.__version__.split(".")[:2])) < (1, 24)
-
-
-def integers(rng, dtype, *shape):
-    limits = ml_dtypes.iinfo(dtype)
-    return rng.integers(limits.min, limits.max + 1, shape).astype(dtype)
+from trt_ep.compiler.builder.worker import Worker
+from trt_ep.errors import BuildError
 
 
 def scales(rng, dtype, *shape):
@@ -109,6 +105,31 @@ def test_gather_block_quantized(data, dtype, seed):
     assert_one_engine(graph.model(), graph.feed, tolerance=0)
 
 
+@examples(4)
+@given(st.data(), st.sampled_from([np.float32, np.float16]), seeds)
+def test_blocked_weights_behind_dequantize_linear(data, dtype, seed):
+    graph, rng = Graph(), np.random.default_rng(seed)
+    for kind in (ml_dtypes.int4, ml_dtypes.uint4, np.int8, np.uint8):
+        shape = data.draw(st.sampled_from([(64, 48), (40, 8), (16, 1), (33, 7), (32, 32, 6)]))
+        axis, block = data.draw(st.integers(-len(shape), len(shape) - 1)), data.draw(st.sampled_from([16, 32]))
+        blocks = list(shape)
+        blocks[axis] = -(-shape[axis] // block)
+        zero = integers(rng, kind, *blocks) if data.draw(st.booleans()) else None
+        operands = integers(rng, kind, *shape), scales(rng, dtype, *blocks), zero
+        weights = graph.add("DequantizeLinear", *operands, axis=axis, block_size=block)
+        graph.output(graph.add("MatMul", graph.input(floats(3, shape[-2]).astype(dtype), free=1), weights), dtype)
+    assert_one_engine(graph.model(), graph.feed, tolerance=1e-4 if dtype == np.float32 else 1e-2)
+
+
+def test_a_short_last_block_is_not_left_to_tensorrt():
+    """It would take 40 rows with two scales for two blocks of 20. The emulator cannot show that."""
+    graph, weights = Graph(), integers(np.random.default_rng(0), ml_dtypes.int4, 40, 8)
+    table = graph.add("DequantizeLinear", weights, np.abs(floats(2, 8)), axis=0, block_size=32)
+    graph.output(graph.add("Gather", table, graph.input(np.int64([39]))), np.float32)
+    (source,) = (node for node in lower(graph.model()).model.graph if node.op_type == "DequantizeLinear")
+    assert source.inputs[0].shape == (64, 8)
+
+
 def tied_model(dtype=np.float32, zeros=None):
     """An embedding and a head on one weight, as onnxruntime-genai writes them."""
     graph, rng = Graph(), np.random.default_rng(0)
@@ -136,13 +157,36 @@ def test_other_weights_are_not_widened_either(tmp_path, bits, zeros, bytes_each)
     assert plan_size(graph.model(), graph.feed, tmp_path) < 4096 * 512 * bytes_each
 
 
-def test_int4_weights_feed_their_product_directly():
+def test_blocks_that_the_parser_refuses_are_scaled_apart(monkeypatch):
+    query = Worker.query
+
+    def refusing_blocks(worker, model, sizes):
+        for node in onnx.load_from_string(model).graph.node:
+            if any(each.name == "block_size" for each in node.attribute):
+                raise BuildError(f"{node.name}: Scale coefficients must all be positive")
+        return query(worker, model, sizes)
+
+    monkeypatch.setattr(Worker, "query", refusing_blocks)
+    assert "a step of their own" in str(assert_one_engine(*tied_model()))
+
+
+@pytest.mark.parametrize("half", [False, True])
+def test_int4_weights_feed_their_product_directly(half):
     graph = Graph()
     x = graph.input(floats(2, 40), free=1)
     graph.output(add_nbits(graph, np.random.default_rng(0), x, 40, 8, zeros="float", groups="uneven"), np.float32)
-    (source,) = (node for node in lower(graph.model()).model.graph if node.op_type == "DequantizeLinear")
-    assert source.inputs[0].dtype.name == "INT4"
+    (source,) = (node for node in lower(graph.model(), half).model.graph if node.op_type == "DequantizeLinear")
+    assert (source.inputs[0].dtype.name, source.outputs[0].dtype.name) == ("INT4", "FLOAT16" if half else "FLOAT")
     assert [node.op_type for node in source.outputs[0].consumers()] == ["MatMul"]
+
+
+def test_a_table_and_a_product_with_zero_points_in_fp16():
+    model, feed = tied_model(zeros="packed")
+    assert_one_engine(model, feed, tolerance=1e-2, precision="fp16")
+    graph = lower(model, half=True).model.graph
+    assert {node.outputs[0].dtype.name for node in graph if node.op_type in ("DequantizeLinear", "Gather")} == {
+        "FLOAT16"
+    }
 
 
 def test_weights_that_are_inputs_stay_on_the_fallback():

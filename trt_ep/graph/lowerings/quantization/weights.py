@@ -65,7 +65,7 @@ def as_offered(op: Writer, node: ir.Node, weight: Weight) -> Weight:
 
 def takes_scale(weight: Weight, scale: Array, axis: int, block: int) -> bool:
     """Whether TensorRT's DequantizeLinear applies this scale as ONNX means it."""
-    rank, is_int4 = len(weight.shape), _type_in_plan(weight) == ir.DataType.INT4
+    rank, is_int4 = len(weight.shape), type_in_plan(weight) == ir.DataType.INT4
     if weight.is_scaled_apart:
         return False
     if block and scale.size > 1:
@@ -107,12 +107,13 @@ def as_floats(op: Writer, weight: Weight, dtype: np.dtype[np.generic]) -> ir.Val
     return op.DequantizeLinear(_in_plan(op, weight), op.constant(np.ones((), dtype)))
 
 
-def _type_in_plan(weight: Weight) -> ir.DataType:
+def type_in_plan(weight: Weight) -> ir.DataType:
+    """TensorRT refuses an odd number of int4 elements."""
     return ir.DataType.INT4 if weight.bits <= 4 and math.prod(weight.shape) % 2 == 0 else ir.DataType.INT8
 
 
 def _in_plan(op: Writer, weight: Weight) -> ir.Value:
-    dtype = _type_in_plan(weight)
+    dtype = type_in_plan(weight)
 
     def make() -> ir.TensorProtocol:
         if dtype == ir.DataType.INT8:

@@ -1,0 +1,107 @@
+"""QuantizeLinear and DequantizeLinear in the forms that TensorRT lacks, and DynamicQuantizeLinear."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from trt_ep.graph.lowerings.quantization.grid import Grid, along, dequantize, grid_of, quantize
+from trt_ep.graph.lowerings.quantization.tensors import (
+    FLOAT,
+    INT8,
+    UINT8,
+    Levels,
+    Number,
+    as_integers,
+    has_axes,
+    levels_of,
+    rank_of,
+    rules,
+)
+from trt_ep.graph.lowerings.quantization.weights import as_offered, dequantized, takes_scale, type_in_plan, weight_of
+from trt_ep.graph.nodes import attribute, constant, operands
+from trt_ep.graph.rewrite import Results, Writer
+from trt_ep.spec.dtypes import Array
+
+
+@rules.on("QuantizeLinear", "com.microsoft.QuantizeLinear")
+def _quantize_linear(op: Writer, node: ir.Node) -> Results:
+    x, scale, zero = operands(node, 3)
+    dtype = zero.dtype if zero else ir.DataType(attribute(node, "output_dtype") or UINT8)
+    if x is None or scale is None or dtype is None or not dtype.is_integer():
+        return None
+    grid = grid_of(op, dtype, scale, zero, attribute(node, "axis", 1))
+    block = attribute(node, "block_size", 0)
+    if grid.is_int8 and dtype == INT8 and has_axes(x) and not (node.domain or block) and x.dtype == scale.dtype:
+        return None
+    if x.const_value is not None and scale.const_value is not None and not isinstance(grid.zero, ir.Value):
+        return _quantized_weight(op, x, grid, block)
+    return quantize(op, x if x.dtype == scale.dtype else op.cast(x, FLOAT), _unblocked(op, grid, block, x))
+
+
+@rules.on("DequantizeLinear", "com.microsoft.DequantizeLinear")
+def _dequantize_linear(op: Writer, node: ir.Node) -> Results:
+    x, scale, zero = operands(node, 3)
+    if x is None or scale is None or x.dtype is None or scale.dtype is None or not x.dtype.is_integer():
+        return None
+    dtype = ir.DataType(attribute(node, "output_dtype") or scale.dtype)
+    computed_in = dtype if dtype == scale.dtype else FLOAT
+    axis, block = attribute(node, "axis", 1), attribute(node, "block_size", 0)
+    is_plain = not node.domain and dtype == scale.dtype
+    weight, scales, zeros = weight_of(x), constant(scale), np.asarray(0) if zero is None else constant(zero)
+    if weight and scales is not None and zeros is not None:
+        axis, weight = axis % max(len(weight.shape), 1), as_offered(op, node, weight)
+        is_signed = x.dtype == type_in_plan(weight) and not zeros.astype(np.float32).any()
+        if is_plain and is_signed and takes_scale(weight, scales, axis, block):
+            return None
+        if block:
+            return op.cast(dequantized(op, weight, scales.astype(computed_in.numpy()), zeros, axis, block), dtype)
+    grid = grid_of(op, x.dtype, scale, zero, axis)
+    if is_plain and grid.is_int8 and x.dtype == INT8 and has_axes(x) and not (block or weight):
+        return None
+    return op.cast(dequantize(op, x, _unblocked(op, grid, block, x), computed_in), dtype)
+
+
+@rules.on("DynamicQuantizeLinear")
+def _dynamic_quantize_linear(op: Writer, node: ir.Node) -> Results:
+    assert node.inputs[0] is not None
+    result, grid = quantize_dynamically(op, node.inputs[0])
+    assert isinstance(grid.scale, ir.Value)
+    assert isinstance(grid.zero, ir.Value)
+    return [result, grid.scale, as_integers(op, Levels(grid.zero), UINT8)]
+
+
+def quantize_dynamically(op: Writer, x: ir.Value) -> tuple[ir.Value, Grid]:
+    """To uint8, over the range of the tensor's own values and zero."""
+    least, greatest = op.Min(op.ReduceMin(x, keepdims=0), 0), op.Max(op.ReduceMax(x, keepdims=0), 0)
+    scale = op.Where(op.Equal(least, greatest), 1, op.Div(op.Sub(greatest, least), 255))
+    grid = Grid(UINT8, scale, op.Round(op.Clip(op.Neg(op.Div(least, scale)), 0, 255)))
+    return quantize(op, x, grid), grid
+
+
+def _quantized_weight(op: Writer, x: ir.Value, grid: Grid, block: int) -> ir.Value:
+    """Training with quantization leaves weights in float, behind a pair."""
+    tensor = x.const_value
+    assert tensor is not None
+
+    def spread(factor: Number) -> Array:
+        assert not isinstance(factor, ir.Value)
+        if block and factor.ndim:
+            return np.take(factor, np.arange(tensor.shape.numpy()[grid.axis]) // block, grid.axis)
+        return np.asarray(along(op, factor, grid.axis, x))
+
+    def make() -> ir.TensorProtocol:
+        steps = np.rint(tensor.numpy().astype(np.float32) / spread(grid.scale)) + spread(grid.zero)
+        return ir.Tensor(np.asarray(steps.clip(*grid.limits), np.int32).astype(grid.dtype.numpy()))
+
+    return op.lazy(make, grid.dtype, tensor.shape.numpy())
+
+
+def _unblocked(op: Writer, grid: Grid, block: int, x: ir.Value) -> Grid:
+    """With a scale and a zero point for each element, if there is one for each block."""
+    if not block:
+        return grid
+    floats = levels_of(op, x).floats if x.dtype == grid.dtype else x
+    blocks = op.Div(op.Range(0, op.Gather(op.Shape(floats), grid.axis), 1), block)
+    scale, zero = (op.Gather(each, blocks, axis=grid.axis) if rank_of(each) else each for each in grid[1:3])
+    return Grid(grid.dtype, scale, zero)
