@@ -41,6 +41,8 @@ class Ranges:
         """`wide` is for TensorRT-RTX. The full edition times kernels for its ranges, so there they start narrow."""
         self._ports = partition.network.inputs
         self._start_wide = wide
+        # A quantized plan holds 8 bytes for each index that a tensor's third axis from the end may have.
+        self._widest = _MODERATE_SIZE if partition.network.is_quantized else LARGEST_SIZE
         derived = list(dict.fromkeys(profile.for_partition(partition) for profile in given))
         if not partition.network.is_dynamic:
             derived = [exactly(tuple(port.sizes for port in self._ports))]
@@ -143,7 +145,7 @@ class Ranges:
         # Wide axes share what the limit on a tensor's volume leaves, and one that is already large goes first.
         room = _LARGEST_VOLUME // math.prod(max(high, 1) for axis, (_, high) in enumerate(spans) if axis not in wide)
         for left, axis in zip(range(len(wide), 0, -1), sorted(wide, key=lambda axis: -shapes[at][axis]), strict=True):
-            share = int(room ** (1 / left)) if left > 1 else room
+            share = min(int(room ** (1 / left)) if left > 1 else room, self._widest)
             size = shapes[at][axis]
             spans[axis] = 0, min(max(share, min(_GROWTH * size, room), size, 1), LARGEST_SIZE)
             room //= spans[axis][1]

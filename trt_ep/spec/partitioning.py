@@ -53,6 +53,7 @@ class Network:
     inputs: tuple[Port, ...] = ()
     outputs: tuple[Port, ...] = ()
     aliases: tuple[tuple[int, int], ...] = ()  # Positions of an output, and of the input that TensorRT writes it over.
+    is_quantized: bool = False
 
     @property
     def is_dynamic(self) -> bool:

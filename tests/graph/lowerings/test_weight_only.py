@@ -157,6 +157,14 @@ def test_other_weights_are_not_widened_either(tmp_path, bits, zeros, bytes_each)
     assert plan_size(graph.model(), graph.feed, tmp_path) < 4096 * 512 * bytes_each
 
 
+def test_free_axes_do_not_swell_the_plan_and_still_grow(tmp_path):
+    graph = Graph()
+    x = graph.input(floats(2, 1, 16), free=2)
+    graph.output(add_nbits(graph, np.random.default_rng(0), x, 16, 8, block=16), np.float32)
+    assert plan_size(graph.model(), graph.feed, tmp_path) < 1 << 20
+    assert_one_engine(graph.model(), graph.feed, {x: floats(40_000, 1, 16)})
+
+
 def test_blocks_that_the_parser_refuses_are_scaled_apart(monkeypatch):
     query = Worker.query
 

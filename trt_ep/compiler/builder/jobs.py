@@ -178,7 +178,8 @@ def _name_and_describe(network: Any) -> Network:
         (layer.get_output(0).name, layer.get_input(0).name) for layer in network if layer.type.name == "KV_CACHE_UPDATE"
     ]
     aliases = tuple((output_at[new], input_at[old]) for new, old in updates if new in output_at and old in input_at)
-    return Network(tuple(map(port, inputs)), tuple(map(port, outputs)), aliases)
+    is_quantized = any(layer.type.name.endswith("QUANTIZE") for layer in network)
+    return Network(tuple(map(port, inputs)), tuple(map(port, outputs)), aliases, is_quantized)
 
 
 def _inner_shapes(network: Any) -> dict[str, tuple[int, ...]]:
