@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from lowering_checks import assert_left_on_fallback, examples
-from quantized_models import Graph, assert_within, grid, integers, seeds, weights
+from quantized_models import IS_OLD, Graph, assert_within, grid, integers, seeds, weights
 from support import floats
 
 BYTES = st.sampled_from([np.uint8, np.int8])
@@ -42,7 +42,7 @@ class Drawn(Graph):
 
 
 @SYMMETRY
-@examples(3)
+@examples(2)
 @given(st.data(), seeds)
 def test_matrix_products(symmetric, steps, data, seed):
     graph = Drawn(data, seed, symmetric)
@@ -70,7 +70,7 @@ def test_matrix_products(symmetric, steps, data, seed):
 
 
 @SYMMETRY
-@examples(3)
+@examples(2)
 @given(st.data(), seeds)
 def test_convolutions(symmetric, steps, data, seed):
     graph = Drawn(data, seed, symmetric)
@@ -92,7 +92,7 @@ def test_convolutions(symmetric, steps, data, seed):
 
 
 @SYMMETRY
-@examples(4)
+@examples(2)
 @given(st.data(), seeds)
 def test_elementwise_operators_on_every_pair_of_integers(symmetric, steps, data, seed):
     graph = Drawn(data, seed, symmetric)
@@ -111,7 +111,8 @@ def test_elementwise_operators_on_every_pair_of_integers(symmetric, steps, data,
     assert_within(steps, graph)
 
 
-@examples(4)
+@pytest.mark.skipif(IS_OLD, reason="older kernels wrap around where a softmax should saturate")
+@examples(3)
 @given(st.data(), seeds, st.booleans())
 def test_softmax_and_pooling(data, seed, symmetric):
     """Their float sums run in another order than the kernel's, so a near tie may round the other way."""

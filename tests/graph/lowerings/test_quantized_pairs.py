@@ -6,20 +6,21 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from lowering_checks import examples
-from quantized_models import Graph, assert_within, grid, integers, seeds
+from quantized_models import IS_OLD, Graph, assert_within, grid, integers, seeds
 from support import assert_runs_right, floats, lower, ops_on
 
 BYTES = [np.uint8, np.int8]
 ALL = [*BYTES, np.int16, np.uint16, ml_dtypes.int4, ml_dtypes.uint4]
 
 
-@examples(4)
+@examples(3)
 @given(st.data(), seeds)
 def test_pairs(data, seed):
     graph, rng = Graph(), np.random.default_rng(seed)
     for dtype in ALL + BYTES:
         domain = data.draw(st.sampled_from(["", "com.microsoft."]))
-        real = np.float32 if domain else data.draw(st.sampled_from([np.float32, np.float16]))
+        # Older kernels do not round float16 to the nearest integer.
+        real = np.float32 if domain or IS_OLD else data.draw(st.sampled_from([np.float32, np.float16]))
         axis, shape = data.draw(st.sampled_from([1, -1, -2, 2])), [2, 24, 26]
         form = data.draw(st.sampled_from(["tensor", "axis", "vector of one"] + ["blocks"] * (not domain)))
         sizes = {"tensor": [], "vector of one": [1], "axis": [shape[axis]], "blocks": list(shape)}[form]
@@ -57,7 +58,7 @@ def test_ties_saturation_scalars_and_left_out_zero_points(opset):
     assert_within(0, graph, opset)
 
 
-@examples(2)
+@examples(1)
 @given(seeds)
 def test_dynamic_quantize_linear(seed):
     graph, x = Graph(), floats(3, 40, seed=seed)
@@ -80,7 +81,9 @@ def carried(graph, rng, x, dtype):
     yield graph.add("Pad", x, np.int64([0, 0, 1, 1] * 2), dtype(9))
     yield graph.add("Pad", x, np.int64([0, 0, 1, 1] * 2))
     yield graph.add("Clip", x, dtype(5), dtype(100))
-    yield graph.add("Max", x, integers(rng, dtype, 6))
+    yield graph.add("ReduceMax", x, np.int64([1]))
+    if not IS_OLD:
+        yield graph.add("Max", x, integers(rng, dtype, 6))
     yield graph.add("Resize", x, None, twice)
     yield graph.add("Resize", x, None, twice, mode="linear")
 

@@ -6,7 +6,7 @@ import pytest
 from lowering_checks import assert_one_engine
 from onnxruntime import quantization
 from onnxruntime.quantization import QuantFormat, QuantType
-from quantized_models import Graph, plan_size
+from quantized_models import IS_OLD, Graph, plan_size
 from support import floats, lower, make_model
 
 FEED = {"x": floats(2, 8, 8, 8)}
@@ -49,6 +49,8 @@ def products(model, half):
 
 @pytest.mark.parametrize("form", IN_INT8)
 def test_symmetric_products_read_int8_pairs_in_any_precision(tmp_path, form):
+    if IS_OLD and form == "uint8":
+        pytest.skip("older quantizers centre uint8 on 127")
     model = quantized(tmp_path, IN_INT8[form])
     assert "in float" not in str(assert_one_engine(model, FEED, tolerance=0.02))
     for half in (False, True):

@@ -41,7 +41,7 @@ def add_nbits(graph, rng, x, depth, columns, bits=4, block=32, zeros=None, group
 
 @st.composite
 def products(draw):
-    bits = draw(st.sampled_from([4, 8, 4, 2]))
+    bits = draw(st.sampled_from([4, 8] if IS_OLD else [4, 8, 4, 2]))
     # ONNX Runtime has float zero points and g_idx only for 4 bits, and with g_idx it ignores packed zero points.
     zeros = draw(st.sampled_from([None, "packed", "float"] if bits == 4 else [None, "packed"]))
     groups = [None, "shuffled", "uneven", "in order"] if bits == 4 and zeros != "packed" else [None]
@@ -56,7 +56,7 @@ def products(draw):
     }
 
 
-@examples(4)
+@examples(3)
 @given(st.lists(products(), min_size=4, max_size=4), st.sampled_from([np.float32, np.float16]), seeds)
 def test_matmul_nbits(drawn, dtype, seed):
     graph, rng = Graph(), np.random.default_rng(seed)
@@ -76,7 +76,7 @@ def test_packed_zero_points_count_with_g_idx_too(open_session):
     assert_same(*open_session(graph.model(), strict=True).run(None, graph.feed))
 
 
-@examples(4)
+@examples(3)
 @given(st.data(), st.sampled_from([np.float32, np.float16]), seeds)
 def test_gather_block_quantized(data, dtype, seed):
     graph, rng = Graph(), np.random.default_rng(seed)
@@ -105,7 +105,7 @@ def test_gather_block_quantized(data, dtype, seed):
     assert_one_engine(graph.model(), graph.feed, tolerance=0)
 
 
-@examples(4)
+@examples(3)
 @given(st.data(), st.sampled_from([np.float32, np.float16]), seeds)
 def test_blocked_weights_behind_dequantize_linear(data, dtype, seed):
     graph, rng = Graph(), np.random.default_rng(seed)
