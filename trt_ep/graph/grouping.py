@@ -90,8 +90,15 @@ def _stages(prepared: Prepared, nodes: Nodes, reasons: Mapping[ir.Node, str], la
         stage = max((from_end.get(reader, 0) for reader in readers), default=0)
         stage_on_tensorrt = (stage % 2 == 0) == last_on_tensorrt
         from_end[node] = stage + (stage_on_tensorrt == (node in reasons))
+    for node in nodes:
+        # A reader of what cannot cross a cut, such as a sequence, joins its producer if nothing else holds it back.
+        made = {value: from_end[maker] for value in prepared.reads[node] if (maker := value.producer()) in from_end}
+        earliest = min(made.values(), default=0)
+        if node not in reasons and (earliest % 2 == 0) == last_on_tensorrt and earliest > from_end[node]:
+            bound = any(stage == earliest and crossing_objection(value, entering=True) for value, stage in made.items())
+            from_end[node] = earliest if bound else from_end[node]
         members.setdefault(from_end[node], []).append(node)
-    return [Group(each[0] not in reasons, tuple(each[::-1])) for _, each in sorted(members.items(), reverse=True)]
+    return [Group(each[0] not in reasons, tuple(each)) for _, each in sorted(members.items(), reverse=True)]
 
 
 def _split(group: Group, cuts: Collection[tuple[str, str, str]]) -> list[Group]:
