@@ -14,6 +14,7 @@ import onnx
 import onnx_ir as ir
 
 from trt_ep.errors import TrtEpError
+from trt_ep.graph import efficient_nms
 from trt_ep.graph.bounds import Formulas
 from trt_ep.graph.extract import copy_of
 from trt_ep.graph.nodes import all_values, bodies
@@ -33,9 +34,12 @@ def infer(model: ir.Model, symbols: Collection[str], session_options: SessionOpt
     """Types every value that can be. What the file declares counts only where no rule gives an answer."""
     results = [value for node in model.graph for value in node.outputs if value.name]
     for node in model.graph:
-        for value in node.outputs if node.domain or not onnx.defs.has(node.op_type) else ():
+        is_foreign = node.domain or not onnx.defs.has(node.op_type)
+        for value in node.outputs if is_foreign and node.op_type != efficient_nms.OPERATOR else ():
             _take_declared(value)
     _infer_with_onnx(model, symbols)
+    while efficient_nms.type_outputs(model):
+        _infer_with_onnx(model, symbols)
     if untyped := [value for value in results if value.type is None and "type" not in value.meta]:
         _ask_onnxruntime(model, untyped, session_options)
         _infer_with_onnx(model, symbols)

@@ -14,8 +14,9 @@ from google.protobuf.message import DecodeError
 from onnx_ir.passes import common as passes
 
 from trt_ep.errors import InvalidGraph, InvalidProtobuf
+from trt_ep.graph import efficient_nms
 from trt_ep.graph.limits import check_limits
-from trt_ep.graph.nodes import all_values, op_of, prune, reads
+from trt_ep.graph.nodes import all_values, attribute, constant, op_of, operands, prune, reads
 from trt_ep.graph.serialize import graphs_in, tensor_from_bytes
 from trt_ep.graph.types import declared_spec, set_type, static_sizes
 from trt_ep.graph.wire import split_weights
@@ -43,6 +44,8 @@ def load(file: ModelFile, overridden: Collection[str]) -> tuple[ir.Model, Signat
         _name_uniquely(model.graph)
         _lift_constants(model.graph, file)
         prune(model.graph)
+        efficient_nms.adopt_nodes(model)
+        _restate_unbinds(model.graph)
     except (ValueError, TypeError, LookupError, ir.serde.SerdeError, ir.passes.PassError) as error:
         cause: BaseException = error
         while cause.__cause__:
@@ -185,6 +188,16 @@ def _lift_constants(main: ir.Graph, file: ModelFile) -> None:
     for value in main.initializers.values():
         assert value.const_value is not None
         value.type, value.shape = ir.TensorType(value.const_value.dtype), ir.Shape(value.const_value.shape.numpy())
+
+
+def _restate_unbinds(graph: ir.Graph) -> None:
+    """With a length of 1 and keepdims=0, as from PyTorch, ONNX Runtime drops the axis and ONNX's inference keeps it."""
+    for node in (node for node in graph.all_nodes() if op_of(node) == "SplitToSequence"):
+        length = constant(operands(node, 2)[1])
+        if length is not None and length.shape == () and length == 1 and not attribute(node, "keepdims", 1):
+            node.resize_inputs(1)
+            for value in (value for body in graph.subgraphs() for value in body.outputs if value.producer()):
+                value.shape = None  # The exporter declared it by that same inference.
 
 
 def _contents(tensor: ir.TensorProtocol | None, file: ModelFile, data: memoryview | None = None) -> ir.TensorProtocol:

@@ -13,6 +13,7 @@ from trt_ep.graph.types import spec_of, static_sizes
 from trt_ep.spec import dtypes
 
 _MAX_RANK = 8
+_MOST_BOXES = 5000
 _PLUGIN_DOMAINS = ("trt.plugins", "trt")
 # Usable inside an engine, but not as its input or output.
 _INNER_TYPES = {"tensor(float8e4m3fn)", "tensor(float8e8m0)", "tensor(float4e2m1)", "tensor(int4)"}
@@ -20,7 +21,7 @@ _INNER_TYPES = {"tensor(float8e4m3fn)", "tensor(float8e8m0)", "tensor(float4e2m1
 
 def objection(node: ir.Node) -> str | None:
     """Why TensorRT must not get a node that has been through all the passes."""
-    checks = (_foreign, _cache_update, _loop, _pooling, _recurrent, _types)
+    checks = (_foreign, _cache_update, _loop, _pooling, _recurrent, _suppression, _types)
     return node.meta.get("objection") or next(filter(None, (check(node) for check in checks)), None)
 
 
@@ -113,3 +114,17 @@ def _recurrent(node: ir.Node) -> str | None:
     if node.op_type in ("RNN", "GRU", "LSTM") and attribute(node, "layout"):
         return "TensorRT ignores layout=1; export the layer with the sequence axis first"
     return None
+
+
+def _suppression(node: ir.Node) -> str | None:
+    """TensorRT's limit is on the scores of one image, so a box counts once for each class."""
+    if node.op_type != "NonMaxSuppression":
+        return None
+    boxes, scores = ((value and static_sizes(value)) or [None] * 3 for value in operands(node, 2))
+    if (
+        len(boxes) == len(scores) == 3
+        and (count := scores[2] or boxes[1])
+        and 0 < (scores[1] or 0) * count <= _MOST_BOXES
+    ):
+        return None
+    return f"it may get more than {_MOST_BOXES:,} boxes over all classes, and TensorRT would drop the rest"

@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from trt_ep.graph import efficient_nms
 from trt_ep.graph.types import type_proto
 from trt_ep.graph.wire import WEIGHT_BYTES
 from trt_ep.spec.digest import Bytes
@@ -59,8 +60,12 @@ def to_proto(
 
 
 def for_onnxruntime(model: ir.Model) -> Subgraph:
-    """One message, unless that would pass protobuf's limit."""
+    """One message, unless that would pass protobuf's limit. It renames the model's plugin nodes, so give it a copy."""
+    functions = efficient_nms.functions_for(model)
     proto, weights = to_proto(model, is_weight if is_too_large(model) else lambda _: False)
+    if functions:
+        proto.functions.extend(functions)
+        proto.ir_version = max(proto.ir_version, 8)
     return Subgraph(proto.SerializeToString(), {name: raw_bytes(tensor) for name, tensor in weights.items()})
 
 
