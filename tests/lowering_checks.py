@@ -5,7 +5,7 @@ import os
 import numpy as np
 import onnxruntime
 from hypothesis import settings
-from support import reference
+from support import make_model, reference
 
 import trt_ep
 from trt_ep.emulator import Emulator
@@ -50,3 +50,16 @@ def assert_left_on_fallback(model, feed, reason, tolerance=1e-4):
     with trt_ep.InferenceSession(model, device=Emulator(), cache=False, min_engine_nodes=1) as session:
         assert_near(session.run(None, feed), unoptimized(model).run(None, feed), tolerance)
         assert any(reason in (part.reason or "") for part in session.explain().partitions), str(session.explain())
+
+
+def side_by_side(inputs, lines, opset=17, domains="", **constants):
+    """One model of several lines of nodes, which spares builds. `@` is the number of a line, whose result is y@."""
+    body = " ".join(line.replace("@", str(count)) for count, line in enumerate(lines))
+    outputs = ", ".join(f"y{count}" for count in range(len(lines)))
+    return make_model(f"({inputs}) => ({outputs}) {{ {body} }}", opset, domains, **constants)
+
+
+def widest(**shapes):
+    """A profile for inputs of these shapes, in which each axis that is None ranges from 0 to a million."""
+    spans = (0, 8, 1 << 20)
+    return [{name: tuple(tuple(size or free for size in shape) for free in spans) for name, shape in shapes.items()}]

@@ -187,7 +187,7 @@ CASES = [
         "a crash of the builder",
         make_model("(float[1,4,8,16] x) => (float[1,4,8,16] y) { k = Sin(x) y = Attention(k, k, x) }", opset=23),
         [{"x": floats(1, 4, 8, 16)}],
-        "Sin",
+        "Sin Attention",
     ),
     case(
         "zeros added after a convolution",
@@ -245,18 +245,20 @@ def test_matches_onnxruntime(open_session, model, feeds, tensorrt, fallback):
     assert tensorrt <= ops_on(session, "tensorrt")
     assert fallback <= ops_on(session, "fallback")
     for part in session.explain().partitions:
-        assert part.reason if part.backend == "fallback" else not part.notes
+        assert part.reason if part.backend == "fallback" else all("function body" in note for note in part.notes)
 
 
 @pytest.mark.parametrize(
     ("body", "reason"),
     [
-        ("y = ArgMax(x)", "at least 2 dimensions are required for input."),
-        ("s = ReduceSum<keepdims=0>(x) n = Cast<to=7>(s) y = Range(one, n, one)", "one of its own assertions fails"),
+        ("y = Conv(x, x)", "Parameter check failed, condition: (kernelSize).nbDims == 2 || (kernelSize).nbDims == 3."),
+        ("y = OneHot(x, depth, values)", "one of its own assertions fails"),
     ],
 )
 def test_a_reason_is_free_of_tensorrts_noise(open_emulated, body, reason):
-    session = open_emulated(make_model(f"(float[2] x) => (int64[K] y) {{ {body} }}", one=np.int64(1)))
+    session = open_emulated(
+        make_model(f"(float[1,1,2,2,2,2] x, float depth) => (y) {{ {body} }}", values=np.float32([0, 1]))
+    )
     assert session.explain().partitions[-1].reason == f"TensorRT refuses it: {reason}"
 
 

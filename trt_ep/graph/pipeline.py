@@ -6,14 +6,38 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
-from trt_ep.graph.lowerings import add_zeros, quantization
-from trt_ep.graph.passes import fold, half, opset
+from trt_ep.graph.lowerings import (
+    add_zeros,
+    clip,
+    einsum,
+    feature_scaling,
+    log_sum_exp,
+    loops,
+    narrow_integers,
+    pooling,
+    resize,
+    sequences,
+    unused_outputs,
+    vectors,
+)
+from trt_ep.graph.passes import expand, float_sizes, fold, half, opset
 
 PASSES: tuple[Callable[[ir.Model], None], ...] = (
+    unused_outputs.rules,
+    expand.expand_functions,
+    loops.rules,
+    sequences.rules,
     add_zeros.rules,
-    quantization.weight_only_rules,
-    quantization.int8_rules,
+    einsum.rules,
+    feature_scaling.rules,
+    log_sum_exp.rules,
+    pooling.rules,
+    resize.rules,
+    narrow_integers.rules,
+    clip.rules,
+    vectors.rules,
     fold.fold_constants,
+    float_sizes.keep_on_host,
     opset.raise_opset,
     half.to_half,
 )
