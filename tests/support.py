@@ -127,10 +127,10 @@ def fail_builds(monkeypatch, when, error):
     monkeypatch.setattr(Worker, "build", failing)
 
 
-def lower(model, half=False):
+def lower(model, half=False, verdicts=None):
     """The whole model as TensorRT would get it."""
     prepared = Prepared.load(ModelFile(model), Variant(), None, analyse=True).refined
-    return Lowered(prepared, prepared.nodes, Verdicts(), half)
+    return Lowered(prepared, prepared.nodes, verdicts or Verdicts(), half)
 
 
 class Gate:

@@ -9,9 +9,6 @@ from lowering_checks import assert_one_engine, examples, side_by_side, widest
 from support import floats, lower, make_model
 
 import trt_ep
-from trt_ep.graph.lowered import Lowered
-from trt_ep.graph.prepared import Prepared
-from trt_ep.host.model_file import ModelFile
 from trt_ep.spec.partitioning import Verdicts
 
 LOSSES = st.tuples(st.sampled_from(["none", "sum", "mean"]), st.sampled_from(["", ", ignore_index=1"]), st.booleans())
@@ -84,8 +81,7 @@ def test_a_refused_node_in_a_branch():
 
 def test_only_what_was_refused_is_written_out():
     assert "NegativeLogLikelihoodLoss" in {node.op_type for node in lower(BRANCH).model.graph.all_nodes()}
-    prepared = Prepared.load(ModelFile(BRANCH), (), None, analyse=True)
-    lowered = Lowered(prepared, prepared.nodes, Verdicts(expanded={"y": 3}), False)
+    lowered = lower(BRANCH, verdicts=Verdicts(expanded={"y": 3}))
     assert {"LogSoftmax", "GatherElements"} <= {node.op_type for node in lowered.model.graph.all_nodes()}
     assert lowered.expansion_depth == 1
 

@@ -89,6 +89,10 @@ def test_only_the_arithmetic_of_a_size_stays_on_the_host(open_session):
     assert any("size from a float input" in (part.reason or "") for part in session.explain().partitions)
 
 
-def test_a_float_input_that_only_picks_elements_stays_in_the_engine():
-    model = side_by_side("float[N,2] x, float[2] at", ["i = Cast<to=7>(at) y@ = Gather(x, i)"])
-    assert_one_engine(model, {"x": floats(4, 2), "at": np.float32([3, 1])}, profiles=widest(x=(None, 2)))
+def test_a_float_input_that_tensorrt_takes_as_data_stays_in_the_engine():
+    model = side_by_side(
+        "float[N,2] x, float[2] at",
+        ["i = Cast<to=7>(at) y@ = Gather(x, i)", "n = ArgMax(at) y@ = Slice(x, zero, n, zero)"],
+        zero=[0],
+    )
+    assert_one_engine(model, {"x": floats(4, 2), "at": np.float32([1, 3])}, profiles=widest(x=(None, 2)))

@@ -15,6 +15,8 @@ from trt_ep.graph.types import static_sizes
 
 _LONGEST_SHAPE_TENSOR = 64
 _REASON = "it computes a size from a float input, and TensorRT takes sizes only as integers"
+# After these, TensorRT takes a size as one that the data decides, and has no need of the host.
+_ONLY_IN_A_RUN = {"Softmax", "LogSoftmax", "Hardmax", "ArgMax", "ArgMin", "TopK", "CumSum"}
 # The operands whose values decide the shape of a result.
 _SIZING_OPERANDS = {
     **dict.fromkeys(("ConstantOfShape", "Loop"), slice(0, 1)),
@@ -35,7 +37,9 @@ def keep_on_host(model: ir.Model) -> None:
         read = [value for value in reads(node) if not value.is_initializer()]
         if node.op_type in ("Shape", "Size"):
             before_the_run.update(node.outputs)
-        elif before_the_run.issuperset(read) and all(map(_is_small, node.outputs)):
+        elif (
+            node.op_type not in _ONLY_IN_A_RUN and before_the_run.issuperset(read) and all(map(_is_small, node.outputs))
+        ):
             before_the_run.update(node.outputs)
             from_floats.update(() if from_floats.isdisjoint(read) else node.outputs)
     sizing = (node.inputs[_SIZING_OPERANDS.get(node.op_type, slice(0))] for node in model.graph.all_nodes())
