@@ -63,3 +63,7 @@ def widest(**shapes):
     """A profile for inputs of these shapes, in which each axis that is None ranges from 0 to a million."""
     spans = (0, 8, 1 << 20)
     return [{name: tuple(tuple(size or free for size in shape) for free in spans) for name, shape in shapes.items()}]
+
+
+def is_older(package, *release):
+    return tuple(map(int, package.__version__.split(".")[:2])) < release

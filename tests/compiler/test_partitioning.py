@@ -187,7 +187,7 @@ CASES = [
         "a crash of the builder",
         make_model("(float[1,4,8,16] x) => (float[1,4,8,16] y) { k = Sin(x) y = Attention(k, k, x) }", opset=23),
         [{"x": floats(1, 4, 8, 16)}],
-        "Sin Attention",
+        "Sin",
     ),
     case(
         "zeros added after a convolution",

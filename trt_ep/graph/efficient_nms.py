@@ -23,9 +23,22 @@ _NUMBERS: dict[str, object] = {"zero": [0], "one": [1], "two": [2], "four": [4],
 _NUMBERS |= {"scalar_zero": 0, "scalar_one": 1, "scalar_two": 2, "half": np.float32(0.5), "lowest": np.float32("-inf")}
 
 # These use only operators that mean the same in every opset from 11 on, since a function shares its model's opset.
+# Empty inputs take a branch of their own, since TopK crashes older ONNX Runtimes on them.
+_FRAME = """
+    shape = Shape(scores)  batch = Gather(shape, zero)  elements = Size(scores)  is_empty = Equal(elements, scalar_zero)
+    out_table = Concat<axis=0>(batch, most)  zeros = ConstantOfShape(out_table)
+    out_quads = Concat<axis=0>(batch, most, four)  no_boxes = ConstantOfShape(out_quads)
+    is_found, found_boxes, found_scores, found_classes = If(is_empty) <
+        then_branch = nothing () => (none_0, none_1, none_2, none_3) {{
+            none_0 = Identity(zeros)  none_1 = Identity(no_boxes)  none_2 = Identity(zeros)  none_3 = Identity(zeros)
+        }},
+        else_branch = search () => (kept, out_boxes, out_scores, out_classes) {{ {search} }}>
+    running = CumSum(is_found, scalar_one)  total = Gather<axis=1>(running, last)  num_detections = Cast<to=6>(total)
+    detection_boxes = Cast<to={dtype}>(found_boxes)  detection_scores = Cast<to={dtype}>(found_scores)
+    detection_classes = Cast<to=6>(found_classes)
+"""
 _CHOOSE_CANDIDATES = """
-    shape = Shape(scores)  batch = Gather(shape, zero)  anchor_count = Gather(shape, one)
-    class_count = Gather(shape, two)  class_total = Gather(shape, scalar_two)
+    anchor_count = Gather(shape, one)  class_count = Gather(shape, two)  class_total = Gather(shape, scalar_two)
     all_classes = Range(scalar_zero, class_total, scalar_one)  every = Mul(anchor_count, class_count)
     few = Less(every, most_candidates)  count = Where(few, every, most_candidates)
     wide_scores = Cast<to=1>(scores)  cube = Concat<axis=0>(batch, anchor_count, class_count)
@@ -76,14 +89,11 @@ _SUPPRESS_AND_PAD = """
     from_last = Sub(count, chosen_box)  chosen_rank = Cast<to=1>(from_last)
     table = Concat<axis=0>(batch, count)  no_ranks = ConstantOfShape(table)
     ranks = ScatterND(no_ranks, chosen_at, chosen_rank)
-    out_table = Concat<axis=0>(batch, most)  out_quads = Concat<axis=0>(batch, most, four)
-    zeros = ConstantOfShape(out_table)  halves = Add(zeros, half)  all_ranks = Concat<axis=1>(ranks, halves)
-    rank, order = TopK(all_ranks, most)  is_kept = Greater(rank, half)  kept = Cast<to=6>(is_kept)
-    running = CumSum(kept, scalar_one)  num_detections = Gather<axis=1>(running, last)
+    halves = Add(zeros, half)  all_ranks = Concat<axis=1>(ranks, halves)
+    rank, order = TopK(all_ranks, most)  is_kept = Greater(rank, half)  kept = Cast<to=1>(is_kept)
     padded_scores = Concat<axis=1>(confidence, zeros)  out_scores = GatherElements<axis=1>(padded_scores, order)
     float_class = Cast<to=1>(class)  padded_classes = Concat<axis=1>(float_class, zeros)
-    out_classes = GatherElements<axis=1>(padded_classes, order)  detection_classes = Cast<to=6>(out_classes)
-    no_boxes = ConstantOfShape(out_quads)  padded_boxes = Concat<axis=1>(corners, no_boxes)
+    out_classes = GatherElements<axis=1>(padded_classes, order)  padded_boxes = Concat<axis=1>(corners, no_boxes)
     out_column = Concat<axis=0>(batch, most, one)  order_column = Reshape(order, out_column)
     order_index = Expand(order_column, out_quads)  out_boxes = GatherElements<axis=1>(padded_boxes, order_index)
 """
@@ -135,7 +145,6 @@ def _nodes(model: ir.Model) -> list[ir.Node]:
 
 def _function(node: ir.Node, opset: int) -> onnx.FunctionProto:
     has_anchors, sigmoid = len(node.inputs) > 2 and node.inputs[2] is not None, attribute(node, "score_activation")
-    dtype = int(_float_type(node))
     steps = (
         _CHOOSE_CANDIDATES,
         _CHOOSE_ANCHORS if has_anchors else "",
@@ -143,11 +152,11 @@ def _function(node: ir.Node, opset: int) -> onnx.FunctionProto:
         _ALL_CLASSES_COMPETE if attribute(node, "class_agnostic") else _EACH_CLASS_ALONE,
         f"confidence = {'Sigmoid' if sigmoid else 'Identity'}(best)",
         _SUPPRESS_AND_PAD,
-        f"detection_boxes = Cast<to={dtype}>(out_boxes)  detection_scores = Cast<to={dtype}>(out_scores)",
     )
+    body = _FRAME.format(search=" ".join(steps), dtype=int(_float_type(node)))
     function = onnx.parser.parse_function(
         f'<domain: "{_DOMAIN}", opset_import: ["": {opset}]> {node.op_type} (boxes, scores, anchors)'
-        f" => (num_detections, detection_boxes, detection_scores, detection_classes) {{ {' '.join(steps)} }}"
+        f" => (num_detections, detection_boxes, detection_scores, detection_classes) {{ {body} }}"
     )
     del function.input[len(node.inputs) :]
     for name, value in _constants(node).items():

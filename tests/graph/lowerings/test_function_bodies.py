@@ -5,8 +5,8 @@ import onnx
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from lowering_checks import assert_one_engine, examples, side_by_side, widest
-from support import floats, lower, make_model
+from lowering_checks import assert_one_engine, examples, is_older, side_by_side, widest
+from support import assert_runs_right, floats, lower, make_model
 
 import trt_ep
 from trt_ep.spec.partitioning import Verdicts
@@ -26,6 +26,7 @@ def test_a_body_inside_a_body(drawn):
     assert "function body" in str(explanation)
 
 
+@pytest.mark.skipif(is_older(onnx, 1, 24), reason="this ONNX's body of Attention is not used")
 @pytest.mark.parametrize(("name", "precision"), [("float", None), ("float", "fp16"), ("float16", None)])
 def test_attention_with_a_past_and_free_lengths(name, precision):
     model = make_model(
@@ -39,6 +40,12 @@ def test_attention_with_a_past_and_free_lengths(name, precision):
     profiles = widest(**{key: (None, shape[1], None, 8) for key, shape in shapes.items()})
     tolerance = 1e-4 if (name, precision) == ("float", None) else 1e-2
     assert_one_engine(model, feed, precision=precision, tolerance=tolerance, profiles=profiles)
+
+
+def test_attention_is_right_with_any_release_of_onnx(open_session):
+    graph = "(float[1,4,3,8] q, float[1,2,3,8] k) => (y) { y = Attention<is_causal=1, softcap=2.0>(q, k, k) }"
+    model = make_model(graph, 23)
+    assert_runs_right(open_session(model), model, {"q": floats(1, 4, 3, 8), "k": floats(1, 2, 3, 8)})
 
 
 def test_axes_that_a_body_computes_from_a_rank_become_constants():

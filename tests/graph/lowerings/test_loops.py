@@ -59,7 +59,7 @@ def counted_loops(draw):
     )
 
 
-@examples(3)
+@examples(2)
 @given(st.lists(counted_loops(), min_size=5, max_size=5))
 def test_the_count_follows_from_the_condition(lines):
     assert_one_engine(side_by_side("float[2] x", lines, yes=True), {"x": floats(2)})

@@ -2,10 +2,11 @@
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from lowering_checks import assert_left_on_fallback, assert_one_engine, examples, side_by_side, widest
+from lowering_checks import assert_left_on_fallback, assert_one_engine, examples, is_older, side_by_side, widest
 from support import floats, lower, make_model
 
 MOVES = [
@@ -30,6 +31,7 @@ ONLY = {
 }
 
 
+@pytest.mark.skipif(is_older(onnxruntime, 1, 32), reason="this ONNX Runtime lacks kernels to compare with")
 @pytest.mark.parametrize("name", ONLY)
 @examples(1)
 @given(st.integers(0, 2**32 - 1))
@@ -44,12 +46,7 @@ def test_moves_and_arithmetic_are_exact_and_wrap(name, seed):
     model = side_by_side("int32[3,4] x, int64[3,4] z", lines, 18, **constants)
     x, z = rng.integers(-(2**17), 2**17, (2, 3, 4))
     x[0, :2] = limits.min, limits.max
-    try:
-        assert_one_engine(model, {"x": x.astype(np.int32), "z": z + 2**40})
-    except Exception as error:
-        if "NOT_IMPLEMENTED" not in str(error) or onnx.__version__ >= "1.24":
-            raise
-        pytest.skip("this ONNX Runtime has no kernels to compare with")
+    assert_one_engine(model, {"x": x.astype(np.int32), "z": z + 2**40})
 
 
 @pytest.mark.parametrize("precision", [None, "fp16"])

@@ -1,10 +1,11 @@
 """Dilated pooling, and norms other than L1 and L2."""
 
 import numpy as np
+import onnxruntime
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from lowering_checks import assert_left_on_fallback, assert_one_engine, examples, side_by_side, widest
+from lowering_checks import assert_left_on_fallback, assert_one_engine, examples, is_older, side_by_side, widest
 from support import floats
 
 
@@ -21,6 +22,8 @@ def pools(draw, rank):
         settings |= (
             {"p": draw(st.integers(1, 3))} if kind == "LpPool" else {"count_include_pad": draw(st.integers(0, 1))}
         )
+    if rank == 3 and is_older(onnxruntime, 1, 32):
+        settings.pop("count_include_pad", None)  # Its kernel miscounts the padding there.
     return f"y@ = {kind}<{', '.join(f'{name}={value}' for name, value in settings.items())}>(x)"
 
 

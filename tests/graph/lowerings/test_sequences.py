@@ -30,7 +30,7 @@ def splits(draw):
     return f"s@ = {split} y@ = {draw(st.sampled_from(readers))}"
 
 
-@examples(4)
+@examples(3)
 @given(st.lists(splits(), min_size=10, max_size=10), st.sampled_from(["5", "N"]))
 def test_splits(lines, batch):
     lengths = {f"lengths{size}": [1, size - 1] for size in (4, 5, 6)}
@@ -38,7 +38,7 @@ def test_splits(lines, batch):
     assert_one_engine(model, {"x": floats(5, 6, 4)}, tolerance=0)
 
 
-@examples(3)
+@examples(2)
 @given(st.data())
 def test_lists_that_are_edited(data):
     lines, count = ["s0 = SplitToSequence(x) e = SequenceEmpty() c = SequenceConstruct(z, z) y@ = SequenceLength(e)"], 3

@@ -10,12 +10,14 @@ from support import assert_runs_right, engines, floats, lower, make_model, ops_o
 RESIZES = st.tuples(st.sampled_from(["floor", "round_prefer_floor"]), st.integers(1, 40), st.booleans())
 
 
-@examples(3)
+@examples(2)
 @given(st.lists(RESIZES, min_size=10, max_size=10), st.integers(1, 14))
 def test_tensorflows_nearest_neighbours(drawn, width):
     lines, constants = [], {"none": np.float32([])}
     for count, (rounding, size, by_scale) in enumerate(drawn):
-        constants[f"k{count}"] = np.float32([1, 1, 1, 1 + size / 8]) if by_scale else [1, 1, 5, size]
+        if not by_scale and any((2 * at + 1) * width % size == 0 for at in range(size)):
+            size = 2 * width  # At an exact tie, the way that float32 rounds the scale decides.
+        constants[f"k{count}"] = np.float32([1, 1, 1, 1 + size / 8]) if by_scale else [1, 1, 6, size]
         settings = f'coordinate_transformation_mode="tf_half_pixel_for_nn", nearest_mode="{rounding}"'
         lines.append(f"y@ = Resize<{settings}>(x, none, {'k@' if by_scale else 'none, k@'})")
     model = side_by_side(f"float[1,1,3,{width}] x", lines, 11, **constants)

@@ -20,6 +20,8 @@ from trt_ep.spec.dtypes import Array
 
 # TensorRT has these, and fuses them better than their bodies. They stay whole inside whatever else is refused.
 _NATIVE = {"Softmax", "LogSoftmax", "Relu", "LeakyRelu", "PRelu", "Gelu", "Clip", "Gemm", "CastLike", "Range"}
+# Attention's early bodies disagree with its kernels, and have been checked only from this release of ONNX on.
+_MISWRITTEN = {"Attention"} if tuple(map(int, onnx.__version__.split(".")[:2])) < (1, 24) else set()
 
 _Scope = MutableMapping[str, ir.Value | None]
 _Values = Sequence[ir.Value | None]
@@ -39,7 +41,7 @@ def _expand(op: Writer, node: ir.Node, folder: Folder) -> Results:
     is_inner = level > 1 or node.graph is not op.model.graph
     if level > node.meta.get("expand", 0) or (is_inner and node.op_type in _NATIVE):
         return None
-    if node.domain or not node.version or not onnx.defs.has(node.op_type, node.version):
+    if node.domain or node.op_type in _MISWRITTEN or not node.version or not onnx.defs.has(node.op_type, node.version):
         return None
     schema = onnx.defs.get_schema(node.op_type, node.version)
     if not (function := _function_of(node, schema)):
