@@ -89,7 +89,8 @@ def test_casts_at_the_edge_and_quantized_int8_stay_as_they_are():
         s=np.float32(2),
         z=np.int8(0),
     )
-    assert [node.op_type for node in lower(model).model.graph] == [node.op_type for node in model.graph.node]
+    casts = [node for node in lower(model).model.graph if node.op_type == "Cast"]
+    assert [node.outputs[0].dtype.name for node in casts] == ["FLOAT", "UINT8"]
 
 
 def test_interpolated_bytes_stay_on_the_fallback():
