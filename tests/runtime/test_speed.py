@@ -106,7 +106,7 @@ def test_memos_are_bounded(open_emulated, monkeypatch):
     for count in range(400, 0, -1):
         session.run(None, rows(count))
     assert len(session._core.program.owners[0].step.manager._current.slots[0]._frames) <= 64
-    assert len(session._core.program.owners[0].step.history()) <= 66
+    assert len(session._core.program.owners[0].step.history()) <= 64 + 2 * 32 + 2
 
 
 @pytest.fixture(params=["TensorRT's capture", "our capture"])

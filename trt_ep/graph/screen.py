@@ -21,7 +21,7 @@ _INNER_TYPES = {"tensor(float8e4m3fn)", "tensor(float8e8m0)", "tensor(float4e2m1
 
 def objection(node: ir.Node) -> str | None:
     """Why TensorRT must not get a node that has been through all the passes."""
-    checks = (_foreign, _cache_update, _loop, _pooling, _recurrent, _suppression, _types)
+    checks = (_foreign, _loop, _pooling, _recurrent, _suppression, _types)
     return node.meta.get("objection") or next(filter(None, (check(node) for check in checks)), None)
 
 
@@ -50,16 +50,6 @@ def _foreign(node: ir.Node) -> str | None:
     if not node.domain or (node.domain in _PLUGIN_DOMAINS and not onnx.defs.has(node.op_type)):
         return None
     return f"TensorRT ignores domains, and could take {op_of(node)} for another operator"
-
-
-def _cache_update(node: ir.Node) -> str | None:
-    if node.op_type != "TensorScatter" or (cache := node.inputs[0]) is None:
-        return None
-    if any(reader is not node and reader.op_type != "Shape" for reader in cache.consumers()):
-        return "TensorRT writes the result over the cache, which another node reads"
-    if cache.producer() is not None or not node.outputs[0].is_graph_output():
-        return "TensorRT updates a cache only if it enters and leaves the engine"
-    return None
 
 
 def _loop(node: ir.Node) -> str | None:
