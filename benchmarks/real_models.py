@@ -44,23 +44,40 @@ MINILM = Model("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx", text_feed)
 QUANTIZED_MINILM = Model("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx", text_feed)
 PIPER = Model("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx", piper_feed)
 KOKORO = Model("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx", kokoro_feed)
+MINILM_KINDS = ("optimized", "dynamic", "qdq", "qoperator", "4bit")  # What exports.py makes of it.
+
+
+def decoder_feed(length: int) -> dict[str, Any]:
+    """SmolLM2's first step."""
+    pasts = (f"past_key_values.{layer}.{kind}" for layer in range(30) for kind in ("key", "value"))
+    ids = tokens(length, vocabulary=49_000)
+    return {"input_ids": ids, "attention_mask": np.ones_like(ids)} | dict.fromkeys(
+        pasts, np.zeros((1, 3, 0, 64), np.float16)
+    )
 
 
 def main() -> None:
-    print(f"{'model':<18}{'nodes':>7}{'engines':>9}{'of nodes':>10}{'of arithmetic':>15}{'open and first run':>20}")
-    for name, model in {
-        "MiniLM": MINILM,
-        "MiniLM, quantized": QUANTIZED_MINILM,
-        "Piper": PIPER,
-        "Kokoro": KOKORO,
-    }.items():
-        path, started = model.download(), time.perf_counter()
+    from exports import exported
+
+    models = {
+        "MiniLM": (MINILM.download(), text_feed),
+        "minilm-published-int8": (QUANTIZED_MINILM.download(), text_feed),
+        **{f"minilm-{kind}": (exported(f"minilm-{kind}"), text_feed) for kind in MINILM_KINDS},
+        **{f"smollm2-{kind}": (exported(f"smollm2-{kind}"), decoder_feed) for kind in ("fp16", "int4")},
+        "Piper": (PIPER.download(), piper_feed),
+        "Kokoro": (KOKORO.download(), kokoro_feed),
+    }
+    print(
+        f"{'model':<24}{'nodes':>7}{'engines':>9}{'fallback':>10}{'of nodes':>10}{'of arithmetic':>15}{'opening':>10}"
+    )
+    for name, (path, make_feed) in models.items():
+        started = time.perf_counter()
         with trt_ep.InferenceSession(path, device="emulator", cache=False) as session:
-            session.run(None, model.make_feed(16))
-            plan, seconds = session.explain(), time.perf_counter() - started
-        engines = sum(part.backend == "tensorrt" for part in plan.partitions)
-        nodes = sum(part.nodes for part in plan.partitions)
-        print(f"{name:<18}{nodes:>7}{engines:>9}{plan.node_share:>10.1%}{plan.flop_share:>15.1%}{seconds:>18.0f} s")
+            session.run(None, make_feed(16))
+            shown, seconds = session.explain(), time.perf_counter() - started
+        engines = sum(part.backend == "tensorrt" for part in shown.partitions)
+        counts = f"{sum(part.nodes for part in shown.partitions):>7}{engines:>9}{len(shown.partitions) - engines:>10}"
+        print(f"{name:<24}{counts}{shown.node_share:>10.1%}{shown.flop_share:>15.1%}{seconds:>8.0f} s")
 
 
 if __name__ == "__main__":

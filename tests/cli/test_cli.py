@@ -217,7 +217,13 @@ MARKS = {"rank_sentences": pytest.mark.models, "ray_serve": pytest.mark.ray}
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=MARKS.get(name, ())) for name in EXAMPLES])
 def test_example(name):
-    assert {path.stem for path in (ROOT / "examples").glob("*.py")} == {*EXAMPLES, "detector", "machine"}
+    assert {path.stem for path in (ROOT / "examples").glob("*.py")} == {
+        *EXAMPLES,
+        "detector",
+        "machine",
+        "chat",
+        "transcribe",
+    }
     out = subprocess.check_output([sys.executable, ROOT / "examples" / f"{name}.py"], text=True)
     assert EXAMPLES[name] in out
     assert name != "rank_sentences" or "latency" in out.splitlines()[-3]
