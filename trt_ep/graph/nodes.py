@@ -30,6 +30,14 @@ def operands(node: ir.Node, count: int) -> list[ir.Value | None]:
     return [*node.inputs, *[None] * count][:count]
 
 
+def required(node: ir.Node, count: int) -> list[ir.Value]:
+    """The first `count` inputs. Raises ValueError if one is left out."""
+    given = [value for value in node.inputs[:count] if value is not None]
+    if len(given) < count:
+        raise ValueError(f"it needs its first {count} inputs")
+    return given
+
+
 def bodies(node: ir.Node) -> Iterator[ir.Graph]:
     """The graphs in a node's attributes."""
     for each in node.attributes.values():
