@@ -16,6 +16,7 @@ import onnx_ir as ir
 from trt_ep.errors import TrtEpError
 from trt_ep.graph import efficient_nms
 from trt_ep.graph.bounds import Formulas
+from trt_ep.graph.contrib_shapes import has_shape_rule, infer_contrib
 from trt_ep.graph.extract import copy_of
 from trt_ep.graph.nodes import all_values, bodies
 from trt_ep.graph.serialize import for_onnxruntime, graphs_in, is_weight, to_proto
@@ -40,9 +41,11 @@ def infer(model: ir.Model, symbols: Collection[str], session_options: SessionOpt
     _infer_with_onnx(model, symbols)
     while efficient_nms.type_outputs(model):
         _infer_with_onnx(model, symbols)
+    _infer_past_contrib_nodes(model, symbols)
     if untyped := [value for value in results if value.type is None and "type" not in value.meta]:
         _ask_onnxruntime(model, untyped, session_options)
         _infer_with_onnx(model, symbols)
+        _infer_past_contrib_nodes(model, symbols)
 
 
 def refine(model: ir.Model, symbols: Collection[str]) -> None:
@@ -54,6 +57,7 @@ def refine(model: ir.Model, symbols: Collection[str]) -> None:
 
     proto = _outline(model)
     _hide_long_vectors(proto, values)
+    _hide_caches(proto)
     for info in (info for graph in graphs_in(proto.graph) for info in (*graph.input, *graph.output, *graph.value_info)):
         if info.name in values and "type" in values[info.name].meta:
             info.ClearField("type")
@@ -117,6 +121,40 @@ def _infer_with_onnx(model: ir.Model, symbols: Collection[str]) -> None:
         _hide_long_vectors(proto, values)
 
 
+def _infer_past_contrib_nodes(model: ir.Model, symbols: Collection[str]) -> None:
+    """Node by node, since ONNX's inference would have to start again after each contrib node."""
+    reached: set[ir.Value] = set()
+    for node in model.graph.all_nodes():
+        if has_shape_rule(node):
+            infer_contrib(node)
+        elif reached.isdisjoint(node.inputs) or node.domain or any(bodies(node)):
+            continue
+        elif all(value is None or value.type is not None for value in node.inputs):
+            known = [value.shape for value in node.outputs]
+            with suppress(*_INFERENCE_ERRORS, onnx.defs.SchemaError):
+                infer_node(node)
+            for value, shape in zip(node.outputs, known, strict=True):
+                value.shape = _merged(value.shape, shape)
+        reached.update(node.outputs)
+    if reached:
+        _infer_with_onnx(model, symbols)
+
+
+def _merged(found: ir.Shape | None, known: ir.Shape | None) -> ir.Shape | None:
+    if found is None or known is None or len(found) != len(known):
+        return known if found is None else found
+    return ir.Shape([old if getattr(new, "value", 0) is None else new for new, old in zip(found, known, strict=True)])
+
+
+def _hide_caches(proto: onnx.ModelProto) -> None:
+    """onnx-shape-inference takes every cache for one that grows by the length of the queries."""
+    for graph in graphs_in(proto.graph):
+        for position, node in reversed(list(enumerate(graph.node))):
+            if node.domain and node.op_type.endswith("Attention") and len(node.output) > 1:
+                graph.node.insert(position, onnx.helper.make_node("Hidden", [], node.output[1:]))
+                del node.output[1:]
+
+
 def _hide_long_vectors(proto: onnx.ModelProto, values: dict[str | None, ir.Value]) -> None:
     """Both libraries track each element of a vector, so a chain of Concat could take any amount of memory."""
     sizes = ((name, static_sizes(value)) for name, value in values.items())
@@ -145,10 +183,23 @@ def _ask_onnxruntime(model: ir.Model, untyped: list[ir.Value], session_options: 
     except TrtEpError as error:
         log.debug("ONNX Runtime inferred no types: %s", error)
         return
+    misjudged = _caches_and_what_follows(model)
     for value, found in zip(untyped, outputs, strict=True):
         if found.type in dtypes.BY_NAME:
             value.type = ir.TensorType(ir.DataType(dtypes.BY_NAME[found.type].onnx))
-            value.shape = ir.Shape(found.shape) if found.shape else value.shape  # A scalar's looks like an unknown one.
+            sizes = [None] * len(found.shape) if value in misjudged else found.shape
+            value.shape = ir.Shape(sizes) if sizes else value.shape  # A scalar's looks like an unknown one.
+
+
+def _caches_and_what_follows(model: ir.Model) -> set[ir.Value]:
+    """ONNX Runtime's inference gives a cache the length that only one way of using it has."""
+    found: set[ir.Value] = set()
+    for node in model.graph:
+        if not found.isdisjoint(node.inputs):
+            found.update(node.outputs)
+        elif node.domain and node.op_type.endswith("Attention"):
+            found.update(node.outputs[1:])
+    return found
 
 
 def _inner_first(graph: ir.Graph) -> Iterator[ir.Node]:

@@ -1,0 +1,131 @@
+"""Types and shapes of the results of those of ONNX Runtime's own operators that lowerings take, or that feed them.
+
+A file gives only ranks that can be trusted, and the libraries that know these operators misjudge the length of a cache.
+The lowerings need head sizes, so what weights and attributes fix is worked out here. No rule guesses.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+import onnx_ir as ir
+
+from trt_ep.graph.nodes import attribute, op_of, operands
+from trt_ep.graph.types import spec_of
+from trt_ep.spec.partitioning import Dim
+
+_Dims = Sequence[Dim] | None
+_Result = tuple[ir.DataType | None, _Dims]
+_Rule = Callable[[ir.Node], Sequence[_Result]]
+
+_RULES: dict[str, _Rule] = {}
+_SINGLE = ir.DataType.FLOAT
+
+
+def has_shape_rule(node: ir.Node) -> bool:
+    """Whether `infer_contrib` knows the operator."""
+    return op_of(node) in _RULES
+
+
+def infer_contrib(node: ir.Node) -> None:
+    """Types the node's outputs, as far as its inputs tell."""
+    with suppress(TypeError, ValueError, LookupError, ZeroDivisionError):  # Whoever runs a malformed node reports it.
+        for value, (dtype, dims) in zip(node.outputs, _RULES[op_of(node)](node), strict=False):
+            if value.name and dtype is not None:
+                value.type, value.shape = ir.TensorType(dtype), value.shape if dims is None else ir.Shape(dims)
+
+
+def _on(*op_types: str, domain: str = "com.microsoft.") -> Callable[[_Rule], _Rule]:
+    def register(rule: _Rule) -> _Rule:
+        _RULES.update({domain + op_type: rule for op_type in op_types})
+        return rule
+
+    return register
+
+
+def _type(node: ir.Node, position: int = 0) -> ir.DataType | None:
+    value = operands(node, position + 1)[position]
+    return value.dtype if value else None
+
+
+def _dims(node: ir.Node, position: int = 0) -> _Dims:
+    value = operands(node, position + 1)[position]
+    return spec_of(value).shape if value else None
+
+
+def _dim(node: ir.Node, position: int, axis: int) -> Dim:
+    dims = _dims(node, position)
+    return dims[axis] if dims else None
+
+
+def _ending_in(dims: _Dims, last: Dim) -> _Dims:
+    return [*dims[:-1], last] if dims else None
+
+
+def _widened_by(node: ir.Node, weight: int) -> _Dims:
+    """The first input's dimensions, of which a weight may fix the last."""
+    width = _dim(node, weight, -1)
+    return _ending_in(_dims(node), width) if isinstance(width, int) else _dims(node)
+
+
+def _scaled(size: Dim, times: int = 1, over: int = 1) -> int | None:
+    return size * times // over if isinstance(size, int) else None
+
+
+@_on("Gelu", "QuickGelu", "RotaryEmbedding", "BiasSoftmax")
+def _same(node: ir.Node) -> list[_Result]:
+    return [(_type(node), _dims(node))]
+
+
+@_on("BiasGelu", "FastGelu", "BiasAdd")
+def _with_bias(node: ir.Node) -> list[_Result]:
+    return [(_type(node), _widened_by(node, 1))]
+
+
+@_on("SimplifiedLayerNormalization")
+@_on("SimplifiedLayerNormalization", domain="")
+def _simplified_normalization(node: ir.Node) -> list[_Result]:
+    dims, axis = _dims(node), attribute(node, "axis", -1)
+    reduced = dims and [*dims[:axis], *[1] * len(dims[axis:])]
+    return [(_type(node, 1), dims), (ir.DataType(attribute(node, "stash_type", _SINGLE)), reduced)]
+
+
+@_on("SkipLayerNormalization", "SkipSimplifiedLayerNormalization")
+def _skip_normalization(node: ir.Node) -> list[_Result]:
+    whole, reduced = (_type(node), _widened_by(node, 2)), (_SINGLE, _ending_in(_dims(node), 1))
+    return [whole, reduced, reduced, whole]
+
+
+@_on("EmbedLayerNormalization")
+def _embedding(node: ir.Node) -> list[_Result]:
+    embedded = (_type(node, 2), [_dim(node, 0, 0), _dim(node, 0, 1), _dim(node, 2, 1)])
+    return [embedded, (ir.DataType.INT32, [_dim(node, 0, 0)]), embedded]
+
+
+@_on("GroupQueryAttention")
+def _group_query_attention(node: ir.Node) -> list[_Result]:
+    heads, kv_heads = attribute(node, "num_heads"), attribute(node, "kv_num_heads")
+    batch, length = _dim(node, 0, 0), _dim(node, 0, 1)
+    head_size = _scaled(_dim(node, 0, 2), over=heads if operands(node, 2)[1] else heads + 2 * kv_heads)
+    is_quantized = attribute(node, "k_quant_type", "NONE") != "NONE"
+    cache = [batch, kv_heads, None, None if is_quantized else head_size]
+    cache_types = [_type(node, position if operands(node, 5)[position] else 0) for position in (3, 4)]
+    result, scores = [batch, length, _scaled(head_size, heads)], [batch, heads, length, None]
+    return [(_type(node), result), (cache_types[0], cache), (cache_types[1], cache), (_type(node), scores)]
+
+
+@_on("MatMulNBits")
+def _quantized_product(node: ir.Node) -> list[_Result]:
+    return [(_type(node), _ending_in(_dims(node), attribute(node, "N")))]
+
+
+@_on("GatherBlockQuantized")
+def _quantized_gather(node: ir.Node) -> list[_Result]:
+    table, indices = _dims(node), _dims(node, 1)
+    if table is None or indices is None:
+        return [(_type(node, 2), None)]
+    if _type(node) == ir.DataType.UINT8:
+        table = [*table[:-1], _scaled(table[-1], 8, attribute(node, "bits", 4))]
+    axis = attribute(node, "gather_axis", 0) % len(table)
+    return [(_type(node, 2), [*table[:axis], *indices, *table[axis + 1 :]])]
