@@ -1,0 +1,58 @@
+"""GroupQueryAttention's cache, in which each row of the batch has a length of its own.
+
+Those lengths are data. They decide indices and masks here, and never a shape.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from trt_ep.graph.lowerings.heads import Size, count_up, shape_from, size_of
+from trt_ep.graph.rewrite import Writer
+
+
+class Layout(NamedTuple):
+    """Where each slot of a cache comes from. Both broadcast to [batch, heads, slots, head_size]."""
+
+    source: ir.Value
+    is_filled: ir.Value
+
+
+def appending(op: Writer, kept: ir.Value, written: ir.Value, new_length: ir.Value, slots: ir.Value) -> Layout:
+    """For `take` from the new entries followed by the past: `kept` of the past, and then `written` of the new."""
+    slot = _along_slots(op, slots)
+    is_filled = op.Less(slot, op.Add(kept, written))
+    source = op.Where(op.Less(slot, kept), op.Add(slot, op.Cast(new_length, to=ir.DataType.INT32)), op.Sub(slot, kept))
+    return Layout(op.Where(is_filled, source, 0), is_filled)
+
+
+def evicting(op: Writer, dropped: ir.Value, length: ir.Value, slots: ir.Value) -> Layout:
+    """For `take` from a cache of `length` entries: all but the `dropped` oldest."""
+    source = op.Add(_along_slots(op, slots), dropped)
+    is_filled = op.Less(source, length)
+    return Layout(op.Where(is_filled, source, 0), is_filled)
+
+
+def evicted(op: Writer, length: ir.Value, capacity: ir.Value, window: int) -> ir.Value:
+    """How many of `length` tokens a window-sized cache has dropped. When full, it drops all that the window spares."""
+    capacity = op.Cast(capacity, to=ir.DataType.INT32)
+    at_once = op.Max(op.Sub(capacity, window - 1), 1)
+    excess = op.Max(op.Sub(length, capacity), 0)
+    return op.Mul(op.Div(op.Add(excess, op.Sub(at_once, 1)), at_once), at_once)
+
+
+def take(op: Writer, entries: ir.Value, layout: Layout, heads: int, slots: ir.Value, head_size: Size) -> ir.Value:
+    """A new cache. Slots that are not filled are zero, as a weight of 0 would not hide a NaN in them."""
+    source = op.Expand(layout.source, shape_from(op, size_of(op, entries, 0), heads, slots, head_size))
+    return op.Where(layout.is_filled, op.GatherElements(entries, source, axis=2), 0)
+
+
+def write_in_place(op: Writer, past: ir.Value, new: ir.Value, offsets: ir.Value) -> ir.Value:
+    """TensorRT makes this its KVCacheUpdate layer, if `past` is the engine's input and the result its output."""
+    return op.node("TensorScatter", [past, new, offsets], {"axis": 2}, version=24).outputs[0]
+
+
+def _along_slots(op: Writer, slots: ir.Value) -> ir.Value:
+    return op.Unsqueeze(count_up(op, slots), [0, 1, 3])
