@@ -62,7 +62,7 @@ class _Converter:
             floats = [value for value in node.inputs if value is not None and value.dtype == _SINGLE]
             filled = [each.value for each in node.attributes.values() if each.type == ir.AttributeType.TENSOR]
             if not self._extreme.isdisjoint(floats) or any(map(_out_of_range, filled)):
-                if op_of(node) in _FOLLOWING or filled:
+                if (op_of(node) in _FOLLOWING and not _clips_into_range(node)) or filled:
                     self._extreme.update(node.outputs)
             elif floats and node.meta.get("half") and self._is_safe(node, floats):
                 self._convert_node(graph, node, halves)
@@ -140,6 +140,11 @@ def _cast(source: ir.Value | None, to: ir.DataType, beside: ir.Node) -> ir.Node:
     node.meta.update(beside.meta)
     node.outputs[0].type, node.outputs[0].shape = ir.TensorType(to), source.shape if source else None
     return node
+
+
+def _clips_into_range(node: ir.Node) -> bool:
+    bounds = [value.const_value for value in node.inputs[1:] if value is not None and value.const_value is not None]
+    return op_of(node) == "Clip" and len(bounds) == 2 and not any(map(_out_of_range, bounds))
 
 
 def _only_summed(value: ir.Value) -> bool:
