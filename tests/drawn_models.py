@@ -1,11 +1,15 @@
 """Models of many unrelated nodes with drawn settings, so that one build tries them all."""
 
+from random import Random
+
 import numpy as np
 import onnx
 import onnxruntime
 from hypothesis import strategies as st
-from lowering_checks import assert_one_engine, unoptimized
+from lowering_checks import assert_near, assert_one_engine, unoptimized
 
+import trt_ep
+from trt_ep.emulator import Emulator
 from trt_ep.graph.formulas import evaluate
 from trt_ep.graph.prepared import Prepared
 from trt_ep.graph.types import spec_of
@@ -32,7 +36,7 @@ class Drawn:
     """A model and its feed. An axis is a size, or a (name, size) that is left free."""
 
     def __init__(self, random, precision="float32", opset=17):
-        self.random, self.opset = random, opset
+        self.random, self.opset = Random(f"{precision} {random.random()}"), opset  # Each precision tries other nodes.
         self.dtype, self.keywords, self.tolerance = PRECISIONS[precision]
         self.numbers = np.random.default_rng(random.getrandbits(32))
         self.graph, self.feed, self._count = onnx.GraphProto(name="drawn"), {}, 0
@@ -95,6 +99,17 @@ class Drawn:
         model = self.model()
         assert_inferred_truly(model, self.feed, unoptimized(model).run(None, self.feed))
         assert_one_engine(model, self.feed, tolerance=self.tolerance, **self.keywords)
+
+
+def assert_same_as_twin(write):
+    """For what only CUDA's kernels take. `write(drawn, False)` restates it, with the same data, for the CPU."""
+    fused, twin = Drawn(Random(0)), Drawn(Random(0))
+    write(fused, True)
+    write(twin, False)
+    expected = unoptimized(twin.model()).run(None, twin.feed)
+    assert_inferred_truly(fused.model(), fused.feed, expected)
+    with trt_ep.InferenceSession(fused.model(), device=Emulator(), cache=False, strict=True) as session:
+        assert_near(session.run(None, fused.feed), expected, fused.tolerance)
 
 
 def sizes(axes):

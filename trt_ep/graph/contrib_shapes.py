@@ -9,23 +9,26 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
+import onnx
 import onnx_ir as ir
 
 from trt_ep.graph.nodes import attribute, op_of, operands
-from trt_ep.graph.types import spec_of
+from trt_ep.graph.types import declared_spec, spec_of
 from trt_ep.spec.partitioning import Dim
 
 _Dims = Sequence[Dim] | None
 _Result = tuple[ir.DataType | None, _Dims]
 _Rule = Callable[[ir.Node], Sequence[_Result]]
 
+CONV_ATTRIBUTES = ("auto_pad", "dilations", "group", "kernel_shape", "pads", "strides")
+GEMM_ATTRIBUTES = ("alpha", "beta", "transA", "transB")
 _RULES: dict[str, _Rule] = {}
 _SINGLE = ir.DataType.FLOAT
 
 
 def has_shape_rule(node: ir.Node) -> bool:
     """Whether `infer_contrib` knows the operator."""
-    return op_of(node) in _RULES
+    return op_of(node) in _RULES and not (op_of(node) == "LayerNormalization" and (node.version or 0) >= 17)
 
 
 def infer_contrib(node: ir.Node) -> None:
@@ -34,6 +37,16 @@ def infer_contrib(node: ir.Node) -> None:
         for value, (dtype, dims) in zip(node.outputs, _RULES[op_of(node)](node), strict=False):
             if value.name and dtype is not None:
                 value.type, value.shape = ir.TensorType(dtype), value.shape if dims is None else ir.Shape(dims)
+
+
+def matmul_axes(node: ir.Node, side: str, rank: int) -> list[int]:
+    """The order in which FusedMatMul reads the axes of its input "A" or "B"."""
+    axes = list(range(rank))
+    if rank > 2 and attribute(node, f"transBatch{side}"):
+        axes = [*axes[1:-1], 0, axes[-1]]
+    if attribute(node, f"trans{side}"):
+        axes[-2:] = reversed(axes[-2:])
+    return axes
 
 
 def _on(*op_types: str, domain: str = "com.microsoft.") -> Callable[[_Rule], _Rule]:
@@ -73,9 +86,52 @@ def _scaled(size: Dim, times: int = 1, over: int = 1) -> int | None:
     return size * times // over if isinstance(size, int) else None
 
 
-@_on("Gelu", "QuickGelu", "RotaryEmbedding", "BiasSoftmax")
+def _as_standard(node: ir.Node, op_type: str, attributes: Sequence[str], *inputs: _Dims) -> _Dims:
+    """What ONNX infers for a standard operator that has these of the node's attributes."""
+    if None in inputs:
+        return None
+    types = {str(at): onnx.helper.make_tensor_type_proto(_SINGLE, dims) for at, dims in enumerate(inputs)}
+    settings = {name: attribute(node, name) for name in attributes}
+    standard = onnx.helper.make_node(op_type, list(types), ["result"], **settings)
+    try:
+        found = onnx.shape_inference.infer_node_outputs(onnx.defs.get_schema(op_type), standard, types)
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+        return None
+    return declared_spec(onnx.ValueInfoProto(type=found["result"])).shape
+
+
+@_on("FusedConv")
+def _convolution(node: ir.Node) -> list[_Result]:
+    return [(_type(node), _as_standard(node, "Conv", CONV_ATTRIBUTES, _dims(node), _dims(node, 1)))]
+
+
+@_on("NhwcConv")
+def _channels_last_convolution(node: ir.Node) -> list[_Result]:
+    inputs = (dims and [dims[0], dims[-1], *dims[1:-1]] for dims in (_dims(node), _dims(node, 1)))
+    found = _as_standard(node, "Conv", CONV_ATTRIBUTES, *inputs)
+    return [(_type(node), found and [found[0], *found[2:], found[1]])]
+
+
+@_on("FusedGemm")
+def _gemm(node: ir.Node) -> list[_Result]:
+    return [(_type(node), _as_standard(node, "Gemm", GEMM_ATTRIBUTES, _dims(node), _dims(node, 1)))]
+
+
+@_on("FusedMatMul", "TransposeMatMul", "GemmFastGelu")
+def _matmul(node: ir.Node) -> list[_Result]:
+    sides = (("A", _dims(node)), ("B", _dims(node, 1)))
+    inputs = (dims and [dims[axis] for axis in matmul_axes(node, side, len(dims))] for side, dims in sides)
+    return [(_type(node), _as_standard(node, "MatMul", (), *inputs))]
+
+
+@_on("BiasSplitGelu")
+def _halved(node: ir.Node) -> list[_Result]:
+    return [(_type(node), _ending_in(_dims(node), _scaled(_dim(node, 1, 0), over=2)))]
+
+
+@_on("Gelu", "QuickGelu", "RotaryEmbedding", "BiasSoftmax", "GroupNorm", "SkipGroupNorm")
 def _same(node: ir.Node) -> list[_Result]:
-    return [(_type(node), _dims(node))]
+    return [(_type(node), _dims(node))] * len(node.outputs)
 
 
 @_on("BiasGelu", "FastGelu", "BiasAdd")
@@ -84,11 +140,12 @@ def _with_bias(node: ir.Node) -> list[_Result]:
 
 
 @_on("SimplifiedLayerNormalization")
-@_on("SimplifiedLayerNormalization", domain="")
-def _simplified_normalization(node: ir.Node) -> list[_Result]:
+@_on("SimplifiedLayerNormalization", "LayerNormalization", domain="")
+def _normalization(node: ir.Node) -> list[_Result]:
+    """The optimizer also writes LayerNormalization into opsets that lack it."""
     dims, axis = _dims(node), attribute(node, "axis", -1)
     reduced = dims and [*dims[:axis], *[1] * len(dims[axis:])]
-    return [(_type(node, 1), dims), (ir.DataType(attribute(node, "stash_type", _SINGLE)), reduced)]
+    return [(_type(node, 1), dims), *[(ir.DataType(attribute(node, "stash_type", _SINGLE)), reduced)] * 2]
 
 
 @_on("SkipLayerNormalization", "SkipSimplifiedLayerNormalization")
@@ -97,10 +154,31 @@ def _skip_normalization(node: ir.Node) -> list[_Result]:
     return [whole, reduced, reduced, whole]
 
 
-@_on("EmbedLayerNormalization")
+@_on("EmbedLayerNormalization", "QEmbedLayerNormalization")
 def _embedding(node: ir.Node) -> list[_Result]:
-    embedded = (_type(node, 2), [_dim(node, 0, 0), _dim(node, 0, 1), _dim(node, 2, 1)])
+    dtype = _type(node, 8 if node.op_type.startswith("Q") else 2)
+    embedded = (dtype, [_dim(node, 0, 0), _dim(node, 0, 1), _dim(node, 2, 1)])
     return [embedded, (ir.DataType.INT32, [_dim(node, 0, 0)]), embedded]
+
+
+@_on("Attention", "QAttention")
+def _attention(node: ir.Node) -> list[_Result]:
+    dtype, heads = _type(node, 2 if node.op_type == "QAttention" else 0), attribute(node, "num_heads")
+    width = attribute(node, "qkv_hidden_sizes", [_scaled(_dim(node, 1, 1), over=3)])[-1]
+    present = [2, _dim(node, 0, 0), heads, None, _scaled(width, over=heads)]
+    return [(dtype, [_dim(node, 0, 0), _dim(node, 0, 1), width]), (dtype, present)]
+
+
+@_on("MultiHeadAttention")
+def _multi_head_attention(node: ir.Node) -> list[_Result]:
+    heads, batch, length = attribute(node, "num_heads"), _dim(node, 0, 0), _dim(node, 0, 1)
+
+    def head_size(position: int) -> int | None:
+        return _scaled(_dim(node, position, -1), over=heads if len(_dims(node, position) or ()) == 3 else 1)
+
+    value_size = head_size(2 if operands(node, 3)[2] else 0)
+    shapes = [[batch, heads, None, head_size(0)], [batch, heads, None, value_size], [batch, heads, length, None]]
+    return [(_type(node), dims) for dims in ([batch, length, _scaled(value_size, heads)], *shapes)]
 
 
 @_on("GroupQueryAttention")

@@ -57,7 +57,7 @@ def refine(model: ir.Model, symbols: Collection[str]) -> None:
 
     proto = _outline(model)
     _hide_long_vectors(proto, values)
-    _hide_caches(proto)
+    _hide_misjudged(proto)
     for info in (info for graph in graphs_in(proto.graph) for info in (*graph.input, *graph.output, *graph.value_info)):
         if info.name in values and "type" in values[info.name].meta:
             info.ClearField("type")
@@ -146,11 +146,14 @@ def _merged(found: ir.Shape | None, known: ir.Shape | None) -> ir.Shape | None:
     return ir.Shape([old if getattr(new, "value", 0) is None else new for new, old in zip(found, known, strict=True)])
 
 
-def _hide_caches(proto: onnx.ModelProto) -> None:
-    """onnx-shape-inference takes every cache for one that grows by the length of the queries."""
+def _hide_misjudged(proto: onnx.ModelProto) -> None:
+    """onnx-shape-inference takes every cache for one that grows, and overlooks transBatch and the size of values."""
     for graph in graphs_in(proto.graph):
         for position, node in reversed(list(enumerate(graph.node))):
-            if node.domain and node.op_type.endswith("Attention") and len(node.output) > 1:
+            transposes_batch = any(each.name.startswith("transBatch") and each.i for each in node.attribute)
+            if transposes_batch or node.op_type == "MultiHeadAttention":
+                node.op_type = "Hidden"
+            elif node.domain and node.op_type.endswith("Attention") and len(node.output) > 1:
                 graph.node.insert(position, onnx.helper.make_node("Hidden", [], node.output[1:]))
                 del node.output[1:]
 
