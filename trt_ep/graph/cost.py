@@ -7,7 +7,8 @@ from collections.abc import Collection, Iterable
 
 import onnx_ir as ir
 
-from trt_ep.graph.nodes import attribute, walk
+from trt_ep.graph.contrib_shapes import matmul_axes
+from trt_ep.graph.nodes import attribute, operands, walk
 from trt_ep.graph.prepared import Nodes, Prepared
 from trt_ep.graph.types import static_sizes
 
@@ -18,7 +19,9 @@ LAUNCH_COST = 1_000_000
 TRANSFER_COST = 16
 
 _MOVES_ONLY = {"Shape", "Size", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity"}
-_WEIGHT_OPERAND = {"Conv": 1, "ConvInteger": 1, "QLinearConv": 3}
+_WEIGHT_OPERAND = {"Conv": 1, "ConvInteger": 1, "QLinearConv": 3, "FusedConv": 1, "NhwcConv": 1, "NhwcFusedConv": 1}
+_PROJECTING_ATTENTIONS = {"Attention", "QAttention", "PackedAttention"}  # In ONNX Runtime's domain.
+_PAST_KEY_OPERAND = {"Attention": 4, "GroupQueryAttention": 3, "MultiHeadAttention": 6}
 
 
 def flops(nodes: Iterable[ir.Node]) -> float:
@@ -44,16 +47,37 @@ def _flops(node: ir.Node) -> int:
     op = node.op_type
     if op in _MOVES_ONLY or not node.outputs:
         return 0
-    operands = [*map(_shape, node.inputs), *[[1]] * 4]
+    shapes = list(map(_shape, operands(node, 4)))
     results = math.prod(_shape(node.outputs[0]))
     if op in _WEIGHT_OPERAND:
-        return 2 * results * math.prod(operands[_WEIGHT_OPERAND[op]][1:])
+        return 2 * results * math.prod(shapes[_WEIGHT_OPERAND[op]][1:])
     if op == "ConvTranspose":
-        return 2 * math.prod(operands[0]) * math.prod(operands[1][1:])
-    if "MatMul" in op or op in ("Gemm", "Einsum"):
-        return 2 * results * operands[0][0 if attribute(node, "transA") == 1 else -1]
-    if op in ("LSTM", "GRU", "RNN"):
-        return 2 * math.prod(operands[0][:2]) * (math.prod(operands[1]) + math.prod(operands[2]))
+        return 2 * math.prod(shapes[0]) * math.prod(shapes[1][1:])
+    if "MatMul" in op or "Gemm" in op or op == "Einsum":
+        return _product_flops(node, shapes, results)
+    if op.endswith(("LSTM", "GRU", "RNN")):
+        return 2 * math.prod(shapes[0][:2]) * (math.prod(shapes[1]) + math.prod(shapes[2]))
     if op.endswith("Attention"):
-        return 4 * results * operands[1][-2:][0]
+        return _attention_flops(node, shapes, results)
     return max([results, *(math.prod(_shape(value)) for value in node.inputs if value and not value.is_initializer())])
+
+
+def _product_flops(node: ir.Node, shapes: list[list[int]], results: int) -> int:
+    left = shapes[0]
+    if "K" in node.attributes and "N" in node.attributes:  # The weight is packed, so its shape tells nothing.
+        return 2 * math.prod(left[:-1]) * int(attribute(node, "K") * attribute(node, "N"))
+    if node.op_type == "QGemm":  # Often only the rank of its result is known.
+        return 2 * left[-1 if attribute(node, "transA") else 0] * math.prod(shapes[3])
+    return 2 * results * left[matmul_axes(node, "A", len(left))[-1]]
+
+
+def _attention_flops(node: ir.Node, shapes: list[list[int]], results: int) -> int:
+    """Two products between each query and each key, and for some operators the projection before them."""
+    query, key = shapes[:2]
+    projects = bool(node.domain) and node.op_type in _PROJECTING_ATTENTIONS
+    holder = query if projects or operands(node, 2)[1] is None else key
+    keys = holder[2] if len(holder) == 4 else holder[:2][-1]
+    position = _PAST_KEY_OPERAND.get(node.op_type)
+    if position and (past := operands(node, position + 1)[position]):
+        keys += _shape(past)[-2:][0]
+    return 4 * results * keys + (2 * math.prod(query[:-1]) * math.prod(key) if projects else 0)
