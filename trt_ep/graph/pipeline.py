@@ -7,13 +7,16 @@ from collections.abc import Callable
 import onnx_ir as ir
 
 from trt_ep.graph.lowerings import (
+    activations,
     add_zeros,
     clip,
     einsum,
     feature_scaling,
+    fused_products,
     group_query_attention,
     log_sum_exp,
     loops,
+    multi_head_attention,
     narrow_integers,
     normalization,
     pooling,
@@ -34,8 +37,11 @@ PASSES: tuple[Callable[[ir.Model], None], ...] = (
     sequences.rules,
     add_zeros.rules,
     group_query_attention.rules,
+    multi_head_attention.rules,
     rotary.rules,
     normalization.rules,
+    activations.rules,
+    fused_products.rules,
     quantization.weight_only_rules,
     quantization.int8_rules,
     tensor_scatter.rules,

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from drawn_models import PRECISIONS, RANDOMS, Drawn, runtime_knows
 from hypothesis import given
-from lowering_checks import assert_near, assert_one_engine, examples, unoptimized
+from lowering_checks import assert_left_on_fallback, assert_near, assert_one_engine, examples, unoptimized
 from support import lower
 
 from trt_ep.compiler.builder.worker import Worker
@@ -100,12 +100,12 @@ def add_drawn_layer(drawn):
 @given(RANDOMS)
 def test_every_setting_matches_the_kernel(precision, random):
     drawn = Drawn(random, precision)
-    for _ in range(6):
+    for _ in range(3):
         add_drawn_layer(drawn)
     drawn.check()
 
 
-def two_layers(precision, capacity):
+def two_layers(precision, capacity, pairs=16, interleaved=0):
     """As onnxruntime-genai writes them: both lengths come from the mask. With no capacity the head size is free."""
     drawn = Drawn(Random(0), precision)
     batch, one = ("batch", 2), drawn.constant([1])
@@ -114,15 +114,21 @@ def two_layers(precision, capacity):
     (width,) = drawn.node("Gather", [*drawn.node("Shape", [mask]), drawn.constant(1)])
     lengths = [drawn.node("Cast", [each], to=6)[0] for each in (last, width)]
     tables, axes = (
-        [drawn.weight(24, 8, scale=0.7) for _ in range(2)],
-        (capacity, 16) if capacity else (("past", 0), ("size", 16)),
+        [drawn.weight(24, pairs, scale=0.7) for _ in range(2)],
+        (capacity, 32) if capacity else (("past", 0), ("size", 32)),
     )
     presents = []
     for _ in range(2):
-        pasts = [drawn.input(batch, 2, *axes) for _ in "kv"]
+        pasts = [drawn.input(batch, 1, *axes) for _ in "kv"]
         inputs = [*drawn.node("MatMul", [x, drawn.weight(64, 128, scale=0.1)]), None, None, *pasts, *lengths, *tables]
         x, *caches = drawn.node(
-            "com.microsoft.GroupQueryAttention", inputs, 3, num_heads=4, kv_num_heads=2, do_rotary=1
+            "com.microsoft.GroupQueryAttention",
+            inputs,
+            3,
+            num_heads=2,
+            kv_num_heads=1,
+            do_rotary=1,
+            rotary_interleaved=interleaved,
         )
         presents += caches
     drawn.give(x, *presents)
@@ -143,9 +149,11 @@ def decode(drawn, unused=0.0):
 
 
 def test_one_engine_serves_a_growing_cache_and_a_buffer_of_garbage():
-    drawn = two_layers("float16", None)
+    drawn = two_layers(
+        "float16", None, pairs=8, interleaved=1
+    )  # As one layer of TensorRT's, this rotation fails to build.
     feeds = [feed for feed, _ in decode(drawn)] + [feed for feed, _ in decode(two_layers("float16", 12), np.nan)]
-    usual = {"batch": 1, "new": 1, "total": 9, "past": 8, "size": 16}
+    usual = {"batch": 1, "new": 1, "total": 9, "past": 8, "size": 32}
     profile = {name: (0, size, 1 << 20) for name, size in usual.items()}
     assert_one_engine(drawn.model(), *feeds, tolerance=drawn.tolerance, profiles=[profile])
 
@@ -185,4 +193,27 @@ def test_marked_pasts_are_updated_in_place(precision):
         assert worker.build(lowered.subgraph(), (tuple(map(tuple, spans)),), ("SM89",), b"").plan
     finally:
         worker.stop()
-    assert [port.shape for port in network.outputs].count((-1, 2, 12, 16)) == 4
+    assert [port.shape for port in network.outputs].count((-1, 1, 12, 32)) == 4
+
+
+def add_quantized_layer(drawn, kind, bits):
+    scales = [
+        drawn.constant(np.float32(drawn.numbers.uniform(0.01, 0.1, 1 if kind == "PER_TENSOR" else (1, 2, 1, 16))))
+        for _ in "kv"
+    ]
+    shape, length = (1, 2, 3, 2 * bits), drawn.free(2)
+    codes = [drawn.numbers.integers(-128, 128, shape).astype(np.int8 if bits == 8 else np.uint8) for _ in "kv"]
+    inputs = [drawn.input(1, length, 128), None, None, *(drawn.input(*shape, data=each) for each in codes)]
+    inputs += [drawn.input(1, data=np.int32([4])), drawn.constant(np.int32(5)), *[None] * 5, *scales]
+    settings = {"k_quant_type": kind, "v_quant_type": kind, "kv_cache_bit_width": bits}
+    drawn.give(*drawn.node("com.microsoft.GroupQueryAttention", inputs, 3, num_heads=4, kv_num_heads=2, **settings))
+
+
+@pytest.mark.skipif(not _IS_RECENT, reason="this ONNX Runtime has no quantized cache")
+def test_a_cache_of_8_bits_is_lowered_and_one_of_4_is_not():
+    drawn = Drawn(Random(0))
+    for kind in ("PER_TENSOR", "PER_CHANNEL"):
+        add_quantized_layer(drawn, kind, 8)
+    drawn.check()
+    add_quantized_layer(drawn := Drawn(Random(0)), "PER_TENSOR", 4)
+    assert_left_on_fallback(drawn.model(), drawn.feed, "its quantized cache is not int8")

@@ -36,6 +36,7 @@ class DotProduct:
 
     op: Writer
     node: ir.Node
+    dtype: ir.DataType | None
     heads: int
     kv_heads: int
     head_size: Size
@@ -48,26 +49,22 @@ class DotProduct:
     @property
     def is_fused(self) -> bool:
         """Whether TensorRT has one kernel for it."""
-        query = self.node.inputs[0]
-        in_half = self.node.meta.get("half") or (query is not None and query.dtype in _FUSED_TYPES)
+        in_half = self.node.meta.get("half") or self.dtype in _FUSED_TYPES
         sizes_fit = self.head_size in _FUSED_HEAD_SIZES and self.value_size == self.head_size
         return bool(in_half and sizes_fit and not (self.softcap or self.sink or self.gives_scores))
 
     @property
     def mask_type(self) -> ir.DataType:
         """The type in which masks are added to the scores."""
-        query = self.node.inputs[0]
-        assert query is not None
-        assert query.dtype is not None
-        return query.dtype if self.is_fused else ir.DataType.FLOAT
+        return self.dtype if self.dtype and self.is_fused else ir.DataType.FLOAT
 
     def penalty(self, amount: float) -> ir.Value:
         """A constant to add to scores, made small enough for `mask_type`."""
         limit = _LARGEST_BIAS if self.is_fused else math.inf
         return self.op.constant(min(max(amount, -limit), limit), self.mask_type)
 
-    def mask(self, visible: ir.Value | None, *biases: ir.Value | None) -> ir.Value | None:
-        """What is added to the scores. Keys that are not `visible` get no weight, whatever the biases are."""
+    def mask(self, visible: ir.Value | None, *biases: ir.Value | None, hidden: float = -math.inf) -> ir.Value | None:
+        """What is added to the scores. Keys that are not `visible` get `hidden` in place of the biases."""
         op, total = self.op, None
         for bias in (op.cast(each, self.mask_type) for each in biases if each is not None):
             total = bias if total is None else op.Add(total, bias)
@@ -75,16 +72,19 @@ class DotProduct:
             total = op.Clip(total, -_LARGEST_BIAS, _LARGEST_BIAS)
         if visible is None:
             return total
-        return op.Where(visible, total or self.penalty(0), _HIDDEN if self.is_fused else -math.inf)
+        return op.Where(visible, total or self.penalty(0), _HIDDEN if self.is_fused else hidden)
 
-    def attend(self, query: ir.Value, key: ir.Value, value: ir.Value, mask: ir.Value | None) -> Attended:
-        """`mask` comes from the method of that name."""
+    def attend(
+        self, query: ir.Value, key: ir.Value, value: ir.Value, mask: ir.Value | None, is_causal: bool = False
+    ) -> Attended:
+        """`mask` comes from the method of that name. A fused kernel takes `is_causal` in its place."""
         op, scale = self.op, self.node.attributes.get_float("scale")
         if not self.is_fused:
             return self._written_out(op.Mul(query, scale or self._usual_scale(query)), key, value, mask)
         if scale and scale < 0:  # Attention takes the root of its scale.
             query, scale = op.Neg(query), -scale
-        return Attended(op.Attention(query, key, value, mask, scale=scale or self._usual_scale(query)))
+        settings = {"scale": scale or self._usual_scale(query), "is_causal": 1 if is_causal else None}
+        return Attended(op.Attention(query, key, value, mask, **settings))
 
     def _usual_scale(self, query: ir.Value) -> float | ir.Value:
         if isinstance(self.head_size, int):

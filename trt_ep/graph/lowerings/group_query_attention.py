@@ -62,6 +62,7 @@ class _Layer:
         self._op, self._node = op, node
         query, self._key, self._value, self._past_key, self._past_value, seqlens, total, *rest = operands(node, 17)
         self._cos, self._sin, self._position_ids, self._bias, self._sink = rest[:5]
+        self._scales = rest[5:7] if attribute(node, "k_quant_type", "NONE") != "NONE" else [None, None]
         *self._norm_weights, self._query_lengths = rest[7:]
         if query is None or seqlens is None or total is None:
             raise Unsupported("it lacks its query, seqlens_k or total_sequence_length")
@@ -72,8 +73,10 @@ class _Layer:
         self._evicts = attribute(node, "sliding_window_cache", 0)
         self._gives_scores = any(map(is_used, node.outputs[3:]))
         self._check()
-        pasts = (self._past_key, self._past_value)
-        self._in_place = not (self._evicts or self._gives_scores) and all(p and p.meta.get("in_place") for p in pasts)
+        is_plain = not (self._evicts or self._gives_scores or any(self._scales))
+        self._in_place = is_plain and all(
+            past and past.meta.get("in_place") for past in (self._past_key, self._past_value)
+        )
         self._new_length = size_of(op, self._key or query, 1)
         self._slots = self._count_slots()
         self._lengths = self._once("lengths", self._count_tokens)
@@ -84,22 +87,30 @@ class _Layer:
         query, key = (self._normalize(*each) for each in zip((query, key), self._norm_weights, "qk", strict=True))
         if attribute(node, "do_rotary"):
             query, key = self._rotate(query, head_size, self._query), self._rotate(key, head_size, self._key)
-        keys, values = self._append(self._past_key, key, head_size), self._append(self._past_value, value, head_size)
+        key_scale, value_scale = (self._spread(scale, head_size) for scale in self._scales)
+        keys = self._append(self._past_key, kv_cache.encode(op, key, key_scale), head_size)
+        values = self._append(self._past_value, kv_cache.encode(op, value, value_scale), head_size)
         sink = self._sink or (op.constant([0.0]) if attribute(node, "smooth_softmax") == 1 else None)
         softcap = max(attribute(node, "softcap", 0.0), 0.0)
         product = DotProduct(
-            op, node, self._heads, self._kv_heads, head_size, head_size, softcap, sink, self._gives_scores
+            op, node, query.dtype, self._heads, self._kv_heads, head_size, head_size, softcap, sink, self._gives_scores
         )
         # Queries that are padding lose their window only on the CPU kernel's tiled path, which these conditions select.
         outrun = self._query.dtype == ir.DataType.FLOAT and not (softcap or sink or self._gives_scores)
         visible, sees_any = self._once(("visible", outrun), lambda: self._visible(outrun))
         kind = ("mask", visible, self._bias, product.is_fused, product.mask_type)
         (mask,) = self._once(kind, lambda: [product.mask(visible, self._bias_by_slot())])
-        result, scores, weights = product.attend(query, keys, values, mask)
+        decoded = (
+            kv_cache.decode(op, keys, key_scale, query.dtype),
+            kv_cache.decode(op, values, value_scale, query.dtype),
+        )
+        result, scores, weights = product.attend(query, *decoded, mask)
         if sees_any is not None:
             result = op.Where(sees_any, result, 0)
         if self._evicts:
             keys, values = self._evict(keys, head_size), self._evict(values, head_size)
+        if key_scale is not None:
+            keys, values = op.Cast(keys, to=ir.DataType.INT8), op.Cast(values, to=ir.DataType.INT8)
         results = [join_heads(op, result, times(op, head_size, self._heads)), keys, values]
         if self._gives_scores:
             chosen = op.Where(visible, scores, 0) if attribute(node, "qk_output") == _BEFORE_SOFTMAX else weights
@@ -109,8 +120,9 @@ class _Layer:
         return results
 
     def _check(self) -> None:
-        if any(attribute(self._node, f"{side}_quant_type", "NONE") != "NONE" for side in "kv"):
-            raise Unsupported("its cache is quantized; export the model with a cache of floats")
+        is_quantized = any(attribute(self._node, f"{side}_quant_type", "NONE") != "NONE" for side in "kv")
+        if is_quantized and not (all(self._scales) and self._past_key and self._past_key.dtype == ir.DataType.INT8):
+            raise Unsupported("its quantized cache is not int8; export the model with a cache of int8 or of floats")
         if self._heads % self._kv_heads:
             raise Unsupported("num_heads is not a multiple of kv_num_heads")
         if self._window == 0 or (self._window > 0 and not self._is_causal):
@@ -199,6 +211,11 @@ class _Layer:
         is_first = op.Equal(op.Cast(length, to=_INT32), self._total)
         return [op.Where(is_first, counted, op.Slice(self._position_ids, [0], length, [1]))]
 
+    def _spread(self, scale: ir.Value | None, head_size: Size) -> ir.Value | None:
+        if scale is None or attribute(self._node, "k_quant_type") == "PER_TENSOR":
+            return scale
+        return self._op.Reshape(scale, shape_from(self._op, 1, self._kv_heads, 1, head_size))
+
     def _append(self, past: ir.Value | None, new: ir.Value, head_size: Size) -> ir.Value:
         op, lengths = self._op, self._lengths
         if past is not None and self._in_place:
@@ -208,7 +225,7 @@ class _Layer:
             "appending",
             lambda: kv_cache.appending(op, self._to_slot(lengths.kept), lengths.written, self._new_length, self._slots),
         )
-        entries = new if past is None else op.Concat(new, past, axis=2)
+        entries = new if past is None else op.Concat(new, op.cast(past, new.dtype), axis=2)
         return kv_cache.take(op, entries, layout, self._kv_heads, self._slots, head_size)
 
     def _evict(self, cache: ir.Value, head_size: Size) -> ir.Value:

@@ -49,6 +49,18 @@ def take(op: Writer, entries: ir.Value, layout: Layout, heads: int, slots: ir.Va
     return op.Where(layout.is_filled, op.GatherElements(entries, source, axis=2), 0)
 
 
+def encode(op: Writer, entries: ir.Value, scale: ir.Value | None) -> ir.Value:
+    """The codes of an int8 cache, as floats. With no scale, the cache is not quantized."""
+    if scale is None:
+        return entries
+    return op.Clip(op.Round(op.Div(op.cast(entries, scale.dtype), scale)), -128, 127)
+
+
+def decode(op: Writer, cache: ir.Value, scale: ir.Value | None, dtype: ir.DataType | None) -> ir.Value:
+    """The reverse of `encode`."""
+    return cache if scale is None else op.cast(op.Mul(cache, scale), dtype)
+
+
 def write_in_place(op: Writer, past: ir.Value, new: ir.Value, offsets: ir.Value) -> ir.Value:
     """TensorRT makes this its KVCacheUpdate layer, if `past` is the engine's input and the result its output."""
     return op.node("TensorScatter", [past, new, offsets], {"axis": 2}, version=24).outputs[0]

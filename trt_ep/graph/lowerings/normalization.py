@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
+
 import onnx_ir as ir
 
-from trt_ep.graph.lowerings.heads import count_up, rank_of, shape_from, size_of
+from trt_ep.graph.lowerings.heads import count_up, rank_of, size_of
 from trt_ep.graph.nodes import attribute, is_used, operands, required
 from trt_ep.graph.rewrite import Results, Rules, Writer
 
@@ -49,16 +51,53 @@ def _skip(op: Writer, node: ir.Node) -> Results:
     return [result, mean, _inverse_root_mean_square(op, op.Sub(wide, mean), [-1], epsilon), total]
 
 
+@rules.on("com.microsoft.GroupNorm", "com.microsoft.SkipGroupNorm")
+def _group(op: Writer, node: ir.Node) -> Results:
+    (total, gamma, beta), (skip, bias) = required(node, 3), operands(node, 5)[3:]
+    is_channels_last = attribute(node, "channels_last", 1)
+    for addend in filter(None, (skip, bias)):
+        if (rank := rank_of(addend, "skip and bias")) == 2 or (rank == 1 and not is_channels_last):
+            addend = op.Unsqueeze(addend, [1, 2] if is_channels_last else [-2, -1])
+        total = op.Add(total, addend)
+    x = op.Transpose(total, perm=[0, 3, 1, 2]) if is_channels_last else total
+    settings = {"num_groups": attribute(node, "groups"), "epsilon": attribute(node, "epsilon", 1e-5)}
+    result = op.GroupNormalization(x, op.cast(gamma, x.dtype), op.cast(beta, x.dtype), **settings)
+    if attribute(node, "activation"):
+        result = op.Mul(result, op.Sigmoid(result))
+    return [op.Transpose(result, perm=[0, 2, 3, 1]) if is_channels_last else result, total]
+
+
 @rules.on("com.microsoft.EmbedLayerNormalization")
 def _embed(op: Writer, node: ir.Node) -> Results:
-    ids, segment_ids, words, places, segments, gamma, beta, mask, positions = operands(node, 9)
-    assert ids is not None
-    total = op.Add(op.Gather(words, ids), op.Gather(places, positions or count_up(op, size_of(op, ids, 1))))
-    if segment_ids is not None:
-        total = op.Add(total, op.Gather(segments, segment_ids))
+    *tables, gamma, beta, _, positions = operands(node, 9)[2:]
+    rows = [table and op.Gather(table, ids) for table, ids in zip(tables, _ids(op, node, positions), strict=True)]
+    return _sum_embeddings(op, node, rows, gamma, beta)
+
+
+@rules.on("com.microsoft.QEmbedLayerNormalization")
+def _quantized_embed(op: Writer, node: ir.Node) -> Results:
+    inputs = operands(node, 18)
+    parts = zip(inputs[2:7], [*_ids(op, node, None), None, None], inputs[8:13], inputs[13:18], strict=True)
+    *rows, gamma, beta = (
+        table and op.DequantizeLinear(op.Gather(table, ids) if ids else table, scale, zero)
+        for table, ids, scale, zero in parts
+    )
+    return _sum_embeddings(op, node, rows, gamma, beta)
+
+
+def _ids(op: Writer, node: ir.Node, positions: ir.Value | None) -> list[ir.Value | None]:
+    """Of words, positions and segments."""
+    (words,) = required(node, 1)
+    return [words, positions or count_up(op, size_of(op, words, 1)), node.inputs[1]]
+
+
+def _sum_embeddings(
+    op: Writer, node: ir.Node, rows: list[ir.Value | None], gamma: ir.Value | None, beta: ir.Value | None
+) -> Results:
+    total, mask = functools.reduce(op.Add, filter(None, rows)), operands(node, 8)[7]
     result = op.LayerNormalization(total, gamma, beta, epsilon=attribute(node, "epsilon", _FUSED_EPSILON))
     if mask is None:
-        lengths = op.Expand(op.constant(0, ir.DataType.INT32), shape_from(op, size_of(op, ids, 0)))
+        lengths = op.Expand(op.constant(0, ir.DataType.INT32), size_of(op, total, 0))
     else:
         lengths = op.ReduceSum(op.Cast(op.Equal(mask, 1), to=ir.DataType.INT32), [1], keepdims=0)
     return [result, lengths, total]

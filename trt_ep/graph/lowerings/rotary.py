@@ -20,20 +20,23 @@ from trt_ep.graph.rewrite import Results, Rules, Unsupported, Writer
 
 rules = Rules()
 
+_UNKNOWN_WIDTH = "TensorRT must know the width of its cos_cache; declare it in the model"
+
 
 def rotate(
     op: Writer, x: ir.Value, head_size: Size, cos: ir.Value, sin: ir.Value, positions: ir.Value, interleaved: int
 ) -> ir.Value:
     """Rotates as many channels of [batch, heads, length, head_size] as the tables have room for."""
-    pairs = fixed_size(cos, 1)
+    pairs = fixed_size(cos, 1) or fixed_size(sin, 1)
     if not pairs:
-        raise Unsupported("TensorRT must know the width of its cos_cache; declare it in the model")
-    if isinstance(head_size, int):
+        raise Unsupported(_UNKNOWN_WIDTH)
+    cos, sin = (table if fixed_size(table, 1) else op.Reshape(table, [0, pairs]) for table in (cos, sin))
+    if isinstance(head_size, int) and (2 * pairs == head_size or not interleaved):
         rotated = None if 2 * pairs == head_size else 2 * pairs
         return op.RotaryEmbedding(x, cos, sin, positions, interleaved=interleaved, rotary_embedding_dim=rotated)
-    # TensorRT's layer needs a fixed head size, which the rotated channels alone have.
+    # TensorRT's layer needs a fixed head size, and may fail to build when it is both partial and interleaved.
     front = op.Reshape(op.Slice(x, [0], [2 * pairs], [3]), [0, 0, 0, 2 * pairs])
-    rest = op.Slice(x, [2 * pairs], head_size, [3])
+    rest = op.Slice(x, [2 * pairs], shape_from(op, head_size), [3])
     return op.Concat(rotate(op, front, 2 * pairs, cos, sin, positions, interleaved), rest, axis=3)
 
 
@@ -44,7 +47,7 @@ def _rotary_embedding(op: Writer, node: ir.Node) -> Results:
         raise Unsupported("is_packed_batching has no equal in TensorRT")
     is_split = rank_of(x, "input") == 4
     heads, rotated = attribute(node, "num_heads"), attribute(node, "rotary_embedding_dim")
-    pairs = fixed_size(cos, 1)
+    pairs = fixed_size(cos, 1) or fixed_size(sin, 1)
     whole = 2 * pairs if pairs and not rotated else None
     head_size: Size | None
     if is_split:
@@ -53,7 +56,7 @@ def _rotary_embedding(op: Writer, node: ir.Node) -> Results:
     else:
         head_size = whole or (head_size_of(op, x, heads) if heads else None)
         if head_size is None:
-            raise Unsupported("TensorRT must know the width of its cos_cache; declare it in the model")
+            raise Unsupported(_UNKNOWN_WIDTH)
         width = fixed_size(x, 2) or size_of(op, x, 2)
         split = split_heads(op, x, head_size_of(op, x, whole) if whole else heads, head_size)
     used = rotated or (head_size if isinstance(head_size, int) else None)
