@@ -15,7 +15,8 @@ import onnx_ir as ir
 from onnx.reference import ReferenceEvaluator
 
 from trt_ep.errors import TrtEpError, from_onnxruntime
-from trt_ep.graph.nodes import all_values
+from trt_ep.graph.nodes import all_values, op_of, operands
+from trt_ep.graph.rewrite import Writer
 from trt_ep.graph.serialize import for_onnxruntime
 from trt_ep.host.ort_model import OrtModel, one_off
 from trt_ep.spec.dtypes import Array
@@ -35,6 +36,7 @@ class Arithmetic:
         if tamper:
             tamper(model)
         _widen(model)
+        _spell_out_attention(model)
         self._runner = _runner_for(model)
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
@@ -59,6 +61,21 @@ def _runner_for(model: ir.Model) -> OrtModel | ReferenceEvaluator:
             return one_off(for_onnxruntime(model))
     model.opset_imports[""] = opset
     return ReferenceEvaluator(onnx.load_model_from_string(for_onnxruntime(model).model))
+
+
+def _spell_out_attention(model: ir.Model) -> None:
+    """ONNX Runtime 1.23 pairs grouped heads wrongly and broadcasts few masks, so each head gets its own of both."""
+    for node in list(model.graph.all_nodes()):
+        if op_of(node) == "Attention" and "q_num_heads" not in node.attributes and len(node.inputs) <= 4:
+            op, (query, key, value, mask) = Writer(model, node), operands(node, 4)
+            heads, kv_heads = (op.Squeeze(op.Shape(each, start=1, end=2)) for each in (query, key))
+            groups = op.Div(op.Range(0, heads, 1), op.Div(heads, kv_heads))
+            node.replace_input_with(1, op.Gather(key, groups, axis=1))
+            node.replace_input_with(2, op.Gather(value, groups, axis=1))
+            if mask is not None:
+                node.replace_input_with(3, op.Expand(mask, op.Concat(op.Shape(query, end=3), [1], axis=0)))
+            assert node.graph is not None
+            node.graph.insert_before(node, op.nodes)
 
 
 def _round_trip(value: ir.Value, dtype: ir.DataType) -> None:
