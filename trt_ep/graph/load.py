@@ -67,6 +67,7 @@ def name_dimensions(inputs: Iterable[ir.Value]) -> dict[str, tuple[str, int]]:
             sizes: list[int | str | None] = list(static_sizes(value) or ())
             for axis in (axis for axis, size in enumerate(sizes) if size is None):
                 name = getattr(value.shape[axis], "value", None) or ""
+                value.meta.setdefault("axis_names", {})[axis] = name
                 if (
                     not re.fullmatch(r"(?!unk__)[A-Za-z][A-Za-z0-9_]*", name)
                     or name in symbols
