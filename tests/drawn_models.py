@@ -10,10 +10,12 @@ from lowering_checks import assert_near, assert_one_engine, unoptimized
 
 import trt_ep
 from trt_ep.emulator import Emulator
-from trt_ep.graph.formulas import evaluate
 from trt_ep.graph.prepared import Prepared
 from trt_ep.graph.types import spec_of
 from trt_ep.host.model_file import ModelFile
+from trt_ep.spec.formulas import span_of
+from trt_ep.spec.options import Variant
+from trt_ep.spec.profiles import Span
 
 RANDOMS = st.randoms(use_true_random=True)
 RUNTIME_VERSION = tuple(map(int, onnxruntime.__version__.split(".")[:2]))
@@ -117,10 +119,10 @@ def sizes(axes):
 
 
 def assert_inferred_truly(model, feed, results):
-    plain = Prepared.load(ModelFile(model), (), None, analyse=True)
-    symbols = {symbol: feed[name].shape[axis] for symbol, (name, axis) in plain.symbols.items()}
+    plain = Prepared.load(ModelFile(model), Variant(), None, analyse=True)
+    symbols = {symbol: Span(*[feed[name].shape[axis]] * 3) for symbol, (name, axis) in plain.symbols.items()}
     for prepared in (plain, plain.refined):
         for value, result in zip(prepared.model.graph.outputs, results, strict=True):
-            claimed = [evaluate(size, symbols) if isinstance(size, str) else size for size in spec_of(value).shape]
+            claimed = [span_of(size, symbols).opt if isinstance(size, str) else size for size in spec_of(value).shape]
             assert (value.dtype.numpy(), len(claimed)) == (result.dtype, result.ndim), value.producer()
             assert all(size in (None, true) for size, true in zip(claimed, result.shape, strict=True)), value.producer()

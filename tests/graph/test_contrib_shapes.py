@@ -8,6 +8,7 @@ from support import floats, make_model
 from trt_ep.graph.prepared import Prepared
 from trt_ep.graph.types import spec_of
 from trt_ep.host.model_file import ModelFile
+from trt_ep.spec.options import Variant
 
 MICROSOFT = ', "com.microsoft": 1'
 
@@ -39,7 +40,7 @@ def test_sizes_and_names_pass_through_nodes_whose_declared_shapes_are_wrong():
         packed=np.ones((48, 1, 16), np.uint8),
         scales=floats(48),
     )
-    nodes = Prepared.load(ModelFile(model), (), None, analyse=True).nodes
+    nodes = Prepared.load(ModelFile(model), Variant(), None, analyse=True).nodes
     assert [spec_of(node.outputs[0]).shape for node in nodes] == [
         ("batch", "length", size) for size in (32, 48, 48, 48)
     ]

@@ -7,6 +7,7 @@ from support import floats, make_model
 from trt_ep.graph import cost
 from trt_ep.graph.prepared import Prepared
 from trt_ep.host.model_file import ModelFile
+from trt_ep.spec.options import Variant
 
 CONSTANTS = {
     "matrix": floats(32, 48),
@@ -53,4 +54,4 @@ PRODUCT, CONVOLUTION = 2 * 5 * 32 * 48, 2 * (6 * 7 * 7) * (4 * 3 * 3)
 )
 def test_multiplications_and_additions_are_counted(inputs, node, expected):
     model = make_model(f"({inputs}) => (y) {{ {node} }}", 17, ', "com.microsoft": 1', **CONSTANTS)
-    assert cost.flops(Prepared.load(ModelFile(model), (), None, analyse=True).nodes) == expected
+    assert cost.flops(Prepared.load(ModelFile(model), Variant(), None, analyse=True).nodes) == expected

@@ -15,7 +15,7 @@ from trt_ep.graph.lowered import Lowered
 from trt_ep.graph.prepared import Prepared
 from trt_ep.graph.serialize import from_subgraph
 from trt_ep.host.model_file import ModelFile
-from trt_ep.spec.options import Options
+from trt_ep.spec.options import Options, Variant
 from trt_ep.spec.partitioning import Verdicts
 from trt_ep.spec.profiles import Span
 
@@ -42,7 +42,7 @@ def add_drawn_layer(drawn):
     capacity = window + random.randint(0, 3) if evicts else random.choice([total - new, total, total + 3])
     if step == "borrowed":
         capacity = max(capacity, total)
-    batch, length, width = drawn.free(rows), drawn.free(new), drawn.maybe_free(size)
+    batch, length, width = drawn.maybe_free(rows, 0.8), drawn.maybe_free(new, 0.8), drawn.maybe_free(size)
 
     if step != "borrowed" and chance():
         qkv = [drawn.input(batch, length, drawn.maybe_free((heads + 2 * kv_heads) * size)), None, None]
@@ -148,10 +148,9 @@ def decode(drawn, unused=0.0):
         pasts, lengths = results[1:], lengths + 1
 
 
+@pytest.mark.skipif(not _IS_RECENT, reason="this ONNX Runtime leaves the results for padding to chance")
 def test_one_engine_serves_a_growing_cache_and_a_buffer_of_garbage():
-    drawn = two_layers(
-        "float16", None, pairs=8, interleaved=1
-    )  # As one layer of TensorRT's, this rotation fails to build.
+    drawn = two_layers("float16", None, pairs=8, interleaved=1)  # TensorRT fails to build its own form of this.
     feeds = [feed for feed, _ in decode(drawn)] + [feed for feed, _ in decode(two_layers("float16", 12), np.nan)]
     usual = {"batch": 1, "new": 1, "total": 9, "past": 8, "size": 32}
     profile = {name: (0, size, 1 << 20) for name, size in usual.items()}
@@ -163,13 +162,17 @@ def test_layers_share_a_mask_and_are_fused_in_half_precision(precision):
     graph = lower(two_layers(precision, None).model(), half=precision == "converted").model.graph
     fused = [node for node in graph if node.op_type == "Attention"]
     assert [node.outputs[0].dtype.name for node in fused] == ([] if precision == "float32" else ["FLOAT16"] * 2)
-    assert [node.op_type for node in graph].count("LessOrEqual") == 1
+    masks = {node.inputs[3] for node in fused} or {
+        node.inputs[0].producer().inputs[1] for node in graph if node.op_type == "Softmax"
+    }
+    assert len(masks) == 1
 
 
+@pytest.mark.skipif(not _IS_RECENT, reason="this ONNX Runtime leaves the results for padding to chance")
 @pytest.mark.parametrize("precision", ["float16", "converted"])
 def test_marked_pasts_are_updated_in_place(precision):
     drawn = two_layers(precision, 12)
-    prepared = Prepared.load(ModelFile(drawn.model()), (), None, analyse=True)
+    prepared = Prepared.load(ModelFile(drawn.model()), Variant(), None, analyse=True)
     for past in prepared.model.graph.inputs[2:]:
         past.meta["in_place"] = True
     lowered = Lowered(prepared, prepared.nodes, Verdicts(), half=bool(drawn.keywords))

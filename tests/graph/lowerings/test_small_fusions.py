@@ -2,10 +2,11 @@
 
 import numpy as np
 import pytest
-from drawn_models import PRECISIONS, RANDOMS, Drawn
+from drawn_models import PRECISIONS, RANDOMS, RUNTIME_VERSION, Drawn
 from hypothesis import given
 from lowering_checks import examples
 
+_GIVES_STATISTICS = RUNTIME_VERSION >= (1, 32)  # Older kernels may leave a skip normalization's mean unset.
 LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -19,7 +20,7 @@ def add_skip_normalization(drawn):
     inputs = [drawn.input(*(axes[1:] if len(skip_axes) == 2 and drawn.chance() else axes)), drawn.input(*skip_axes)]
     inputs += [drawn.weight(8), *(drawn.weight(8) if drawn.chance() else None for _ in range(1 + is_centered))]
     op = f"com.microsoft.Skip{'' if is_centered else 'Simplified'}LayerNormalization"
-    outputs = [True, *[drawn.chance(0.3)] * 2, drawn.chance()]
+    outputs = [True, *[_GIVES_STATISTICS and drawn.chance(0.3)] * 2, drawn.chance()]
     drawn.give(*drawn.node(op, inputs, outputs, epsilon=random.choice([None, 0.5])))
 
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from trt_ep.graph.lowerings.heads import Size, shape_from, size_of
+from trt_ep.graph.lowerings.heads import Size, fixed_size, shape_from, size_of
 from trt_ep.graph.rewrite import Writer
 
 _FUSED_TYPES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
@@ -36,7 +36,7 @@ class DotProduct:
 
     op: Writer
     node: ir.Node
-    dtype: ir.DataType | None
+    query: ir.Value
     heads: int
     kv_heads: int
     head_size: Size
@@ -49,14 +49,15 @@ class DotProduct:
     @property
     def is_fused(self) -> bool:
         """Whether TensorRT has one kernel for it."""
-        in_half = self.node.meta.get("half") or self.dtype in _FUSED_TYPES
+        in_half = self.node.meta.get("half") or self.query.dtype in _FUSED_TYPES
         sizes_fit = self.head_size in _FUSED_HEAD_SIZES and self.value_size == self.head_size
-        return bool(in_half and sizes_fit and not (self.softcap or self.sink or self.gives_scores))
+        is_one_query = fixed_size(self.query, 2) == 1
+        return bool(in_half and sizes_fit and not is_one_query and not (self.softcap or self.sink or self.gives_scores))
 
     @property
     def mask_type(self) -> ir.DataType:
         """The type in which masks are added to the scores."""
-        return self.dtype if self.dtype and self.is_fused else ir.DataType.FLOAT
+        return self.query.dtype if self.query.dtype and self.is_fused else ir.DataType.FLOAT
 
     def penalty(self, amount: float) -> ir.Value:
         """A constant to add to scores, made small enough for `mask_type`."""
@@ -74,22 +75,20 @@ class DotProduct:
             return total
         return op.Where(visible, total or self.penalty(0), _HIDDEN if self.is_fused else hidden)
 
-    def attend(
-        self, query: ir.Value, key: ir.Value, value: ir.Value, mask: ir.Value | None, is_causal: bool = False
-    ) -> Attended:
+    def attend(self, key: ir.Value, value: ir.Value, mask: ir.Value | None, is_causal: bool = False) -> Attended:
         """`mask` comes from the method of that name. A fused kernel takes `is_causal` in its place."""
-        op, scale = self.op, self.node.attributes.get_float("scale")
+        op, query, scale = self.op, self.query, self.node.attributes.get_float("scale")
         if not self.is_fused:
-            return self._written_out(op.Mul(query, scale or self._usual_scale(query)), key, value, mask)
+            return self._written_out(op.Mul(query, scale or self._usual_scale()), key, value, mask)
         if scale and scale < 0:  # Attention takes the root of its scale.
             query, scale = op.Neg(query), -scale
-        settings = {"scale": scale or self._usual_scale(query), "is_causal": 1 if is_causal else None}
+        settings = {"scale": scale or self._usual_scale(), "is_causal": 1 if is_causal else None}
         return Attended(op.Attention(query, key, value, mask, **settings))
 
-    def _usual_scale(self, query: ir.Value) -> float | ir.Value:
+    def _usual_scale(self) -> float | ir.Value:
         if isinstance(self.head_size, int):
             return 1 / math.sqrt(self.head_size)
-        return self.op.cast(self.op.Pow(self.op.Cast(self.head_size, to=ir.DataType.FLOAT), -0.5), query.dtype)
+        return self.op.cast(self.op.Pow(self.op.Cast(self.head_size, to=ir.DataType.FLOAT), -0.5), self.query.dtype)
 
     def _written_out(self, query: ir.Value, key: ir.Value, value: ir.Value, mask: ir.Value | None) -> Attended:
         op = self.op

@@ -17,6 +17,7 @@ from trt_ep.graph.lowerings.dot_product import DotProduct
 from trt_ep.graph.lowerings.heads import (
     Size,
     axis_identity,
+    cache_identity,
     count_up,
     cut,
     fixed_size,
@@ -93,7 +94,7 @@ class _Layer:
         sink = self._sink or (op.constant([0.0]) if attribute(node, "smooth_softmax") == 1 else None)
         softcap = max(attribute(node, "softcap", 0.0), 0.0)
         product = DotProduct(
-            op, node, query.dtype, self._heads, self._kv_heads, head_size, head_size, softcap, sink, self._gives_scores
+            op, node, query, self._heads, self._kv_heads, head_size, head_size, softcap, sink, self._gives_scores
         )
         # Queries that are padding lose their window only on the CPU kernel's tiled path, which these conditions select.
         outrun = self._query.dtype == ir.DataType.FLOAT and not (softcap or sink or self._gives_scores)
@@ -104,7 +105,7 @@ class _Layer:
             kv_cache.decode(op, keys, key_scale, query.dtype),
             kv_cache.decode(op, values, value_scale, query.dtype),
         )
-        result, scores, weights = product.attend(query, *decoded, mask)
+        result, scores, weights = product.attend(*decoded, mask)
         if sees_any is not None:
             result = op.Where(sees_any, result, 0)
         if self._evicts:
@@ -132,8 +133,8 @@ class _Layer:
 
     def _once(self, what: Hashable, make: Callable[[], _Values]) -> _Values:
         """Layers with the same lengths and window have the same positions, layout and mask."""
-        axes = [(self._query, 1), (self._key, 1), (self._past_key, 2)]
-        sizes = tuple(value and axis_identity(value, axis) for value, axis in axes)
+        new_lengths = (value and axis_identity(value, 1) for value in (self._query, self._key))
+        sizes = (*new_lengths, cache_identity(self._past_key, 2))
         settings = (self._window, self._is_causal, self._evicts, self._in_place)
         key = (what, self._seqlens, self._total, self._query_lengths, sizes, settings)
         return shared(self._op, self._node, key, make)
@@ -241,16 +242,17 @@ class _Layer:
     def _visible(self, padding_outruns_window: bool) -> tuple[ir.Value, ir.Value | None]:
         """The slots that each query sees, as [batch, 1, queries, slots], and the queries whose result is not zero."""
         op, slot = self._op, count_up(self._op, self._slots)
-        own = op.Add(self._to_slot(self._lengths.before), op.Unsqueeze(count_up(op, size_of(op, self._query, 1)), [1]))
-        last = op.Sub(self._to_slot(self._lengths.after), 1)
-        last = op.Min(own, last) if self._is_causal else op.Expand(last, op.Shape(own))
-        visible = op.LessOrEqual(slot, last)
+        steps = op.Unsqueeze(count_up(op, size_of(op, self._query, 1)), [1])
+        own_end = op.Add(self._to_slot(self._lengths.before), op.Add(steps, 1))
+        end = self._to_slot(self._lengths.after)
+        end = op.Min(own_end, end) if self._is_causal else op.Expand(end, op.Shape(own_end))
+        visible = op.Less(slot, end)
         if self._window < 0:
             return visible, None
         if not padding_outruns_window:
-            return op.And(visible, op.Greater(slot, op.Sub(last, self._window))), None
-        first = op.Sub(own, self._window - 1)
-        return op.And(visible, op.GreaterOrEqual(slot, op.Min(first, last))), op.LessOrEqual(first, last)
+            return op.And(visible, op.Greater(slot, op.Sub(end, self._window + 1))), None
+        start, last = op.Sub(own_end, self._window), op.Sub(end, 1)
+        return op.And(visible, op.Not(op.Less(slot, op.Min(start, last)))), op.Less(start, end)
 
     def _bias_by_slot(self) -> ir.Value | None:
         """The bias has a column for each position, and the cache may have more slots, or fewer."""

@@ -79,10 +79,19 @@ def cut(op: Writer, value: ir.Value, widths: Sequence[int], axis: int = -1) -> l
 
 
 def axis_identity(value: ir.Value, axis: int) -> Hashable:
-    """Equal for two axes that the model says are equally long."""
+    """Equal for two axes that are known to be equally long."""
     size = None if value.shape is None else value.shape[axis]
     name: Hashable = getattr(size, "value", size)
     return (value, axis) if name is None else name
+
+
+def cache_identity(past: ir.Value | None, axis: int) -> Hashable:
+    """Equal for two caches that the file declares equally long. If they are not, a shared mask fails to broadcast."""
+    if past is None:
+        return None
+    declared: str = past.meta.get("axis_names", {}).get(axis, "")
+    is_named = declared.isidentifier() and declared != "None" and fixed_size(past, axis) is None
+    return declared if is_named else axis_identity(past, axis)
 
 
 def shared(op: Writer, node: ir.Node, key: Hashable, make: Callable[[], _Values]) -> _Values:

@@ -11,6 +11,7 @@ from trt_ep.graph.lowerings.dot_product import Attended, DotProduct
 from trt_ep.graph.lowerings.heads import (
     Size,
     axis_identity,
+    cache_identity,
     count_up,
     cut,
     fixed_size,
@@ -145,7 +146,7 @@ def _attend(
     count, is_causal = attribute(node, "num_heads"), attribute(node, "unidirectional") == 1
     gives_scores = any(map(is_used, node.outputs[3:]))
     product = DotProduct(
-        op, node, heads.query.dtype, count, count, heads.head_size, heads.value_size, gives_scores=gives_scores
+        op, node, heads.query, count, count, heads.head_size, heads.value_size, gives_scores=gives_scores
     )
     filter_value = attribute(node, "mask_filter_value", -10000.0)
     is_only_causal = product.is_fused and is_causal and is_self and not (mask or bias or past_axis)
@@ -162,18 +163,18 @@ def _attend(
 
     source, key_source = node.inputs[0], node.inputs[1]
     assert source is not None
-    lengths = (axis_identity(source, 1), is_self or key_source, past_axis and axis_identity(*past_axis))
+    lengths = (axis_identity(source, 1), is_self or key_source, past_axis and cache_identity(*past_axis))
     key = ("mask", mask, bias, is_causal, filter_value, lengths, product.is_fused, product.mask_type)
     (added,) = shared(op, node, key, make_mask)
-    attended = product.attend(heads.query, heads.key, heads.value, added, is_only_causal)
+    attended = product.attend(heads.key, heads.value, added, is_only_causal)
     return attended._replace(result=join_heads(op, attended.result, times(op, heads.value_size, count)))
 
 
 def _not_later(op: Writer, past: ir.Value, queries: ir.Value, keys: ir.Value) -> ir.Value:
     """As [queries, keys]. The last query sees every key, also where there are more new keys than queries."""
-    row = op.Unsqueeze(count_up(op, queries), [1])
-    is_last = op.Equal(op.Add(row, 1), op.Cast(queries, to=_INT32))
-    return op.Or(op.LessOrEqual(count_up(op, keys), op.Add(row, op.Cast(past, to=_INT32))), is_last)
+    seen = op.Unsqueeze(op.Add(count_up(op, queries), 1), [1])
+    is_last = op.Equal(seen, op.Cast(queries, to=_INT32))
+    return op.Or(op.Less(count_up(op, keys), op.Add(seen, op.Cast(past, to=_INT32))), is_last)
 
 
 def _unmasked(
@@ -191,4 +192,4 @@ def _unmasked(
     position, row = count_up(op, keys), op.Unsqueeze(count_up(op, batch), [1, 2, 3])
     has_starts = op.Cast(op.Equal(op.Shape(mask), op.Mul(batch, 2)), to=_INT32)
     start = op.Mul(op.Gather(mask, op.Add(row, op.Mul(op.Cast(batch, to=_INT32), has_starts))), has_starts)
-    return op.And(op.Less(position, op.Gather(mask, row)), op.GreaterOrEqual(position, start))
+    return op.And(op.Less(position, op.Gather(mask, row)), op.Not(op.Less(position, start)))

@@ -62,6 +62,7 @@ def _group(op: Writer, node: ir.Node) -> Results:
     x = op.Transpose(total, perm=[0, 3, 1, 2]) if is_channels_last else total
     settings = {"num_groups": attribute(node, "groups"), "epsilon": attribute(node, "epsilon", 1e-5)}
     result = op.GroupNormalization(x, op.cast(gamma, x.dtype), op.cast(beta, x.dtype), **settings)
+    result.type, result.shape = x.type, x.shape  # ONNX 1.19 infers neither.
     if attribute(node, "activation"):
         result = op.Mul(result, op.Sigmoid(result))
     return [op.Transpose(result, perm=[0, 2, 3, 1]) if is_channels_last else result, total]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numpy as np
 import onnx_ir as ir
 
 from trt_ep.graph.lowerings.heads import (
@@ -31,13 +32,18 @@ def rotate(
     if not pairs:
         raise Unsupported(_UNKNOWN_WIDTH)
     cos, sin = (table if fixed_size(table, 1) else op.Reshape(table, [0, pairs]) for table in (cos, sin))
-    if isinstance(head_size, int) and (2 * pairs == head_size or not interleaved):
-        rotated = None if 2 * pairs == head_size else 2 * pairs
-        return op.RotaryEmbedding(x, cos, sin, positions, interleaved=interleaved, rotary_embedding_dim=rotated)
-    # TensorRT's layer needs a fixed head size, and may fail to build when it is both partial and interleaved.
-    front = op.Reshape(op.Slice(x, [0], [2 * pairs], [3]), [0, 0, 0, 2 * pairs])
-    rest = op.Slice(x, [2 * pairs], shape_from(op, head_size), [3])
-    return op.Concat(rotate(op, front, 2 * pairs, cos, sin, positions, interleaved), rest, axis=3)
+    if not isinstance(head_size, int):  # TensorRT's layer needs a fixed head size, which the rotated channels have.
+        front = op.Reshape(op.Slice(x, [0], [2 * pairs], [3]), [0, 0, 0, 2 * pairs])
+        rest = op.Slice(x, [2 * pairs], head_size, [3])
+        return op.Concat(rotate(op, front, 2 * pairs, cos, sin, positions, interleaved), rest, axis=3)
+    if not interleaved:
+        return op.RotaryEmbedding(
+            x, cos, sin, positions, rotary_embedding_dim=None if 2 * pairs == head_size else 2 * pairs
+        )
+    # The layer's own interleaved form can fail to build in front of a cache, so the channels are sorted into halves.
+    order = np.r_[0 : 2 * pairs : 2, 1 : 2 * pairs : 2, 2 * pairs : head_size]
+    halves = rotate(op, op.Gather(x, order, axis=3), head_size, cos, sin, positions, interleaved=0)
+    return op.Gather(halves, np.argsort(order), axis=3)
 
 
 @rules.on("com.microsoft.RotaryEmbedding")
