@@ -169,12 +169,12 @@ CASES = [
     case(
         "contrib operator, whose type only ONNX Runtime knows",
         make_model(
-            "(float[N,8] x) => (float[N,8] y) { a = Neg(x) g = com.microsoft.QuickGelu(a) y = Abs(g) }",
+            "(float[N,8] x) => (float[N,8] y) { a = Neg(x) g = com.microsoft.Trilu(a) y = Abs(g) }",
             domains=', "com.microsoft": 1',
         ),
         [rows(3)],
         "Neg Abs",
-        "QuickGelu",
+        "Trilu",
     ),
     case(
         "pooling whose last window may start in the padding",
