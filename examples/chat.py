@@ -31,8 +31,8 @@ def generate(folder: Path, prompt: list[int], most_tokens: int) -> Iterator[int]
     for layer in range(decoder["num_hidden_layers"]):
         for kind in ("key", "value"):
             past = decoder["inputs"][f"past_{kind}_names"] % layer
-            zeros = np.zeros(shape, np.float16 if types[past] == "tensor(float16)" else np.float32)
-            cache = trt_ep.OrtValue.ortvalue_from_numpy(zeros, "cuda")
+            dtype = np.float16 if types[past] == "tensor(float16)" else np.float32
+            cache = trt_ep.OrtValue.ortvalue_from_shape_and_type(shape, dtype, "cuda")
             binding.bind_ortvalue_input(past, cache)  # One buffer as both past and present is updated in place.
             binding.bind_ortvalue_output(decoder["outputs"][f"present_{kind}_names"] % layer, cache)
 

@@ -109,13 +109,13 @@ def test_verify_raises_no_false_alarm_under_tf32(open_plain, model, keywords, is
 
 
 def test_verify_mends_flan_t5_in_fp16(open_plain):
-    path, feed = exported("t5-small-encoder"), MINILM.make_feed(16)
-    del feed["token_type_ids"]
-    for expected_builds in (range(2, 7), [0]):
+    ids = np.array([[13959, 1566, 12, 2968, 10, 37, 629, 19, 1627, 5, 1]])  # A sentence: random tokens do not overflow.
+    path, feed = exported("t5-small-encoder"), {"input_ids": ids, "attention_mask": np.ones_like(ids)}
+    for expected_builds in (2, 0):
         with open_plain(path, precision="fp16", verify=True) as session:
             assert_close(session, unoptimized(path), feed, 3e-2)
             (engine,) = session.explain().partitions
-            assert builds(session) in expected_builds
+            assert builds(session) == expected_builds
         assert (engine.verification[:8], engine.notes[-1]) == ("verified", "in fp16")
 
 

@@ -7,6 +7,7 @@ import onnx
 import onnxruntime
 import pytest
 from click.testing import CliRunner
+from lowering_checks import is_older
 from support import assert_same, floats, make_model, reference
 
 import trt_ep
@@ -57,7 +58,9 @@ class Decoding:
         self.expected = reference(model)
         self.pasts = {arg.name: np.zeros(CACHE, np.float32) for arg in session.get_inputs()[2:]}
         place = "cuda" if isinstance(device, str) else device
-        self.buffers = {name: trt_ep.OrtValue.ortvalue_from_numpy(zeros, place) for name, zeros in self.pasts.items()}
+        self.buffers = {
+            name: trt_ep.OrtValue.ortvalue_from_shape_and_type(CACHE, np.float32, place) for name in self.pasts
+        }
         self.binding.bind_output("logits")
         for name, buffer in self.buffers.items():
             self.binding.bind_ortvalue_input(name, buffer)
@@ -82,7 +85,7 @@ class Decoding:
 
 @pytest.fixture(params=["GroupQueryAttention", "TensorScatter"])
 def layer(request):
-    if request.param == "TensorScatter" and tuple(map(int, onnxruntime.__version__.split(".")[:2])) < (1, 25):
+    if request.param == "TensorScatter" and is_older(onnxruntime, 1, 25):
         pytest.skip("this ONNX Runtime has no TensorScatter to compare with")
     return SCATTER if request.param == "TensorScatter" else ATTENTION
 

@@ -57,7 +57,7 @@ class OrtValue:
             raise InvalidArgument("Strings cannot be kept on a GPU")
         gpu = _sessionless_gpu(device_for_tensors(device_type, device_id))
         with gpu.cuda.current():
-            return cls(gpu.empty(checked_shape(shape), dtype), gpu)
+            return cls(gpu.zeros(checked_shape(shape), dtype), gpu)  # A stray NaN would spoil a cache in place.
 
     @classmethod
     def from_dlpack(cls, data: Any, /) -> OrtValue:

@@ -66,6 +66,14 @@ class Gpu:
         tensor.address = buffer.address
         return tensor
 
+    def zeros(self, shape: Shape, dtype: np.dtype[Any]) -> DeviceTensor:
+        """A tensor from the pool, cleared."""
+        tensor = self.empty(shape, dtype)
+        if tensor.nbytes:
+            with self.stream() as stream:
+                self.cuda.call("cudaMemsetAsync", tensor.address, 0, tensor.nbytes, stream)
+        return tensor
+
     def empty_alike(self, count: int, shape: Shape, dtype: np.dtype[Any], stream: int) -> list[DeviceTensor]:
         """Many, such as a decoder's caches, share one block, so that it takes one allocation when they grow."""
         if count < _MANY:

@@ -21,7 +21,7 @@ _INNER_TYPES = {"tensor(float8e4m3fn)", "tensor(float8e8m0)", "tensor(float4e2m1
 
 def objection(node: ir.Node) -> str | None:
     """Why TensorRT must not get a node that has been through all the passes."""
-    checks = (_foreign, _loop, _pooling, _recurrent, _suppression, _types)
+    checks = (_foreign, ignored_input, _loop, _pooling, _recurrent, _suppression, _types)
     return node.meta.get("objection") or next(filter(None, (check(node) for check in checks)), None)
 
 
@@ -50,6 +50,13 @@ def _foreign(node: ir.Node) -> str | None:
     if not node.domain or (node.domain in _PLUGIN_DOMAINS and not onnx.defs.has(node.op_type)):
         return None
     return f"TensorRT ignores domains, and could take {op_of(node)} for another operator"
+
+
+def ignored_input(node: ir.Node) -> str | None:
+    """Such a node is first offered as its function body."""
+    if op_of(node) == "Attention" and operands(node, 7)[6] is not None:
+        return "TensorRT ignores its input nonpad_kv_seqlen"
+    return None
 
 
 def _loop(node: ir.Node) -> str | None:

@@ -97,3 +97,12 @@ def test_a_body_that_is_refused_too_leaves_the_operators_own_reason(open_session
     model = make_model("(float[2,3] x, int64[1] axes) => (y) { y = ReduceL1(x, axes) }", 18)
     with pytest.raises(trt_ep.TrtEpError, match=r"\(ReduceL1\): TensorRT refuses it: Axis"):
         open_session(model, strict=True)
+
+
+@pytest.mark.skipif(is_older(onnx, 1, 24), reason="its body for Attention is not used")
+def test_attention_never_reaches_tensorrt_with_an_input_that_it_ignores():
+    inputs = "float[2,2,3,16] q, float[2,2,6,16] k, float[2,2,6,16] v, int64[2] lengths"
+    model = make_model(f"({inputs}) => (y) {{ y = Attention(q, k, v, , , , lengths) }}", 24)
+    assert "Attention" not in {node.op_type for node in lower(model).model.graph}
+    feed = {"q": floats(2, 2, 3, 16), "k": floats(2, 2, 6, 16), "v": floats(2, 2, 6, 16, seed=1)}
+    assert_one_engine(model, feed | {"lengths": np.array([4, 6])})

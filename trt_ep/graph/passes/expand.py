@@ -15,6 +15,7 @@ import onnx_ir as ir
 from trt_ep.graph.nodes import attribute, constant, made_by, walk
 from trt_ep.graph.passes.fold import Folder
 from trt_ep.graph.rewrite import Results, Rules, Unsupported, Writer
+from trt_ep.graph.screen import ignored_input
 from trt_ep.graph.types import static_sizes, type_proto
 from trt_ep.spec.dtypes import Array
 
@@ -29,7 +30,9 @@ _Values = Sequence[ir.Value | None]
 
 def expand_functions(model: ir.Model) -> None:
     """Each node that it makes gets its level in `meta["expanded"]`."""
-    deepest = max((node.meta.get("expand", 0) for node in model.graph), default=0)
+    for node in filter(ignored_input, model.graph.all_nodes()):
+        node.meta["expand"] = max(node.meta.get("expand", 0), 1)
+    deepest = max((node.meta.get("expand", 0) for node in model.graph.all_nodes()), default=0)
     folder, rules = Folder(model), Rules()
     rules.on("*")(lambda op, node: _expand(op, node, folder))
     for _ in range(deepest):
