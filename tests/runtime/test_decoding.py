@@ -151,7 +151,7 @@ def test_a_step_whose_shapes_repeat_is_replayed(open_session, device, emulator, 
 
 def test_where_its_engine_may_not_be_built_the_cache_is_copied(open_emulated, emulator, caplog, tmp_path):
     model = decoder(ATTENTION, 1)
-    trt_ep.ModelCompiler(None, model, device=emulator).compile_to_file(tmp_path / "out.onnx")
+    trt_ep.ModelCompiler(None, model, device=emulator, min_engine_nodes=1).compile_to_file(tmp_path / "out.onnx")
     compiled = trt_ep.emulator.Emulator(source=model)
     for device, opened in ((emulator, model), (compiled, tmp_path / "out.onnx")):
         caplog.clear()
