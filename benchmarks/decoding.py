@@ -53,7 +53,8 @@ def open_session(caches: int, in_place: bool) -> tuple[trt_ep.InferenceSession, 
         return trt_ep.InferenceSession(decoder(caches, in_place), device="cuda:0", cache=False, strict=True), device
 
 
-def in_place_case(session: trt_ep.InferenceSession, caches: int) -> Case:
+def in_place_case(session: trt_ep.InferenceSession, caches: int, forgets: bool = False) -> Case:
+    """With `forgets`, every length is met for the first time, as in a session's first conversation."""
     binding = session.io_binding()
     binding.bind_output("logits")
     for n in range(caches):
@@ -62,6 +63,8 @@ def in_place_case(session: trt_ep.InferenceSession, caches: int) -> Case:
         binding.bind_output(f"present{n}", *buffer)
 
     def loop() -> None:
+        for view in session._core.program.owners[0].step._views.values() if forgets else ():
+            view.usages.clear()
         for mask in MASKS:
             binding.bind_cpu_input("ids", IDS)
             binding.bind_cpu_input("mask", mask)
@@ -120,6 +123,7 @@ def main() -> None:
     session, device = open_session(60, in_place=True)
     cases = {"in place": in_place_case(session, 60)}
     cases["in place"][0]()
+    cases["in place, new lengths"] = in_place_case(open_session(60, in_place=True)[0], 60, forgets=True)
     cases["bare loop"] = bare_case(session, device)
     first = np.zeros((1, 1, 1, 4), np.float32)
     for caches in (60, 120):
@@ -136,6 +140,7 @@ def main() -> None:
     for name, microseconds in times.items():
         print(f"{name:<24}{microseconds:9.1f} us")
     print(f"in place / bare loop:     {times['in place'] / times['bare loop']:5.2f}  (target: at most 3)")
+    print(f"new lengths / bare loop:  {times['in place, new lengths'] / times['bare loop']:5.2f}  (target: at most 3)")
     print(f"growing / ONNX Runtime:   {times['growing, 60'] / list(times.values())[-1]:5.2f}  (target: below 1)")
     print(f"120 caches / 60:          {times['growing, 120'] / times['growing, 60']:5.2f}  (target: at most 2.2)")
 

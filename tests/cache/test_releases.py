@@ -23,8 +23,9 @@ from support import (
 
 import trt_ep
 from trt_ep.cli import main
+from trt_ep.spec.partitioning import RULES
 
-RELEASE = "4ab260b"
+RELEASE, RELEASED_RULES = "4ab260b", 1
 CASES = {"two/model.onnx": (TWO_ENGINES, None), "wide/model.onnx": (WIDE, "fp16")}
 WRITE = """
 import trt_ep
@@ -92,3 +93,11 @@ def test_it_runs_with_build_off_and_is_made_anew_with_build_on(open_emulated, re
 def test_its_examples_run_as_they_are(released, tmp_path, monkeypatch, name):
     monkeypatch.setenv("PYTHONPATH", python_path(ROOT))
     subprocess.run([sys.executable, released / "examples" / f"{name}.py"], cwd=tmp_path, check=True)
+
+
+def test_the_rules_get_a_new_version_once_the_graph_layer_changes(released):
+    """Otherwise a fix to screening or to a pass would never reach a warm cache."""
+    then, now = (
+        {path.name: path.read_text() for path in (root / "trt_ep/graph").rglob("*.py")} for root in (released, ROOT)
+    )
+    assert RELEASED_RULES + (then != now) == RULES
