@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import importlib
+import importlib.util
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
@@ -22,6 +22,13 @@ _HOMES = {
     "DeviceLost": "trt_ep.errors",
     "get_available_providers": "trt_ep.api.arguments",
     "get_device": "trt_ep.api.device_choice",
+    "patch": "trt_ep.api.patch",
+    "copy_tensors": "trt_ep.api.ort_value",
+    "get_ep_devices": "trt_ep.api.ep_devices",
+    "register_execution_provider_library": "trt_ep.api.ep_devices",
+    "unregister_execution_provider_library": "trt_ep.api.ep_devices",
+    "LoraAdapter": "trt_ep.api.unsupported",
+    "SessionIOBinding": "trt_ep.api.unsupported",
     "RunOptions": "onnxruntime",
     "ExecutionMode": "onnxruntime",
     "ExecutionOrder": "onnxruntime",
@@ -41,6 +48,7 @@ if TYPE_CHECKING:
     from trt_ep.api.binding import IOBinding as IOBinding
     from trt_ep.api.model_compiler import ModelCompiler as ModelCompiler
     from trt_ep.api.ort_value import OrtValue as OrtValue
+    from trt_ep.api.patch import patch as patch
     from trt_ep.api.session import InferenceSession as InferenceSession
     from trt_ep.api.session_options import SessionOptions as SessionOptions
     from trt_ep.errors import DeviceLost as DeviceLost
@@ -53,10 +61,19 @@ def __getattr__(name: str) -> Any:
     if name in ("backend", "emulator"):
         return importlib.import_module(f"trt_ep.{name}")
     if name not in _HOMES:
-        raise AttributeError(f"module 'trt_ep' has no attribute {name!r}")
+        if name not in _onnxruntime_names(name):
+            raise AttributeError(f"module 'trt_ep' has no attribute {name!r}")
+        return getattr(importlib.import_module("onnxruntime"), name)
     globals()[name] = value = getattr(importlib.import_module(_HOMES[name]), name)
     return value
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *_HOMES})
+    return sorted({*globals(), *_HOMES, *_onnxruntime_names()})
+
+
+def _onnxruntime_names(wanted: str = "") -> list[str]:
+    """ONNX Runtime's other public names need nothing from trt_ep. They differ by release, so they are not listed."""
+    if wanted.startswith("_") or (wanted.isidentifier() and importlib.util.find_spec(f"trt_ep.{wanted}")):
+        return []  # `from trt_ep import cli` asks here first, and must work with ONNX Runtime broken.
+    return [name for name in dir(importlib.import_module("onnxruntime")) if not name.startswith("_")]

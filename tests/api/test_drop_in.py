@@ -177,7 +177,7 @@ def test_a_list_without_tensorrt_uses_none_of_it(open_emulated, emulator):
     assert_runs_right(session, STATIC, rows(2))
     assert not emulator.calls
     session.set_providers([TENSORRT], [{"trt_fp16_enable": "true"}])
-    assert session.get_provider_options() == {TENSORRT: {"trt_fp16_enable": "true"}, "CPUExecutionProvider": {}}
+    assert session.get_provider_options()[TENSORRT]["trt_fp16_enable"] == "1"
     assert engines(session)[0].notes == ["in fp16"]
 
 

@@ -127,7 +127,7 @@ def test_format_1_keeps_its_fields(folder):
     assert metadata["trt_ep.format"] == "1"
     levels = manifest, manifest["parts"][1], manifest["partitioning"], manifest["partitioning"]["partitions"][1]
     assert [" ".join(level) for level in levels] == [
-        "partitioning parts options profiles targets data_file data_digest",
+        "partitioning parts options profiles targets data_file data_digest fixed_sizes",
         "ifs start count profiles receipt frame constants weights",
         "signature symbols partitions verdicts refined broadcasts caches rules fallbacks",
         "backend nodes inputs outputs op_types flops reasons digests network notes not_in_fp16 guard",

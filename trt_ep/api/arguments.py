@@ -12,11 +12,15 @@ from dataclasses import dataclass
 from typing import Any, get_args
 
 import onnxruntime
+from onnxruntime.capi import _pybind_state as unpatched
 
-from trt_ep.api.device_choice import choose_device
-from trt_ep.api.gpu_providers import why_no_cuda_fallback, why_not_loaded
+from trt_ep.api.device_choice import check_device, choose_device, targets_for
+from trt_ep.api.gpu_providers import default_options, why_no_cuda_fallback, why_not_loaded
+from trt_ep.api.model_settings import fixed_sizes
 from trt_ep.api.output import requested_output
-from trt_ep.api.provider_options import read_environment, read_options
+from trt_ep.api.provider_options import TENSORRT_PROVIDERS, read_environment, read_options
+from trt_ep.api.reported_options import reported_options
+from trt_ep.api.session_options import chosen_providers
 from trt_ep.cache.settings import cache_folder
 from trt_ep.compiler.compiled.reader import is_compiled
 from trt_ep.errors import DeviceError, OptionError, suggest
@@ -27,8 +31,6 @@ from trt_ep.host.ort_model import CPU, CUDA
 from trt_ep.spec.options import MAX_THREAD_CONTEXTS, BuildOptions, NewShapePolicy, Options, PlacementOptions, Provider
 
 log = logging.getLogger("trt_ep")
-
-TENSORRT_PROVIDERS = ("TensorrtExecutionProvider", "NvTensorRTRTXExecutionProvider")
 
 _MOST_CONTEXTS = 1024
 _MOST_EXCLUSIVE_THREADS = 8  # Each needs a copy of every profile, and each copy costs a build's time.
@@ -46,6 +48,7 @@ def resolve(
     sess_options: Any, providers: Any, provider_options: Any, keywords: Mapping[str, Any], file: ModelFile
 ) -> Setup:
     """`keywords` has only those that the caller gave."""
+    providers = providers or chosen_providers(sess_options)
     listed = _list_providers(providers, provider_options)
     tensorrt = next((entry for entry in listed if entry[0] in TENSORRT_PROVIDERS), None)
     settings = _merge(tensorrt[1] if tensorrt else {}, keywords)
@@ -75,13 +78,21 @@ def resolve(
             warnings.warn(message, RuntimeWarning, stacklevel=_CALLER - 1)
 
     fallbacks = _on_device(fallbacks, device, asked_for=bool(providers))
-    used = [tensorrt, *fallbacks] if tensorrt and not without_tensorrt else fallbacks
-    reported = {name: {key: str(value) for key, value in given.items()} for name, given in used}
+    reported = {
+        name: default_options(name, device) | {k: str(v) for k, v in given.items()} for name, given in fallbacks
+    }
+    if tensorrt and device and not without_tensorrt:
+        reported = {tensorrt[0]: reported_options(*tensorrt, settings | {"device_id": device.ordinal}), **reported}
+    if "target" in settings and (output or not without_tensorrt):
+        options = dataclasses.replace(
+            options, targets=targets_for(settings["target"], None if without_tensorrt else device)
+        )
     return Setup(
         dataclasses.replace(
             options,
             fallback_providers=tuple(fallbacks),
             without_tensorrt=without_tensorrt,
+            fixed_sizes=fixed_sizes(file, sess_options) if has_source else (),
             has_source=has_source,
             output=output,
         ),
@@ -90,21 +101,27 @@ def resolve(
     )
 
 
+def check_keywords(provider_options: Mapping[str, Any], keywords: Mapping[str, Any]) -> None:
+    """Raises what a session would for these, short of starting CUDA, after which the process could not fork."""
+    _options(_merge(provider_options, keywords), None)
+    check_device(keywords.get("device"))
+
+
 def get_available_providers() -> list[str]:
     """TensorRT's names, and those of ONNX Runtime's providers whose libraries load."""
     return [name for name in _installed_providers() if name in TENSORRT_PROVIDERS or not why_not_loaded(name)]
 
 
 def _installed_providers() -> list[str]:
-    return list(dict.fromkeys([*TENSORRT_PROVIDERS, *onnxruntime.get_available_providers()]))
+    return list(dict.fromkeys([*TENSORRT_PROVIDERS, *unpatched.get_available_providers()]))
 
 
-def _list_providers(providers: Any, provider_options: Any) -> list[Provider]:
-    installed = _installed_providers()
+def pair_providers(providers: Any, provider_options: Any) -> dict[str, Mapping[str, Any]]:
+    """The options of each provider, in order, from any of the forms that ONNX Runtime takes."""
     if not providers:
         if provider_options:
             raise OptionError("provider_options needs `providers`, to say whose options they are")
-        return [(name, {}) for name in (TENSORRT_PROVIDERS[0], CUDA, CPU) if name in installed]
+        return {}
     if isinstance(providers, str) or not isinstance(providers, Sequence):
         raise OptionError(f"`providers` must be a list of names or of (name, options) pairs, not {providers!r}")
     if provider_options:
@@ -116,14 +133,23 @@ def _list_providers(providers: Any, provider_options: Any) -> list[Provider]:
         name, given = entry if isinstance(entry, tuple | list) and len(entry) == 2 else (entry, {})
         if not isinstance(name, str) or not isinstance(given, Mapping):
             raise OptionError(f"{entry!r} in `providers` is neither a name nor a (name, options) pair")
+        listed.setdefault(name, given)
+    return listed
+
+
+def _list_providers(providers: Any, provider_options: Any) -> list[Provider]:
+    installed, listed = _installed_providers(), {}
+    if not (asked := pair_providers(providers, provider_options)):
+        return [(name, {}) for name in (TENSORRT_PROVIDERS[0], CUDA, CPU) if name in installed]
+    for name, given in asked.items():
         if name in TENSORRT_PROVIDERS or not (reason := why_not_loaded(name)):
-            listed.setdefault(name, given)
+            listed[name] = given
         elif name in installed:
             warnings.warn(f"The provider {name} does not load, and is left out: {reason}", stacklevel=_CALLER)
         elif name in onnxruntime.get_all_providers():
             warnings.warn(f"The provider {name} is not installed, and is left out", stacklevel=_CALLER)
         else:
-            raise OptionError(f"There is no provider {name!r}. {suggest(name, installed)}")
+            raise OptionError(f"Unknown Provider Type: {name}. {suggest(name, installed)}")
     listed.setdefault(CPU, {})
     return list(listed.items())
 
@@ -224,6 +250,9 @@ def _options(settings: Mapping[str, Any], session_options: Any) -> Options:
         user_stream=(settings["user_stream"] or LEGACY_STREAM) if "user_stream" in settings else None,
         dump_subgraphs=settings.get("dump_subgraphs", False),
         verbose_builds=settings.get("verbose_builds", False),
+        disabled_optimizers=tuple(
+            setting("disabled_optimizers", (), lambda value: _is_list_of(value, str), "a list of names")
+        ),
         session_options=session_options,
     )
 

@@ -8,9 +8,10 @@ from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import onnxruntime
 
 from trt_ep.api.arrangement import Arrangement
-from trt_ep.api.ort_value import OrtValue, checked_shape, element_dtype
+from trt_ep.api.ort_value import OrtValue, checked_shape, element_dtype, host_array
 from trt_ep.errors import InvalidArgument, suggest
 from trt_ep.gpu import dlpack
 from trt_ep.gpu.adopt import Waits, adopt, check_location, is_foreign_tensor
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
 _version = attrgetter("version")
 
 
-class IOBinding:
+class IOBinding(onnxruntime.IOBinding):
     """Everything is bound by reference, and read or written when the binding is run. One thread at a time.
 
     A run looks only at what has been bound since the last, and at tensors that other libraries may have written.
@@ -112,7 +113,7 @@ class IOBinding:
 
     def bind_ortvalue_output(self, name: str, ortvalue: Any) -> None:
         """Also takes an array, or a tensor with DLPack or `__cuda_array_interface__`."""
-        if not is_foreign_tensor(ortvalue):
+        if not is_foreign_tensor(ortvalue) and host_array(ortvalue) is None:
             raise InvalidArgument(f"The output {name!r} must be bound to a tensor, not {type(ortvalue).__name__}")
         self._bind_output(name, ortvalue)
 
@@ -141,6 +142,13 @@ class IOBinding:
         for name, value in results.items():
             outputs[arrangement.positions[name]] = value
         return outputs
+
+    def get_outputs_as_ortvaluevector(self) -> Any:
+        vector = onnxruntime.capi._pybind_state.OrtValueVector()
+        self._lent = self.get_outputs()  # The vector shares their memory, but does not keep it alive.
+        for value in self._lent:
+            vector.push_back(value._ortvalue)
+        return vector
 
     def copy_outputs_to_cpu(self) -> list[Any]:
         return [value.numpy() if value._gpu else copy.deepcopy(value.numpy()) for value in self.get_outputs()]
@@ -257,6 +265,8 @@ class IOBinding:
     def _target(self, name: str, value: Any, waits: Waits) -> Any:
         if isinstance(value, OrtValue):
             value = value._for_session(waits, name)
+        elif (shared := host_array(value)) is not None:
+            value = shared
         elif not isinstance(value, np.ndarray | DeviceTensor):
             value = adopt(value, waits, name, to_write=True)
         declared = self._output_types[name]

@@ -57,7 +57,8 @@ class Core:
         )
         self.programs: dict[Variant, Program] = {}
         self._substitutes: dict[Variant, Program] = {}
-        self._runs = 0
+        self.runs = 0
+        self.is_disowned = False  # Whether this is a copy that a fork made.
         self._aborted = False
         self._pid = os.getpid()
         self._opening = threading.Lock()
@@ -117,7 +118,7 @@ class Core:
         run.feeds = feeds
         if program is None:
             program = self.program if len(feeds) <= len(self.signature.inputs) else self.program_for(feeds)
-        self._runs = runs = self._runs + 1
+        self.runs = runs = self.runs + 1
         if not runs % _RUNS_BETWEEN_REVIEWS:
             self.upkeep(review=True, timed=False)
         while True:
@@ -235,6 +236,7 @@ def _close_all() -> None:
 
 def _disown_all() -> None:
     for core in _open_cores:
+        core.is_disowned = True
         core._unusable = (
             "This session was opened before the process forked, and CUDA cannot be used across a fork. "
             "Open sessions after forking, or use multiprocessing's spawn method."

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import os
 import re
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
 from trt_ep.errors import DeviceError, OptionError
-from trt_ep.gpu.device import Device, open_gpu
+from trt_ep.gpu.device import Device, open_gpu, rtx_edition
 
 
 def choose_device(device: Any, device_id: int | None) -> tuple[Device | None, str | None]:
@@ -33,6 +34,53 @@ def device_for_tensors(device_type: Any, device_id: int) -> Device:
     if isinstance(device_type, str):
         raise OptionError(f'The device type must be "cpu" or "cuda", not {device_type!r}')
     return _open(device_type, device_id)
+
+
+def tensor_device_type(device: Any) -> Any:
+    """The `device_type` of tensors that suit sessions with this `device` argument."""
+    device = _default(device)
+    return _process_emulator() if device == "emulator" else "cuda" if type(device) in (int, str) else device
+
+
+def usable_devices(device: Any) -> list[Device]:
+    """Each GPU that a session with this `device` argument could use TensorRT on."""
+    found: list[Device] = []
+    with suppress(DeviceError):
+        if names_one_gpu(device):
+            return [_open(_default(device), None)]
+        while each := choose_device(device, len(found))[0]:
+            found.append(each)
+    return [each for each in found if _default(device) != "auto" or not unsupported_by_edition(each)]
+
+
+def check_device(device: Any) -> None:
+    """Raises for a `device` argument that is malformed, without starting CUDA."""
+    if is_named(device) and _default(device) != "cuda" and not names_one_gpu(device):
+        _open(_default(device), None)
+
+
+def names_one_gpu(device: Any) -> bool:
+    """Whether the `device` argument has a GPU's number, and so leaves `device_id` no choice."""
+    return re.fullmatch(r"(cuda:)?[0-9]+", str(_default(device))) is not None
+
+
+def is_named(device: Any) -> bool:
+    """Whether the `device` argument demands a device, rather than taking one if there is any."""
+    return bool(_default(device) != "auto")
+
+
+def targets_for(target: str, device: Device | None) -> tuple[str, ...]:
+    """What `nv_target_sm` asks for. A session must be able to load what it builds."""
+    if device is None or device.architecture is None:
+        if target not in (known := rtx_edition().known_targets):
+            raise OptionError(f"nv_target_sm must be one of {', '.join(known)}, not {target!r}")
+        return (target,)
+    if target != device.architecture:
+        raise OptionError(
+            f"nv_target_sm is {target}, but the {device.name} is {device.architecture}. "
+            f"To build for another GPU, run: trt-ep build --target {target}"
+        )
+    return ()
 
 
 def get_device() -> str:

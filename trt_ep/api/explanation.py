@@ -58,11 +58,7 @@ class Explanation:
     seen_profiles: list[dict[str, Any]] = field(default_factory=list)  # The shapes of the runs so far, for `profiles`.
 
     def __str__(self) -> str:
-        engines = sum(part.backend == "tensorrt" for part in self.partitions)
-        lines = [
-            f"{counted(engines, 'TensorRT engine')}, {counted(len(self.partitions) - engines, 'fallback step')}. "
-            f"On TensorRT: {_percent(self.node_share)} of nodes, {_percent(self.flop_share)} of arithmetic."
-        ]
+        lines = [headline(self)]
         if len(self.partitions) > 1:
             lines.append(
                 f"{len(self.partitions)} steps. About {format_size(self.crossing_bytes)} cross between TensorRT and "
@@ -125,6 +121,15 @@ class Explanation:
             more = [f"and {len(tensors) - _MOST_NAMES} more"] * (len(tensors) > _MOST_NAMES)
             lines.append(f"  {start} -> {end} [label={_label(sorted(tensors)[:_MOST_NAMES] + more)}];")
         return "\n".join([*lines, "}"])
+
+
+def headline(explanation: Explanation) -> str:
+    """How many steps there are of each kind, and TensorRT's share."""
+    engines = sum(part.backend == "tensorrt" for part in explanation.partitions)
+    return (
+        f"{counted(engines, 'TensorRT engine')}, {counted(len(explanation.partitions) - engines, 'fallback step')}. "
+        f"On TensorRT: {_percent(explanation.node_share)} of nodes, {_percent(explanation.flop_share)} of arithmetic."
+    )
 
 
 def checks(explanation: Explanation) -> list[str]:

@@ -7,13 +7,11 @@ from operator import itemgetter
 from typing import Any
 
 import numpy as np
-import onnxruntime
 
-from trt_ep.api.ort_value import OrtValue
+from trt_ep.api.ort_value import OrtValue, host_array
 from trt_ep.errors import InvalidArgument, MissingInput, suggest
 from trt_ep.gpu.adopt import Waits, adopt, is_foreign_tensor
 from trt_ep.gpu.tensors import DeviceTensor, Gpu
-from trt_ep.host.ort_model import unwrap
 from trt_ep.spec import dtypes
 from trt_ep.spec.partitioning import Signature, TensorSpec
 
@@ -85,9 +83,11 @@ class FeedChecker:
             array = np.asarray(value)
             if dtype.kind == "O" and array.dtype.kind in "US":
                 return array.astype(str).astype(object)
+            if dtype.kind == "O" and array.dtype.type is np.void:
+                return array.view(f"S{array.itemsize}").astype(str).astype(object)
             return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
-        if isinstance(value, onnxruntime.OrtValue) and value.device_name() == "cpu":
-            return unwrap(value)
+        if (shared := host_array(value)) is not None:
+            return shared
         if is_foreign_tensor(value):
             return adopt(value, waits, name)
         if not isinstance(value, list | tuple | int | float | str):

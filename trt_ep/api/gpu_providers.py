@@ -14,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime
+from onnxruntime.capi import _pybind_state as unpatched
 from onnxruntime.datasets import get_example
 
 from trt_ep.gpu.cuda import Cuda
@@ -27,7 +28,8 @@ _LIBRARIES = {
 _CUDNN = "libcudnn.so.9"
 
 _checking = threading.RLock()
-_working_devices: set[Device] = set()  # Faults are not kept: the program may yet load a library, or free memory.
+# With the provider's default options. Faults are not kept: the program may yet load a library, or free memory.
+_working_devices: dict[Device, dict[str, str]] = {}
 
 
 def needs_gpu(provider: str) -> bool:
@@ -37,7 +39,7 @@ def needs_gpu(provider: str) -> bool:
 
 def why_not_loaded(provider: str) -> str | None:
     """Why the libraries of one of ONNX Runtime's providers do not load, or None if they do. It does not start CUDA."""
-    if provider not in onnxruntime.get_available_providers():
+    if provider not in unpatched.get_available_providers():
         return "it is not installed"
     if needs_gpu(provider):
         with _checking:
@@ -55,10 +57,12 @@ def why_no_cuda_fallback(device: Device) -> str | None:
     with _checking:
         if device in _working_devices:
             return None
-        reason = why_not_loaded(CUDA) or _try_driver() or _try_one_node(device)
-        if not reason:
-            _working_devices.add(device)
-        return reason
+        return why_not_loaded(CUDA) or _try_driver() or _try_one_node(device)
+
+
+def default_options(provider: str, device: Device | None) -> dict[str, str]:
+    """Those that a fallback provider reports when it is given none."""
+    return _working_devices.get(device, {}) if provider == CUDA and device else {}
 
 
 @cache
@@ -101,6 +105,7 @@ def _try_one_node(device: Device) -> str | None:
             if CUDA not in session.get_providers():
                 return "ONNX Runtime does not start it"
             session.run(None, {arg.name: np.zeros(arg.shape, np.float32) for arg in session.get_inputs()})
+            _working_devices[device] = session.get_provider_options().get(CUDA, {})
         except Exception as error:
             return _without_source_locations(str(error))
     return None

@@ -10,6 +10,7 @@ from typing import Any
 
 from trt_ep.api.device_choice import choose_device
 from trt_ep.api.output import default_path
+from trt_ep.api.session_options import chosen_providers
 from trt_ep.api.tool_session import ToolSession
 from trt_ep.errors import Fail, OptionError
 from trt_ep.host.model_file import ModelFile
@@ -70,8 +71,9 @@ class ModelCompiler:
 
     def _compile(self, output: Output) -> list[Bytes]:
         keywords = dict(self._keywords)
-        if choose_device(keywords.get("device"), None)[1]:
-            keywords["device"] = "emulator"  # It builds for Ampere and later.
+        has_target = any(given.get("nv_target_sm") for _, given in chosen_providers(self._sess_options))
+        if has_target or choose_device(keywords.get("device"), None)[1]:
+            keywords["device"] = "emulator"  # It builds for that target, or else for Ampere and later.
         with ToolSession(self._file, self._sess_options, output=output, **keywords) as session:
             if self._flags & _ERROR_IF_NO_ENGINE and not session.explain().node_share:
                 raise Fail(f"No node of {self._file.label} runs on TensorRT")

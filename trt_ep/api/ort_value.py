@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
+import onnxruntime
 
 from trt_ep.api.device_choice import device_for_tensors
 from trt_ep.errors import InvalidArgument
@@ -15,15 +16,17 @@ from trt_ep.gpu.cuda import LEGACY_STREAM
 from trt_ep.gpu.device import Device
 from trt_ep.gpu.memory import UNKNOWN_STREAM, Buffer
 from trt_ep.gpu.tensors import DeviceTensor, Gpu
+from trt_ep.host.ort_model import unwrap, wrap
 from trt_ep.spec import dtypes
 from trt_ep.spec.dtypes import Array
 
 
-class OrtValue:
+class OrtValue(onnxruntime.OrtValue):
     """A tensor on the host or a GPU. Make one with a class method, or get it from a session."""
 
     _gpu: Gpu | None = None
     _producer: Any = None  # The tensor of another library whose memory this shares.
+    _session, _is_webgpu_buffer = None, False  # ONNX Runtime reads these of a value that it is given.
 
     def __init__(self, value: Any, gpu: Gpu | None = None) -> None:
         self._value = value
@@ -33,7 +36,9 @@ class OrtValue:
                 value.user = gpu
 
     @classmethod
-    def ortvalue_from_numpy(cls, numpy_obj: Array, /, device_type: Any = "cpu", device_id: int = 0) -> OrtValue:
+    def ortvalue_from_numpy(
+        cls, numpy_obj: Array, /, device_type: Any = "cpu", device_id: int = 0, vendor_id: int = -1
+    ) -> OrtValue:
         """On the host it shares the array's memory. `device_type` may also be an Emulator."""
         array = np.asarray(numpy_obj, numpy_obj.dtype.newbyteorder("="), order="C")
         if device_type == "cpu":
@@ -48,16 +53,27 @@ class OrtValue:
 
     @classmethod
     def ortvalue_from_shape_and_type(
-        cls, shape: Sequence[int], element_type: Any, device_type: Any = "cpu", device_id: int = 0
+        cls,
+        shape: Sequence[int],
+        element_type: Any,
+        device_type: Any = "cpu",
+        device_id: int = 0,
+        vendor_id: int = -1,
+        memory_info: Any = None,
     ) -> OrtValue:
-        dtype = element_dtype(element_type)
+        if memory_info is not None:
+            device_type, device_id = place_of(memory_info)
         if device_type == "cpu":
-            return cls(np.empty(shape, dtype))
-        if dtype.kind in "OU":
-            raise InvalidArgument("Strings cannot be kept on a GPU")
-        gpu = _sessionless_gpu(device_for_tensors(device_type, device_id))
-        with gpu.cuda.current():
-            return cls(gpu.zeros(checked_shape(shape), dtype), gpu)  # A stray NaN would spoil a cache in place.
+            return cls(np.empty(shape, element_dtype(element_type)))
+        return zeros_on(device_for_tensors(device_type, device_id), shape, element_type)
+
+    @classmethod
+    def ort_value_from_sparse_tensor(cls, sparse_tensor: Any) -> Any:
+        """One of ONNX Runtime's own, since only the fallback can read it."""
+        return onnxruntime.OrtValue.ort_value_from_sparse_tensor(sparse_tensor)
+
+    def as_sparse_tensor(self) -> NoReturn:
+        raise InvalidArgument("This OrtValue holds no sparse tensor")
 
     @classmethod
     def from_dlpack(cls, data: Any, /) -> OrtValue:
@@ -108,8 +124,11 @@ class OrtValue:
                 tensor = self._for_session(waits, "OrtValue")
             return self._gpu.to_host(tensor)
 
-    def update_inplace(self, data: Array | OrtValue) -> None:
-        source = data._value if isinstance(data, OrtValue) else data
+    def update_inplace(self, data: Any) -> None:
+        """From an array or an OrtValue."""
+        if (shared := host_array(data)) is not None:
+            data = shared
+        source: Any = data._value if isinstance(data, OrtValue) else data
         if (source.shape, source.dtype) != (self._value.shape, self._value.dtype):
             raise InvalidArgument(
                 f"Cannot update a {self._value.dtype} tensor of shape {self.shape()} "
@@ -164,6 +183,16 @@ class OrtValue:
         }
 
     @property
+    def _ortvalue(self) -> Any:
+        """The same memory as ONNX Runtime's C object, through which its own sessions and options take this value."""
+        if not self._gpu:
+            self._wrapped = wrap(self._value)  # It may hold a contiguous copy, which the C object does not keep alive.
+            return self._wrapped._ortvalue
+        if self._gpu.cuda.device.architecture is None:
+            raise InvalidArgument("ONNX Runtime cannot read a tensor on the emulator. Give it numpy() instead.")
+        return onnxruntime.capi._pybind_state.OrtValue.from_dlpack(self.__dlpack__(), False)
+
+    @property
     def _consumers(self) -> tuple[int, ...]:
         """The streams of the other libraries that have been given its memory."""
         return self._value.owner.consumers if self._gpu and type(self._value.owner) is Buffer else ()
@@ -198,6 +227,42 @@ class OrtValue:
     def _element(self) -> dtypes.ElementType:
         dtype = self._value.dtype
         return dtypes.BY_NAME[dtypes.STRING] if dtype.kind == "U" else dtypes.BY_NUMPY[dtype.name]
+
+
+def zeros_on(device: Device, shape: Sequence[int], element_type: Any) -> OrtValue:
+    """A new tensor on a GPU, which belongs to no session."""
+    dtype = element_dtype(element_type)
+    if dtype.kind in "OU":
+        raise InvalidArgument("Strings cannot be kept on a GPU")
+    gpu = _sessionless_gpu(device)
+    with gpu.cuda.current():
+        return OrtValue(gpu.zeros(checked_shape(shape), dtype), gpu)  # A stray NaN would spoil a cache in place.
+
+
+def place_of(memory_info: Any) -> tuple[str, int]:
+    """The device type and number that an OrtMemoryInfo stands for."""
+    return ("cuda", memory_info.device_id) if memory_info.name == "Cuda" else ("cpu", 0)
+
+
+def host_array(value: Any) -> Array | None:
+    """The memory of a host tensor in ONNX Runtime's own OrtValue. None for anything else."""
+    if isinstance(value, OrtValue) or not isinstance(value, onnxruntime.OrtValue):
+        return None
+    if not value.is_tensor() or value.device_name() != "cpu":
+        return None
+    if value.data_type() == dtypes.STRING or value.data_type() not in dtypes.BY_NAME:
+        return unwrap(value)
+    dtype = dtypes.BY_NAME[value.data_type()].dtype
+    return dlpack.as_array(dlpack.View(value.data_ptr(), tuple(value.shape()), None, dtype, value))
+
+
+def copy_tensors(src: Sequence[Any], dst: Sequence[Any], stream: Any = None) -> None:
+    """Copies each OrtValue into its counterpart, and returns when that is done."""
+    if len(src) != len(dst):
+        raise InvalidArgument(f"copy_tensors has {len(src)} sources for {len(dst)} destinations")
+    for source, target in zip(src, dst, strict=True):
+        shared = host_array(target)
+        (target if shared is None else OrtValue(shared)).update_inplace(source)
 
 
 def _apart(tensors: Gpu, sessions: Gpu | None) -> str:

@@ -13,6 +13,8 @@ from trt_ep.spec.budget import parse_budget
 
 log = logging.getLogger("trt_ep")
 
+TENSORRT_PROVIDERS = ("TensorrtExecutionProvider", "NvTensorRTRTXExecutionProvider")
+
 
 def _boolean(value: Any) -> bool:
     text = str(value).strip().lower()
@@ -38,6 +40,17 @@ def _items(separator: str) -> Callable[[Any], tuple[str, ...]]:
     return parse
 
 
+def _least_nodes(value: Any) -> int | None:
+    count = _integer()(value)
+    return max(count, 1) if count else None
+
+
+def _target(value: Any) -> str:
+    if not re.fullmatch(r"sm[0-9]{2,3}", text := str(value).strip().lower().replace("_", "")):
+        raise ValueError("an architecture such as sm89")
+    return text
+
+
 def _tactics(value: Any) -> tuple[str, ...]:
     changes = tuple(item.upper() for item in _items(",")(value))
     if not all(re.fullmatch(r"[-+]\w+", change) for change in changes):
@@ -47,8 +60,8 @@ def _tactics(value: Any) -> tuple[str, ...]:
 
 def _shapes(value: Any) -> dict[str, list[tuple[int, ...]]]:
     """The k-th mention of a name belongs to the k-th profile. A name may hold colons and commas."""
-    text, found, at = str(value).strip().rstrip(","), dict[str, list[tuple[int, ...]]](), 0
-    entry = re.compile(r"\s*(.+?)\s*:\s*(-?\d+(?:\s*[xX]\s*-?\d+)*)\s*(?:,|$)")
+    text, found, at = str(value).strip().rstrip(",;"), dict[str, list[tuple[int, ...]]](), 0
+    entry = re.compile(r"\s*(.+?)\s*:\s*(-?\d+(?:\s*[xX]\s*-?\d+)*)\s*(?:[,;]|$)")
     while at < len(text):
         if not (match := entry.match(text, at)):
             raise ValueError("a list such as ids:1x8,mask:1x8")
@@ -90,8 +103,8 @@ OPTIONS = (
            'As `precision="fp16"`.'),
     _works("trt_int8_enable", "INT8_ENABLE", "expects_int8", _boolean,
            "Q/DQ models run in int8 with or without it. Any other model is an error."),
-    _works("trt_min_subgraph_size", "MIN_SUBGRAPH_SIZE", "min_engine_nodes", lambda value: max(_integer()(value), 1),
-           "As `min_engine_nodes`."),
+    _works("trt_min_subgraph_size", "MIN_SUBGRAPH_SIZE", "min_engine_nodes", _least_nodes,
+           "As `min_engine_nodes`. 0 leaves it to the estimate."),
     _works("trt_op_types_to_exclude nv_op_types_to_exclude", "OP_TYPES_TO_EXCLUDE", "exclude_ops", _items(","),
            "As `exclude_ops`."),
     _works("trt_profile_min_shapes nv_profile_min_shapes", "PROFILE_MIN_SHAPES", "min_shapes", _shapes,
@@ -116,6 +129,7 @@ OPTIONS = (
     _works("trt_preview_features", "", "preview_features", _items(","), "Turns on TensorRT's preview features."),
     _works("trt_engine_hw_compatible", "", "hardware_compatible", _boolean,
            "Builds for Ampere and later, as TensorRT-RTX always does."),
+    _works("nv_target_sm", "", "target", _target, "The architecture to build for. On a GPU it must be the GPU's own."),
     _works("trt_extra_plugin_lib_paths", "EXTRA_PLUGIN_LIB_PATHS", "plugins", _items(";"),
            "Plugin libraries, for nodes in the domain `trt.plugins`."),
     _works("trt_detailed_build_log nv_detailed_build_log", "DETAILED_BUILD_LOG_ENABLE", "verbose_builds", _boolean,
@@ -150,6 +164,7 @@ OPTIONS = (
     _accepted("trt_load_user_initializer nv_use_external_data_initializer", "",
               "Weights always go straight to the parser."),
     _accepted("nv_multi_profile_enable", "", "Each run gets the profile that suits its shapes."),
+    _accepted("nv_persistent_context_memory", "", "A context always keeps its memory between runs."),
     _accepted("nv_use_sync_gpu_allocator", "", "Memory always comes from `cudaMalloc`."),
 
     _refused("trt_bf16_enable", "BF16_ENABLE",
@@ -166,6 +181,7 @@ OPTIONS = (
              "WEIGHT_STRIPPED_ENGINE_ENABLE", "Engines always hold their weights. Halve them with `trt_fp16_enable`."),
     _refused("user_aux_stream_array nv_length_aux_stream_array", "",
              "Auxiliary streams are TensorRT's own. Limit them with `trt_auxiliary_streams`."),
+    _refused("VkExternalComputeQueueDataParamsNV_data", "", "Work cannot run on a Vulkan queue. Leave this out."),
     _refused("nv_enable_profiling", "", "Use `SessionOptions.enable_profiling`."),
     _refused("nv_multi_rotary_cache_concat_offset", "",
              "Rotary caches are used as the model gives them. Leave this out."),

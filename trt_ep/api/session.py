@@ -16,21 +16,26 @@ from typing import Any, Literal, Self
 from trt_ep.api.arguments import resolve
 from trt_ep.api.binding import IOBinding
 from trt_ep.api.core import Core
-from trt_ep.api.explanation import Explanation, explain
+from trt_ep.api.explanation import Explanation
+from trt_ep.api.model_settings import options_in_model
 from trt_ep.api.ort_value import OrtValue
 from trt_ep.api.output import write_compiled
+from trt_ep.api.rare_methods import RareMethods
 from trt_ep.api.session_options import SessionOptions
-from trt_ep.engines.owner import EngineOwner
+from trt_ep.api.stats import Stats, explanation_of, stats_of
 from trt_ep.errors import InvalidArgument, OptionError, suggest
 from trt_ep.gpu.tensors import DeviceTensor
 from trt_ep.host import janitor
 from trt_ep.host.model_file import ModelFile
+from trt_ep.host.ort_model import write_optimized_model
 from trt_ep.runtime.run import Run
 from trt_ep.spec.options import NewShapePolicy
 from trt_ep.spec.partitioning import Dim, TensorSpec
 
 Names = Sequence[str] | None
 Feed = Mapping[str, Any]
+
+ONNXRUNTIME_KEYWORDS = ("enable_fallback", "disabled_optimizers", "read_config_from_model")
 
 
 @dataclass(frozen=True)
@@ -51,17 +56,7 @@ class ModelMetadata:
     custom_metadata_map: dict[str, str]
 
 
-@dataclass(frozen=True)
-class Stats:
-    engine_builds: int
-    cache_hits: int
-    engine_runs: int
-    fallback_runs: int
-    contexts: int
-    failed_builds: int = 0
-
-
-class InferenceSession:
+class InferenceSession(RareMethods):
     """Runs an ONNX model on TensorRT where it can, and on ONNX Runtime elsewhere. Any thread may call it.
 
     The first four arguments are ONNX Runtime's. docs/api.md describes the keywords.
@@ -94,24 +89,31 @@ class InferenceSession:
         **unknown: Any,
     ) -> None:
         given = locals()
-        parameters = inspect.signature(InferenceSession.__init__).parameters
-        for name in unknown:
-            raise _UnknownKeyword(f"InferenceSession has no keyword {name!r}. {suggest(name, list(parameters)[1:-1])}")
-        keywords = (name for name, parameter in parameters.items() if parameter.kind is parameter.KEYWORD_ONLY)
-        self._keywords = {name: given[name] for name in keywords if given[name] is not None}
+        for name in (name for name in unknown if name not in ONNXRUNTIME_KEYWORDS):
+            valid = [*list(_PARAMETERS)[1:-1], *ONNXRUNTIME_KEYWORDS]
+            raise UnknownKeyword(f"InferenceSession has no keyword {name!r}. {suggest(name, valid)}")
+        self._keywords = {name: given[name] for name in KEYWORDS if given[name] is not None}
         del given  # It refers to `self`, which must die as soon as the user drops it.
-        self._sess_options = sess_options
-        self._open(ModelFile(path_or_bytes), providers, provider_options)
+        if optimizers := unknown.get("disabled_optimizers"):
+            self._keywords["disabled_optimizers"] = optimizers
+        file = ModelFile(path_or_bytes)
+        self._sess_options = options_in_model(file, unknown.get("read_config_from_model")) or sess_options
+        # Optimum, among others, reads these two.
+        self._model_path = os.fspath(path_or_bytes) if isinstance(path_or_bytes, str | os.PathLike) else None
+        self._model_bytes = None if self._model_path else file.data
+        self._open(file, providers, provider_options)
 
     def run(self, output_names: Names, input_feed: Feed, run_options: Any = None) -> list[Any]:
         """Returns the named outputs, or all of them, as arrays that belong to the caller."""
         core = self._core
-        return core.perform(core.run, run_options, _names(output_names) if output_names else (), input_feed)
+        results = core.perform(core.run, run_options, _names(output_names) if output_names else (), input_feed)
+        return _float8_as_bytes(results) if self._gives_float8 else results
 
     def run_with_ort_values(
         self, output_names: Names, input_dict_ort_values: Feed, run_options: Any = None
     ) -> list[OrtValue]:
-        return [OrtValue(result) for result in self.run(output_names, input_dict_ort_values, run_options)]
+        results = self._core.perform(self._core.run, run_options, _names(output_names or ()), input_dict_ort_values)
+        return list(map(OrtValue, results))
 
     def io_binding(self) -> IOBinding:
         return IOBinding(self)
@@ -161,22 +163,11 @@ class InferenceSession:
 
     def explain(self) -> Explanation:
         """The present partitioning. It can change at a run that first builds an engine."""
-        programs = list(self._core.programs.values())  # The first is the plain one, unless only another has run.
-        return explain(next((each for each in programs if any(o.step.manager.runs for o in each.owners)), programs[0]))
+        return explanation_of(self._core)
 
     def stats(self) -> Stats:
         janitor.flush()  # Contexts of threads that have ended go first.
-        programs = list(self._core.programs.values())
-        parts = [part for program in programs for part in list(program.every_part.values())]
-        managers = [part.step.manager for part in parts if isinstance(part, EngineOwner)]
-        return Stats(
-            engine_builds=sum(program.compiler.builds for program in programs if program.compiler),
-            cache_hits=sum(program.cache_hits for program in programs),
-            engine_runs=sum(manager.runs for manager in managers),
-            fallback_runs=sum(part.fallback_runs if isinstance(part, EngineOwner) else part.runs for part in parts),
-            contexts=sum(manager.contexts for manager in managers),
-            failed_builds=sum(program.compiler.failed_builds for program in programs if program.compiler),
-        )
+        return stats_of(self._core)
 
     def close(self) -> None:
         """Lets runs under way and in the queue finish, stops any other build, and frees everything."""
@@ -207,10 +198,10 @@ class InferenceSession:
         return self._sess_options or SessionOptions()
 
     def get_providers(self) -> list[str]:
-        return list(self._providers)
+        return list(self._provider_options)
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
-        return {name: dict(given) for name, given in self._providers.items()}
+        return {name: dict(given) for name, given in self._provider_options.items()}
 
     def set_providers(self, providers: Any = None, provider_options: Any = None) -> None:
         """Opens the model again. If that fails, the session stays as it was."""
@@ -235,6 +226,7 @@ class InferenceSession:
 
     def _open(self, file: ModelFile, providers: Any, provider_options: Any) -> None:
         setup = resolve(self._sess_options, providers, provider_options, self._keywords | {**self._tool_settings}, file)
+        write_optimized_model(self._model_path or file.data, self._sess_options, setup.options.fallback_providers)
         core = Core(file, setup.options, setup.device)
         if setup.options.output and "output" not in self._tool_settings:
             try:
@@ -243,7 +235,8 @@ class InferenceSession:
                 core.close(abort=True)
                 raise
         self._core = core
-        self._providers = setup.providers
+        self._provider_options, self._tensorrt_name = setup.providers, next(iter(setup.providers))
+        self._gives_float8 = any(spec.type == "tensor(float8e4m3fn)" for spec in core.signature.outputs)
         self._profiling_started = core.trace.started_ns if core.trace else 0
         self._finalizer = weakref.finalize(self, janitor.defer, core.close_unattended)
         self._finalizer.atexit = False
@@ -272,17 +265,27 @@ class InferenceSession:
 
     def _run_snapshot(self, core: Core, names: tuple[str, ...], feeds: Feed, run_options: Any) -> list[Any]:
         """A method, so that queued work keeps the session open."""
-        return core.perform(core.execute, run_options, names, feeds)
+        results = core.perform(core.execute, run_options, names, feeds)
+        return _float8_as_bytes(results) if self._gives_float8 else results
 
 
-class _UnknownKeyword(OptionError, TypeError):
-    pass
+_PARAMETERS = inspect.signature(InferenceSession.__init__).parameters
+KEYWORDS = tuple(name for name, parameter in _PARAMETERS.items() if parameter.kind is parameter.KEYWORD_ONLY)
+
+
+class UnknownKeyword(OptionError, TypeError):
+    """Also what Python raises for the same mistake."""
 
 
 def _names(output_names: Sequence[str]) -> tuple[str, ...]:
     if isinstance(output_names, str):
         raise InvalidArgument(f"output_names must be a list, such as [{output_names!r}], or None")
     return tuple(output_names)
+
+
+def _float8_as_bytes(results: list[Any]) -> list[Any]:
+    """ONNX Runtime's `run` gives this one float8 type, as uint8."""
+    return [each.view("uint8") if str(getattr(each, "dtype", "")) == "float8_e4m3fn" else each for each in results]
 
 
 def _node_args(specs: Sequence[TensorSpec]) -> list[NodeArg]:

@@ -11,6 +11,7 @@ from trt_ep import __version__
 
 _COMMANDS = {
     "run": "Runs a model once.",
+    "exec": "Runs a Python program with its ONNX Runtime sessions on TensorRT.",
     "explain": "Shows what in a model runs where, and why.",
     "build": "Builds engines ahead of time.",
     "bench": "Measures a model, beside a bare TensorRT loop and ONNX Runtime.",

@@ -14,8 +14,9 @@ from typing import Any
 import click
 from tqdm import tqdm
 
-from trt_ep.api.arguments import TENSORRT_PROVIDERS, get_available_providers
+from trt_ep.api.arguments import get_available_providers
 from trt_ep.api.device_choice import choose_device
+from trt_ep.api.provider_options import TENSORRT_PROVIDERS
 from trt_ep.api.tool_session import ToolSession
 from trt_ep.cli.output import cache_dir_option, json_option
 from trt_ep.emulator import Emulator
@@ -86,7 +87,9 @@ _OPTIONS = (
         metavar="NAME=VALUE",
         help="An option of ONNX Runtime's TensorRT provider.",
     ),
-    click.option("--device", help="cuda:N or emulator. Default: TRT_EP_DEVICE, else GPU 0, else the emulator."),
+    click.option(
+        "--device", help="cuda:N or emulator. Default: TRT_EP_DEVICE, else GPU 0, else (but for exec) the emulator."
+    ),
     click.option(
         "--source",
         type=click.Path(dir_okay=False, path_type=Path),
@@ -105,7 +108,9 @@ def session_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 @dataclass
-class Opener:
+class Flags:
+    """The values of `session_options`."""
+
     profiles: list[dict[str, Any]]
     fp16: bool
     min_engine_nodes: int | None
@@ -117,12 +122,34 @@ class Opener:
     device: str | None
     cache_dir: Path | None
     source: Path | None = None
-    targets: tuple[str, ...] = ()
-    why_emulated: str = ""
 
     def __post_init__(self) -> None:
         if self.save_failures and not self.verify:
             raise click.UsageError("--save-failures needs --verify")
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        """As a ToolSession takes them."""
+        return {
+            "device": self.device,
+            "profiles": self.profiles or None,
+            "precision": "fp16" if self.fp16 else None,
+            "min_engine_nodes": self.min_engine_nodes,
+            "exclude_ops": re.findall(r"[^,\s]+", self.exclude_ops) or None,
+            "strict": self.strict,
+            "verify": self.verify,
+            "repro_folder": self.save_failures,
+            "cache_dir": self.cache_dir,
+        }
+
+
+@dataclass
+class Opener(Flags):
+    targets: tuple[str, ...] = ()
+    why_emulated: str = ""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
         self.device = self.device or os.environ.get("TRT_EP_DEVICE") or "auto"
         if self.device == "auto" and (reason := choose_device("auto", None)[1]):
             self.device, self.why_emulated = "emulator", f"{reason}. "
@@ -140,22 +167,15 @@ class Opener:
     def open(self, model: Path, **keywords: Any) -> Iterator[ToolSession]:
         fallbacks = [name for name in (CUDA, CPU) if name in get_available_providers()]
         progress = _Progress()
+        if self.emulated and self.source:
+            keywords["device"] = Emulator(source=self.source)
         try:
             with ToolSession(
                 model,
                 providers=[(TENSORRT_PROVIDERS[0], self.provider_options), *fallbacks],
-                device=Emulator(source=self.source) if self.emulated and self.source else self.device,
-                profiles=self.profiles or None,
-                precision="fp16" if self.fp16 else None,
-                min_engine_nodes=self.min_engine_nodes,
-                exclude_ops=re.findall(r"[^,\s]+", self.exclude_ops) or None,
-                strict=self.strict,
-                verify=self.verify,
-                repro_folder=self.save_failures,
-                cache_dir=self.cache_dir,
                 on_progress=progress.show,
                 targets=self.targets,
-                **keywords,
+                **self.keywords | keywords,
             ) as session:
                 yield session
         finally:

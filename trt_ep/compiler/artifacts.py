@@ -90,6 +90,8 @@ class Artifacts:
         self._placement = {**_parts(options.placement), "overridden": json.dumps(variant.overridden)}
         if variant.in_place:
             self._placement["caches in place"] = digest(json.dumps(variant.in_place).encode())
+        if options.fixed_sizes:
+            self._placement["fixed dimensions"] = json.dumps(options.fixed_sizes)
         self._about = {"model": file.path.name if file.path else ""}
 
     def locked(self, key: Key, check_cancelled: Callable[[], None]) -> AbstractContextManager[None]:

@@ -37,8 +37,8 @@ class Source:
         with self._lock:
             self.file.check_unchanged()
             if analysed not in self._prepared:
-                session_options = self._options.session_options
-                self._prepared[analysed] = Prepared.load(self.file, self.variant, session_options, analysed)
+                session_options, fixed = self._options.session_options, self._options.fixed_sizes
+                self._prepared[analysed] = Prepared.load(self.file, self.variant, session_options, analysed, fixed)
             return self._prepared[analysed].refined if refined else self._prepared[analysed]
 
     def original(self, partitioning: Partitioning, partition: Partition) -> Subgraph:

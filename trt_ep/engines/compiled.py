@@ -101,6 +101,7 @@ def _as_compiled(options: Options, contents: reader.Contents, label: str) -> Opt
     return dataclasses.replace(
         options,
         engine=built,
+        fixed_sizes=contents.fixed_sizes,
         profiles=contents.profiles,
         profiles_name_inner_tensors=True,
         on_new_shape="build",  # The supplier then finds no plan, and says what the file holds.

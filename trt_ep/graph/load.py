@@ -21,15 +21,17 @@ from trt_ep.graph.serialize import graphs_in, tensor_from_bytes
 from trt_ep.graph.types import declared_spec, set_type, static_sizes
 from trt_ep.graph.wire import split_weights
 from trt_ep.host.model_file import ModelFile
+from trt_ep.spec.options import FixedSizes
 from trt_ep.spec.partitioning import Signature
 
 
-def load(file: ModelFile, overridden: Collection[str]) -> tuple[ir.Model, Signature]:
+def load(file: ModelFile, overridden: Collection[str], fixed: FixedSizes = ()) -> tuple[ir.Model, Signature]:
     """Initializers that are also inputs become constants, except those named in `overridden`."""
     proto, raw_weights = _parse(file)
     check_limits(proto, file.label)
     try:
         _densify(proto)
+        _fix_dimensions(proto.graph, fixed)
         signature = _signature(proto)
         model = _to_ir(proto)
         for position, tensor in enumerate(proto.graph.initializer):
@@ -88,6 +90,17 @@ def _parse(file: ModelFile) -> tuple[onnx.ModelProto, dict[int, memoryview]]:
     if not (proto.graph.output and proto.opset_import):
         raise InvalidProtobuf(f"{file.label} is not a whole ONNX model: it is truncated, or another kind of file")
     return proto, raw_weights
+
+
+def _fix_dimensions(graph: onnx.GraphProto, fixed: FixedSizes) -> None:
+    """An output's dimension follows the input's of the same name."""
+    inputs, by_name = {info.name: info.type.tensor_type.shape.dim for info in graph.input}, {}
+    for name, axis, size in fixed:
+        by_name[inputs[name][axis].dim_param] = size
+        inputs[name][axis].dim_value = size
+    for dim in (dim for info in graph.output for dim in info.type.tensor_type.shape.dim):
+        if dim.dim_param and dim.dim_param in by_name:
+            dim.dim_value = by_name[dim.dim_param]
 
 
 def _signature(proto: onnx.ModelProto) -> Signature:

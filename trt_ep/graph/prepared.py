@@ -18,7 +18,7 @@ from trt_ep.graph.serialize import for_onnxruntime
 from trt_ep.graph.types import spec_of
 from trt_ep.host.model_file import ModelFile
 from trt_ep.spec import dtypes
-from trt_ep.spec.options import SessionOptions, Variant
+from trt_ep.spec.options import FixedSizes, SessionOptions, Variant
 from trt_ep.spec.partitioning import Guard, Signature, Subgraph, TensorSpec
 
 Nodes = tuple[ir.Node, ...]
@@ -48,9 +48,11 @@ class Prepared:
                 self.readers.setdefault(value, []).append(node)
 
     @classmethod
-    def load(cls, file: ModelFile, variant: Variant, session_options: SessionOptions, analyse: bool) -> Prepared:
+    def load(
+        cls, file: ModelFile, variant: Variant, session_options: SessionOptions, analyse: bool, fixed: FixedSizes = ()
+    ) -> Prepared:
         """Without `analyse` nothing is folded or inferred, which suits a model that goes to ONNX Runtime whole."""
-        model, signature = load(file, variant.overridden)
+        model, signature = load(file, variant.overridden, fixed)
         symbols, in_place = name_dimensions(model.graph.inputs), dict(variant.in_place)
         if analyse:
             for value in (value for value in model.graph.inputs if value.name in in_place):

@@ -14,7 +14,7 @@ WEIGHT_BYTES = 4096
 
 # Field numbers in onnx.proto:
 GRAPH, OPSETS, METADATA = 7, 8, 14  # ModelProto
-NODES, INITIALIZERS = 1, 5  # GraphProto
+NODES, INITIALIZERS, _GRAPH_INPUTS, _GRAPH_OUTPUTS = 1, 5, 11, 12  # GraphProto
 OUTPUTS, _OP_TYPE, ATTRIBUTES = 2, 4, 5  # NodeProto
 ATTRIBUTE_NAME, INTEGER, STRING, BODY = 1, 3, 4, 6  # AttributeProto
 OPSET_DOMAIN = 1  # OperatorSetIdProto
@@ -89,6 +89,14 @@ def split_weights(model: memoryview) -> tuple[bytes, dict[int, memoryview]]:
         return stripped
 
     return rewrite(model, GRAPH, lambda graph: rewrite(graph, INITIALIZERS, strip_tensor)), weights
+
+
+def inputs_alone(model: Bytes) -> bytes:
+    """A model with the same inputs, each of which is also an output, and nothing else. Raises ValueError."""
+    inputs = Message(model).message(GRAPH).all(_GRAPH_INPUTS)
+    graph = [chunk for number in (_GRAPH_INPUTS, _GRAPH_OUTPUTS) for info in inputs for chunk in field(number, [info])]
+    ir_version_10, opset_17 = b"\x08\x0a", b"\x10\x11"
+    return b"".join([ir_version_10, *field(GRAPH, graph), *field(OPSETS, [opset_17])])
 
 
 def without(message: memoryview, number: int) -> bytes:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import tempfile
 import threading
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -15,6 +16,7 @@ import onnxruntime as ort
 
 from trt_ep.errors import from_onnxruntime
 from trt_ep.spec import dtypes
+from trt_ep.spec.digest import Bytes
 from trt_ep.spec.options import Provider, SessionOptions
 from trt_ep.spec.partitioning import Subgraph
 
@@ -31,24 +33,27 @@ class OrtModel:
         subgraph: Subgraph,
         session_options: SessionOptions,
         providers: Sequence[Provider] = ((CPU, {}),),
+        disabled_optimizers: Sequence[str] = (),
         **overrides: Any,
     ) -> None:
         """`overrides` are attributes of the session options, for this session alone."""
         with _borrow(session_options, overrides) as options, _on_disk_if_large(subgraph) as model:
             try:
-                self.session = ort.InferenceSession(model, options, list(providers), enable_fallback=False)
+                self.session = ort.InferenceSession(
+                    model, options, list(providers), enable_fallback=False, disabled_optimizers=disabled_optimizers
+                )
             except Exception as error:
                 raise from_onnxruntime(error) from None
-        self._bfloat16_inputs = [arg.name for arg in self.session.get_inputs() if arg.type == dtypes.BFLOAT16]
-        self._bfloat16_outputs = any(arg.type == dtypes.BFLOAT16 for arg in self.session.get_outputs())
+        self._wrapped_inputs = [arg.name for arg in self.session.get_inputs() if arg.type in dtypes.NOT_IN_NUMPY]
+        self._wrapped_outputs = any(arg.type in dtypes.NOT_IN_NUMPY for arg in self.session.get_outputs())
 
     def run(self, names: Sequence[str] | None, feeds: Mapping[str, Any], run_options: Any = None) -> list[Any]:
         try:
-            if self._bfloat16_outputs:  # ONNX Runtime's `run` cannot convert them.
+            if self._wrapped_outputs:  # ONNX Runtime's `run` cannot convert them.
                 wrapped = {name: wrap(value) for name, value in feeds.items()}
                 return list(map(unwrap, self.session.run_with_ort_values(names, wrapped, run_options)))
-            if self._bfloat16_inputs:
-                feeds = {**feeds, **{name: wrap(feeds[name]) for name in self._bfloat16_inputs}}
+            if self._wrapped_inputs:
+                feeds = {**feeds, **{name: wrap(feeds[name]) for name in self._wrapped_inputs}}
             return self.session.run(names, feeds, run_options)  # type: ignore[no-any-return]
         except Exception as error:
             raise from_onnxruntime(error) from None
@@ -63,15 +68,15 @@ def one_off(subgraph: Subgraph, session_options: SessionOptions = None, threads:
 
 def wrap(array: dtypes.Array) -> Any:
     array = np.asarray(array, order="C")
-    if array.dtype.name == "bfloat16":
-        return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(array.view(np.uint16), dtypes.BY_NUMPY["bfloat16"].onnx)
+    if (element := dtypes.BY_NUMPY.get(array.dtype.name)) and element.name in dtypes.NOT_IN_NUMPY:
+        return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(array.view(f"u{array.itemsize}"), element.onnx)
     return ort.OrtValue.ortvalue_from_numpy(array)
 
 
 def unwrap(value: Any) -> dtypes.Array:
-    if value.data_type() != dtypes.BFLOAT16:
+    if value.data_type() not in dtypes.NOT_IN_NUMPY:
         return value.numpy()  # type: ignore[no-any-return]
-    array = np.empty(value.shape(), dtypes.BY_NAME[dtypes.BFLOAT16].dtype)
+    array = np.empty(value.shape(), dtypes.BY_NAME[value.data_type()].dtype)
     ctypes.memmove(array.ctypes.data, value.data_ptr(), array.nbytes)
     return array
 
@@ -90,7 +95,7 @@ def _borrow(options: Any, overrides: Mapping[str, Any]) -> Iterator[Any]:
         return
     # These two would write one file for each step.
     changes = {"enable_profiling": False, "optimized_model_filepath": "", **overrides}
-    with _borrowing_options:
+    with _borrowing_options, _without_warning_of_providers(options):
         before = {name: getattr(options, name) for name in changes}
         compiles = config_entry(options, _COMPILE) == "1"  # So would this, or fail for want of a path.
         try:
@@ -111,6 +116,39 @@ def config_entry(options: SessionOptions, name: str) -> str:
     with _borrowing_options, suppress(RuntimeError):  # How it says that an entry is not set.
         return str(options.get_session_config_entry(name)) if options is not None else ""
     return ""
+
+
+@contextmanager
+def _without_warning_of_providers(options: Any) -> Iterator[None]:
+    """ONNX Runtime warns when it is given providers both ways, and the fallback's are taken from these options."""
+    if not options.has_providers():
+        yield
+        return
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Specified 'providers'/'provider_options' when creating")
+        yield
+
+
+def optimized_model_path(options: Any) -> str:
+    """Where the caller wants ONNX Runtime's optimized model written, if anywhere."""
+    with _borrowing_options:
+        return str(options.optimized_model_filepath)
+
+
+def write_optimized_model(model: str | Bytes, options: Any, providers: Sequence[Provider]) -> None:
+    """Has ONNX Runtime write the whole model as it would run it, if the options ask for that."""
+    if options is not None and (path := optimized_model_path(options)):
+        with _borrow(options, {"optimized_model_filepath": path}):
+            try:
+                ort.InferenceSession(model, options, list(providers), enable_fallback=False)
+            except Exception as error:
+                raise from_onnxruntime(error) from None
+
+
+def thread_count(options: Any) -> int:
+    """The threads that the caller wants for an operator, or 0 for no wish."""
+    with _borrowing_options:
+        return int(options.intra_op_num_threads) if options is not None else 0
 
 
 def profile_prefix(options: Any) -> str | None:

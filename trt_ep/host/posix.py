@@ -12,7 +12,7 @@ import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any, NoReturn
 
 from trt_ep.spec.digest import Bytes
 
@@ -57,6 +57,17 @@ def start_process(command: Sequence[str], environment: Mapping[str, str]) -> tup
             start_new_session=True,
         )
         return process, ours.detach()
+
+
+def replace_process(command: Sequence[str], environment: Mapping[str, str]) -> NoReturn:
+    """Becomes the command, which keeps this process's id, streams and signals."""
+    os.execve(command[0], list(command), environment)
+
+
+def append_privately(path: str, data: bytes) -> None:
+    """One write to the end of a file that only this user can read, so that those of several processes do not mix."""
+    with open(os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW, 0o600), "wb", 0) as file:
+        file.write(data)
 
 
 def crash_name(status: int) -> str | None:

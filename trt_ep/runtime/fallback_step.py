@@ -8,7 +8,7 @@ from typing import Any
 
 from trt_ep.errors import from_onnxruntime
 from trt_ep.gpu.tensors import DeviceTensor, Gpu
-from trt_ep.host.ort_model import CUDA, OrtModel, unwrap
+from trt_ep.host.ort_model import CUDA, OrtModel, thread_count, unwrap
 from trt_ep.runtime.run import DEVICE, Places, Run, Task
 from trt_ep.runtime.view import View
 from trt_ep.spec import dtypes
@@ -35,9 +35,11 @@ class FallbackStep:
         self._view = View(dataclasses.replace(partition, inputs=tuple(tensors), network=network), {})
         self._counting = threading.Lock()
         self._gpu = gpu
-        small = not alone and partition.flops < _WORTH_THREADS and options.session_options is None
+        small = not alone and partition.flops < _WORTH_THREADS and not thread_count(options.session_options)
         overrides = {"intra_op_num_threads": 1} if small else {}
-        self._model = OrtModel(subgraph, options.session_options, options.fallback_providers, **overrides)
+        self._model = OrtModel(
+            subgraph, options.session_options, options.fallback_providers, options.disabled_optimizers, **overrides
+        )
         numeric = all(
             t.type in dtypes.BY_NAME and t.type != dtypes.STRING for t in (*partition.inputs, *partition.outputs)
         )

@@ -20,7 +20,7 @@ class ElementType(NamedTuple):
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        if self.numpy_name == "bfloat16":
+        if self.name in NOT_IN_NUMPY:
             importlib.import_module("ml_dtypes")  # It teaches NumPy the name, and is too slow to import always.
         return np.dtype(self.numpy_name)
 
@@ -40,6 +40,10 @@ _TABLE = (
     ElementType("tensor(uint32)", 12, "uint32", None, 1),
     ElementType("tensor(uint64)", 13, "uint64", None, 1),
     ElementType("tensor(bfloat16)", 16, "bfloat16", "BF16", 4),
+    ElementType("tensor(float8e4m3fn)", 17, "float8_e4m3fn", None, 10),
+    ElementType("tensor(float8e4m3fnuz)", 18, "float8_e4m3fnuz", None, 11),
+    ElementType("tensor(float8e5m2)", 19, "float8_e5m2", None, 12),
+    ElementType("tensor(float8e5m2fnuz)", 20, "float8_e5m2fnuz", None, 13),
 )
 
 BY_NAME = {entry.name: entry for entry in _TABLE}
@@ -50,6 +54,7 @@ BY_TENSORRT = {entry.tensorrt: entry for entry in _TABLE if entry.tensorrt}
 FLOAT = "tensor(float)"
 STRING = "tensor(string)"
 BFLOAT16 = "tensor(bfloat16)"
+NOT_IN_NUMPY = frozenset(name for name in BY_NAME if name == BFLOAT16 or "float8" in name)
 INDEX_TYPES = ("tensor(int32)", "tensor(int64)")
 
 

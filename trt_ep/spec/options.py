@@ -11,6 +11,8 @@ from trt_ep.spec.budget import Budget
 
 NewShapePolicy = Literal["build", "background", "fallback", "error"]
 Provider = tuple[str, Mapping[str, Any]]
+FixedSizes = tuple[tuple[str, int, int], ...]
+"""Free-dimension overrides, each as an input, an axis and its size."""
 Progress = Callable[[str, str], None]
 """Takes what the compiler is doing, and TensorRT's phase, which is empty when a job ends."""
 SessionOptions = Any
@@ -73,6 +75,7 @@ class Options:
 
     engine: BuildOptions = BuildOptions()
     placement: PlacementOptions = PlacementOptions()
+    fixed_sizes: FixedSizes = ()  # They change the graph, and reach a plan's key through its digest.
     profiles: tuple[Mapping[str, Any], ...] = ()
     profiles_name_inner_tensors: bool = False  # ONNX Runtime's profile strings must, so such names are no error.
     targets: tuple[str, ...] = ()  # GPUs to build for, in place of the session's device.
@@ -94,5 +97,6 @@ class Options:
     verbose_builds: bool = False
     dump_subgraphs: bool = False
     fallback_providers: tuple[Provider, ...] = (("CPUExecutionProvider", {}),)
+    disabled_optimizers: tuple[str, ...] = ()  # ONNX Runtime's, on the fallback.
     on_progress: Progress | None = None
     session_options: SessionOptions = field(default=None, compare=False)

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from trt_ep.spec.options import BuildOptions
+from trt_ep.spec.options import BuildOptions, FixedSizes
 from trt_ep.spec.partitioning import Partitioning, Receipt
 from trt_ep.spec.profiles import Profiles
 from trt_ep.spec.records import from_json
@@ -49,6 +49,7 @@ class Manifest:
     targets: tuple[str, ...]
     data_file: str = ""
     data_digest: str = ""
+    fixed_sizes: FixedSizes = ()
 
     def to_json(self) -> str:
         """Without the fallback's subgraphs, which are the file's own nodes."""

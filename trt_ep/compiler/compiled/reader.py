@@ -17,7 +17,7 @@ from trt_ep.graph import wire
 from trt_ep.graph.wire import Message
 from trt_ep.host.model_file import ModelFile
 from trt_ep.spec.digest import Bytes, digest
-from trt_ep.spec.options import BuildOptions
+from trt_ep.spec.options import BuildOptions, FixedSizes
 from trt_ep.spec.partitioning import Partitioning, Receipt, Subgraph
 from trt_ep.spec.profiles import Profiles
 
@@ -32,6 +32,7 @@ class Contents:
     plans: Mapping[object, tuple[Bytes, Profiles, Receipt | None]]
     options: BuildOptions = dataclasses.field(default_factory=BuildOptions)
     profiles: tuple[Mapping[str, object], ...] = ()
+    fixed_sizes: FixedSizes = ()
 
 
 def is_compiled(file: ModelFile) -> bool:
@@ -109,7 +110,7 @@ class _Reader:
             if digest(*weights.values()) != manifest.data_digest:
                 raise damaged(self._file, f"the weights in {manifest.data_file!r} fail their checksum")
         partitioning = dataclasses.replace(manifest.partitioning, fallbacks=fallbacks)
-        return Contents(partitioning, plans, manifest.options, manifest.profiles)
+        return Contents(partitioning, plans, manifest.options, manifest.profiles, manifest.fixed_sizes)
 
     def _plan(self, part: Part, attributes: Mapping[str, Message]) -> Bytes:
         self._check_device(attributes["ep_sdk_version"].text(wire.STRING))

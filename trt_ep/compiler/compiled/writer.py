@@ -69,6 +69,7 @@ class Layout:
             options.profiles,
             targets,
             *self._finish_data(),
+            fixed_sizes=options.fixed_sizes,
         )
         self._describe(manifest)
         body = memoryview(self._model.SerializeToString())[: -layout.CHECKSUM_BYTES]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import math
 
-import onnx
 import onnx_ir as ir
 
 from trt_ep.graph.extract import copy_of
@@ -26,7 +25,9 @@ RANDOM = {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLik
 _KEPT = RANDOM | {"Dropout", "QuantizeLinear", "DequantizeLinear"}
 # The data sizes these results, but none has more elements than its input has coordinates.
 _SELECTING = {"NonZero", "Unique", "Compress"}
-_PLAIN_TYPES = frozenset(dtypes.BY_ONNX) - {onnx.TensorProto.BFLOAT16, onnx.TensorProto.STRING}
+_PLAIN_TYPES = frozenset(
+    dtypes.BY_NAME[name].onnx for name in dtypes.BY_NAME.keys() - dtypes.NOT_IN_NUMPY - {dtypes.STRING}
+)
 
 
 def fold_constants(model: ir.Model, outputs_too: bool = False) -> None:

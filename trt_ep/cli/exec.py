@@ -1,0 +1,67 @@
+"""trt-ep exec"""
+
+from __future__ import annotations
+
+import json
+import os
+import secrets
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import click
+
+from trt_ep.api.arguments import check_keywords
+from trt_ep.api.device_choice import choose_device
+from trt_ep.cli.sessions import Flags, session_options
+from trt_ep.host.posix import replace_process
+
+_STARTUP = Path(__file__).parent / "startup"
+
+
+@click.command("exec", context_settings={"allow_interspersed_args": False})
+@click.option("-m", "is_module", is_flag=True, help="SCRIPT is the name of a module, as for python -m.")
+@session_options
+@click.argument("script")
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
+def command(is_module: bool, script: str, arguments: tuple[str, ...], as_json: bool, **options: Any) -> None:
+    """Runs a Python program with its ONNX Runtime sessions on TensorRT, and then prints to stderr what ran where.
+
+    Whatever follows SCRIPT is the program's. With no usable GPU and no --device, it runs on ONNX Runtime alone.
+    """
+    flags = Flags(**options)
+    # A flag that is off is left out, so that a library's own provider option for it still counts.
+    keywords = {name: value for name, value in flags.keywords.items() if value}
+    keywords = {name: os.path.abspath(value) if isinstance(value, Path) else value for name, value in keywords.items()}
+    check_keywords(flags.provider_options, keywords)
+    is_emulated = _say_where(flags)
+    plan = {
+        "keywords": keywords,
+        "provider_options": flags.provider_options,
+        "source": flags.source and os.path.abspath(flags.source) if is_emulated else None,
+        "as_json": as_json,
+        "pid": os.getpid(),
+        "file": os.path.join(tempfile.gettempdir(), f"trt_ep-exec-{secrets.token_hex(16)}"),
+    }
+    environment = {
+        **os.environ,
+        "TRT_EP_EXEC": f"{os.getpid()}\n{sys.prefix}\n{json.dumps(plan)}",
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")])),
+    }
+    # Python itself runs the program, so arguments, signals, tracebacks and exit codes are all its own.
+    replace_process([sys.executable, *["-m"] * is_module, script, *arguments], environment)
+
+
+def _say_where(flags: Flags) -> bool:
+    """Returns whether that is the emulator, which this command never picks: a program is only slower for it."""
+    device, reason = choose_device(flags.device, None)
+    if reason and flags.strict:
+        raise click.ClickException(f"--strict, and TensorRT cannot be used. {reason}.")
+    if reason:
+        advice = "To build and check engines without a GPU, pass --device emulator."
+        click.echo(f"trt-ep: {reason}. The program runs on ONNX Runtime, without TensorRT. {advice}", err=True)
+    elif device and device.architecture is None:
+        click.echo("trt-ep: using the emulator, not a GPU. TensorRT builds the engines; the CPU computes.", err=True)
+        return True
+    return False
