@@ -2,7 +2,7 @@ PYTHON ?= python3
 PYTEST = -m pytest -n 2
 export ORT_DISABLE_TELEMETRY = 1
 
-.PHONY: demo test test-lowest lint test-slow test-models test-ray
+.PHONY: demo test test-lowest lint test-slow test-models test-libraries test-ray
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/demo.py
@@ -28,6 +28,9 @@ test-slow: .venv-dev/ready
 test-models: .venv-dev/ready
 	.venv-dev/bin/python $(PYTEST) -m models
 
+test-libraries: .venv-libraries/ready
+	.venv-libraries/bin/python $(PYTEST) -m libraries tests/libraries $(ARGS)
+
 # Ray probes outside addresses as it starts, so it gets a network with nothing but loopback.
 test-ray: .venv-dev/ready
 	RAY_USAGE_STATS_ENABLED=0 unshare --net $(if $(filter 0,$(shell id -u)),,--map-root-user) \
@@ -37,6 +40,13 @@ test-ray: .venv-dev/ready
 .venv-%/ready: pyproject.toml
 	$(PYTHON) -m venv --clear .venv-$*
 	.venv-$*/bin/pip install --quiet --editable ".$(if $(filter demo,$*),,[$*])"
+	touch $@
+
+# The libraries bring onnxruntime, and trt_ep then puts onnxruntime-gpu over it, as docs/install.md has users do.
+.venv-libraries/ready: pyproject.toml tests/libraries/requirements.txt
+	$(PYTHON) -m venv --clear .venv-libraries
+	.venv-libraries/bin/pip install --quiet --no-compile --requirement tests/libraries/requirements.txt
+	.venv-libraries/bin/pip install --quiet --no-compile --editable ".[test]"
 	touch $@
 
 .venv-lowest/floors.txt: pyproject.toml
