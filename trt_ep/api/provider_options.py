@@ -40,11 +40,6 @@ def _items(separator: str) -> Callable[[Any], tuple[str, ...]]:
     return parse
 
 
-def _least_nodes(value: Any) -> int | None:
-    count = _integer()(value)
-    return max(count, 1) if count else None
-
-
 def _target(value: Any) -> str:
     if not re.fullmatch(r"sm[0-9]{2,3}", text := str(value).strip().lower().replace("_", "")):
         raise ValueError("an architecture such as sm89")
@@ -103,8 +98,8 @@ OPTIONS = (
            'As `precision="fp16"`.'),
     _works("trt_int8_enable", "INT8_ENABLE", "expects_int8", _boolean,
            "Q/DQ models run in int8 with or without it. Any other model is an error."),
-    _works("trt_min_subgraph_size", "MIN_SUBGRAPH_SIZE", "min_engine_nodes", _least_nodes,
-           "As `min_engine_nodes`. 0 leaves it to the estimate."),
+    _works("trt_min_subgraph_size", "MIN_SUBGRAPH_SIZE", "min_engine_nodes", lambda value: max(_integer()(value), 1),
+           "As `min_engine_nodes`."),
     _works("trt_op_types_to_exclude nv_op_types_to_exclude", "OP_TYPES_TO_EXCLUDE", "exclude_ops", _items(","),
            "As `exclude_ops`."),
     _works("trt_profile_min_shapes nv_profile_min_shapes", "PROFILE_MIN_SHAPES", "min_shapes", _shapes,

@@ -34,7 +34,8 @@ def _in_effect(name: str, option: Option, settings: Mapping[str, Any]) -> str:
         return _text(value == "fp16")
     if value is not None:
         return _text(value, ";" if option.setting == "plugins" else ",")
-    return "" if name.rpartition("_")[2] in _TEXTS else "0"
+    has_no_zero = option.setting == "min_engine_nodes" or name.rpartition("_")[2] in _TEXTS
+    return "" if has_no_zero else "0"
 
 
 def _text(value: Any, separator: str = ",") -> str:
