@@ -1,6 +1,7 @@
 """What the first release stored, and the programs that it shipped, against today's code."""
 
 import io
+import os
 import re
 import shutil
 import subprocess
@@ -26,6 +27,7 @@ from trt_ep.cli import main
 from trt_ep.spec.partitioning import RULES
 
 RELEASE, RELEASED_RULES = "4ab260b", 1
+NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}  # The machine's own may be one that TensorRT-RTX refuses.
 CASES = {"two/model.onnx": (TWO_ENGINES, None), "wide/model.onnx": (WIDE, "fp16")}
 WRITE = """
 import trt_ep
@@ -55,7 +57,7 @@ def released(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("NVIDIA_TF32_OVERRIDE", "0")
         patch.setenv("PYTHONPATH", python_path(folder))
-        subprocess.run([sys.executable, "-c", code], cwd=folder, check=True)
+        subprocess.run([sys.executable, "-c", code], cwd=folder, env=os.environ | NO_GPU, check=True)
     assert list(folder.glob("cache/v1/*.layout"))
     return folder
 
@@ -92,7 +94,9 @@ def test_it_runs_with_build_off_and_is_made_anew_with_build_on(open_emulated, re
 @pytest.mark.parametrize("name", ["demo", "threads", "asyncio_server", "io_binding", "build_ahead"])
 def test_its_examples_run_as_they_are(released, tmp_path, monkeypatch, name):
     monkeypatch.setenv("PYTHONPATH", python_path(ROOT))
-    subprocess.run([sys.executable, released / "examples" / f"{name}.py"], cwd=tmp_path, check=True)
+    subprocess.run(
+        [sys.executable, released / "examples" / f"{name}.py"], cwd=tmp_path, env=os.environ | NO_GPU, check=True
+    )
 
 
 def test_the_rules_get_a_new_version_once_the_graph_layer_changes(released):

@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import subprocess
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -27,6 +28,7 @@ from trt_ep.compiler.builder.worker import Worker
 from trt_ep.emulator import Emulator
 from trt_ep.emulator.facade import EmulatedDevice
 from trt_ep.errors import BuildError
+from trt_ep.host import posix
 
 CHAIN = make_model("(float[2,8] x) => (float[2,8] y) { a = Sin(x) b = Cos(a) c = Tanh(b) y = Exp(c) }")
 
@@ -123,6 +125,8 @@ def test_an_fp8_model_on_a_gpu_without_fp8_fails_where_recovery_sees_it(open_emu
     )
     assert open_emulated(model, cache=False).explain().node_share == 1
     monkeypatch.setattr(EmulatedDevice, "architecture", "sm86")
+    start, hidden = posix.start_process, {"CUDA_VISIBLE_DEVICES": ""}  # The machine's own GPU is no sm86.
+    monkeypatch.setattr(posix, "start_process", lambda command, variables: start(command, variables | hidden))
     session = open_emulated(model)
     assert "QuantizeLinear" in ops_on(session, "fallback")
     assert "Tanh" in ops_on(session, "tensorrt")
@@ -136,6 +140,12 @@ def test_the_worker_is_reused_and_replaced_when_killed(open_session):
     os.kill(worker, signal.SIGKILL)
     assert_runs_right(session, ONE_ENGINE, rows(100))
     assert (session.stats().engine_builds, session.stats().fallback_runs) == (2, 0)
+
+
+def test_the_builder_of_an_emulated_device_sees_no_gpu(open_emulated):
+    open_emulated(STATIC)
+    (worker,) = builder_processes()
+    assert b"CUDA_VISIBLE_DEVICES=" in Path(f"/proc/{worker}/environ").read_bytes().split(b"\0")
 
 
 def test_a_builder_that_builds_nothing_is_an_error_and_blames_no_node(open_session, monkeypatch):

@@ -66,7 +66,7 @@ def test_timings_come_back_from_a_build_and_damaged_ones_cost_nothing():
         return outcome.timing_cache
     build(build(b"")[:5])
     """
-    assert run_python(code).split() == ["None", "True"] * 2
+    assert run_python(code, CUDA_VISIBLE_DEVICES="").split() == ["None", "True"] * 2
 
 
 @pytest.mark.parametrize(("architecture", "targets"), [("sm86", ("sm86",)), ("sm130", RTX.portable_targets)])

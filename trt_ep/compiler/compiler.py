@@ -186,7 +186,7 @@ class Compiler:
         from trt_ep.compiler.builder.worker import Worker
 
         if self._worker is None:
-            gpu = self._device.ordinal if self._device.architecture else 0
+            gpu = self._device.ordinal if self._device.architecture else None
             self._worker = Worker(self._device.edition.name, self._options, gpu, self._report)
         self.check_open()
         self._worker.start()

@@ -45,9 +45,11 @@ posix.after_fork(_forget_builds)
 class Worker:
     """Starts its process when first needed, and again after each crash. One caller at a time, but for `close`."""
 
-    def __init__(self, edition: str, options: Options, gpu: int, on_progress: Callable[[str], None]) -> None:
+    def __init__(self, edition: str, options: Options, gpu: int | None, on_progress: Callable[[str], None]) -> None:
+        """With no `gpu`, the builder sees none: the machine's own may be one that TensorRT-RTX refuses."""
+        self._visibility = {"CUDA_VISIBLE_DEVICES": ""} if gpu is None else {}
         self._job = Job(b"", {}, options.engine, verbose=options.verbose_builds)
-        self._command = [sys.executable, "-P", "-m", "trt_ep.compiler.builder.child", edition, str(gpu)]
+        self._command = [sys.executable, "-P", "-m", "trt_ep.compiler.builder.child", edition, str(gpu or 0)]
         self._timeout = options.placement.build_timeout
         self._on_progress = on_progress
         self._process: subprocess.Popen[bytes] | None = None
@@ -97,7 +99,7 @@ class Worker:
         if self._process is not None and self._process.poll() is None:
             return
         self.stop()
-        environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        environment = {**os.environ, **self._visibility, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
         try:  # Not multiprocessing, which would run the caller's script again.
             process, descriptor = posix.start_process(self._command, environment)
         except OSError as error:
