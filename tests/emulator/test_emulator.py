@@ -3,6 +3,7 @@
 import ctypes
 from types import SimpleNamespace
 
+import host_functions
 import numpy as np
 import pytest
 from support import ONE_ENGINE, assert_same, call, in_threads, reference, rows
@@ -56,6 +57,10 @@ MISUSES = {
     "a stream that does not exist": lambda r: (r.api.cudaStreamDestroy(r.b), r.api.cudaStreamSynchronize(r.b)),
     "a runtime config was destroyed before its context": lambda r: setattr(r.engine, "_config", None),
     "a global capture": lambda r: (r.api.cudaStreamBeginCapture(r.b, 0), r.api.cudaStreamEndCapture(r.b)),
+    "a host function called cudaMalloc": lambda r: (
+        host_functions.launch(r.api, r.a, lambda: r.api.cudaMalloc(8)),
+        r.api.cudaStreamSynchronize(r.a),
+    ),
     "pinned memory was changed": lambda r: (
         r.api.cudaMemcpyAsync(r.x, r.pinned, 64, r.up, r.a),
         ctypes.memset(r.pinned, 0, 1),

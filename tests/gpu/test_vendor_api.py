@@ -49,7 +49,7 @@ def installed(name):
 def methods(stand_in):
     return {
         name: list(inspect.signature(member).parameters)[1:]
-        for name, member in vars(stand_in).items()
+        for name, member in inspect.getmembers(stand_in)
         if not name.startswith("_") and callable(member)
     }
 

@@ -10,14 +10,12 @@ from contextlib import contextmanager, suppress
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
+from trt_ep.emulator.inference import Inference, Invalid, Progress, collide, dtype_of, values_in
 from trt_ep.emulator.machine import tensorrt_call
 from trt_ep.emulator.memory import Region
-from trt_ep.emulator.streams import Mark, Stream, Work, find_stream, log
+from trt_ep.emulator.streams import Stream, Work, find_stream, log
 from trt_ep.errors import TrtEpError
 from trt_ep.gpu.cuda import ALIGNMENT
-from trt_ep.spec import dtypes
 from trt_ep.spec.dtypes import Array
 from trt_ep.spec.partitioning import Port
 from trt_ep.spec.profiles import Shape, Shapes, holds
@@ -28,11 +26,9 @@ if TYPE_CHECKING:
 _holds = lru_cache(holds)  # Asked at every enqueue.
 
 
-class _Invalid(Exception):
-    """What TensorRT would detect, log and report as a failure."""
-
-
 class ExecutionContext:
+    """It reaches CUDA only through `_find_stream` and `_region`, so that tests can put a real GPU behind those."""
+
     def __init__(self, engine: CudaEngine, user_managed: bool) -> None:
         self._engine = engine
         self._machine = engine._machine
@@ -44,7 +40,7 @@ class ExecutionContext:
         self._allocators: dict[str, Any] = {}
         self._scratch = (0, 0)
         self._laid_out_for: Shapes | None = None
-        self._progress = _Progress()
+        self._progress = Progress()
         self._inferred: tuple[int | None, Mapping[str, Shape]] = None, {}
         taken = self._machine.exclusive_profiles and any(other._profile == 0 for other in engine._contexts)
         self._profile: int | None = None if taken and self._network.is_dynamic else 0
@@ -58,7 +54,7 @@ class ExecutionContext:
     @tensorrt_call(failure=RuntimeError)
     def set_optimization_profile_async(self, profile_index: int, stream_handle: int) -> bool:
         self._modify("set_optimization_profile_async")
-        stream = find_stream(self._machine, stream_handle)
+        stream = self._find_stream(stream_handle)
         with self._machine.lock:
             held = {other._profile for other in self._engine._contexts if other is not self}
             if not stream or not 0 <= profile_index < self._engine.num_optimization_profiles:
@@ -104,14 +100,14 @@ class ExecutionContext:
             return unset
         try:
             self._output_shapes(self._sizes())
-        except _Invalid as error:
+        except Invalid as error:
             raise RuntimeError(str(error)) from None
         return []
 
     @tensorrt_call()
     def get_tensor_shape(self, name: str) -> Any:
         shape = self._shapes.get(name, self._engine._ports[name].shape)
-        with suppress(_Invalid):
+        with suppress(Invalid):
             if self._inferred[0] != self._progress.version:  # A model may have hundreds of outputs to ask about.
                 self._inferred = self._progress.version, self._output_shapes(self._sizes())
             shape = self._inferred[1].get(name, shape)
@@ -122,7 +118,7 @@ class ExecutionContext:
         self._modify("update_device_memory_size_for_shapes")
         try:
             self._laid_out_for = self._sizes()
-        except _Invalid:
+        except Invalid:
             return 0
         return self._scratch_needed(self._laid_out_for)
 
@@ -134,11 +130,11 @@ class ExecutionContext:
     @tensorrt_call(failure=False, releases_gil=True)
     def execute_async_v3(self, stream_handle: int) -> bool:
         self._machine.require_device(self._engine._device, "execute_async_v3")
-        stream = find_stream(self._machine, stream_handle)
         try:
+            stream = self._find_stream(stream_handle)
             if stream is None or stream.device != self._engine._device:
                 self._machine.violations.append("enqueued on a stream that is not of the engine's device")
-                raise _Invalid("invalid stream")
+                raise Invalid("invalid stream")
             streams_weights = bool(self._engine.weight_streaming_scratch_memory_size)
             if stream.capture and (streams_weights or not self._engine._computation.capturable):
                 stream.capture.valid = False
@@ -146,66 +142,39 @@ class ExecutionContext:
             self._enqueue(stream, stream_handle)
             if streams_weights:  # It makes the call synchronous.
                 stream.run_to(stream.mark())
-        except (_Invalid, TrtEpError) as error:
+        except (Invalid, TrtEpError) as error:
             log.error("execute_async_v3 failed: %s", str(error))  # A handler may keep what it is given.
             return False
         return True
 
+    def _find_stream(self, handle: int) -> Stream | None:
+        return find_stream(self._machine, handle)
+
     def _enqueue(self, stream: Stream, handle: int) -> None:
         sizes = self._sizes()
         shapes = self._output_shapes(sizes)
-        sources = {port: self._bound(port, self._shapes.get(port.name, port.shape)) for port in self._network.inputs}
+        input_shapes = {port: self._shapes.get(port.name, port.shape) for port in self._network.inputs}
+        sources = {port: self._bound(port, shape) for port, shape in input_shapes.items()}
         scratch = self._checked_scratch(sizes)
-        computation, violations, progress = self._engine._computation, self._machine.violations, self._progress
-        input_shapes = {port: self._shapes.get(port.name, port.shape) for port in sources}
-        if progress.last_enqueue and not stream.follows(progress.last_enqueue):
-            violations.append("a context was enqueued on one stream while its work on another was unfinished")
-
-        def compute() -> Mapping[str, Array]:
-            arrays = {p.name: np.frombuffer(r.read(), _dtype(p)).reshape(input_shapes[p]) for p, r in sources.items()}
-            return computation.run(arrays)
-
-        early: Mapping[str, Array] | None = None
-        if any(-1 in shape for shape in shapes.values()):  # TensorRT blocks the host until it knows such sizes.
-            stream.enqueue(Work("an engine", lambda: None, list(sources.values())))
-            stream.run_to(stream.mark())
-            early = compute()
+        inference = Inference(self._machine, self._engine._computation, self._progress, sources, input_shapes, sizes)
+        early = inference.begin(stream, shapes)
         targets = {port: self._target(port, shapes[port.name], early, handle) for port in self._network.outputs}
         aliases = self._engine._aliases
         if any(self._addresses[result] != self._addresses[source] for result, source in aliases.items()):
-            raise _Invalid("an output that updates a cache is not bound to that cache's address")
+            raise Invalid("an output that updates a cache is not bound to that cache's address")
         only_read = [region for port, region in sources.items() if port.name not in aliases.values()]
-        if _collide(only_read, [*targets.values(), *scratch]):
-            violations.append("an engine's output overlaps another of its buffers")
-        version, in_graph = progress.version, stream.capture is not None
-
-        def perform() -> None:
-            if any(
-                p.is_shape_tensor and _values(p, r) != size for (p, r), size in zip(sources.items(), sizes, strict=True)
-            ):
-                violations.append("a shape tensor was changed while its enqueue was unfinished")
-            results = early or compute()
-            for port, region in targets.items():
-                if not early and results[port.name].shape != shapes[port.name]:
-                    raise _Invalid(f"{port.name} has shape {results[port.name].shape}, not {shapes[port.name]}")
-                region.write(results[port.name].tobytes())
-
-        def on_queued(mark: Mark) -> None:
-            if in_graph and progress.version != version:
-                violations.append("a graph was launched after its context was modified")
-            progress.note(mark)
-
-        reads, writes = list(sources.values()), [*targets.values(), *scratch]
-        stream.enqueue(Work("an engine", perform, reads, writes, self._machine.engine_latency, on_queued))
+        if collide(only_read, [*targets.values(), *scratch]):
+            self._machine.violations.append("an engine's output overlaps another of its buffers")
+        inference.queue(stream, shapes, early, targets, scratch)
 
     def _target(self, port: Port, shape: Shape, results: Mapping[str, Array] | None, stream: int) -> Region:
         allocator = self._allocators.get(port.name)
         if allocator is None:
             if -1 in shape:
-                raise _Invalid(f"{port.name} has a data-dependent shape, and no allocator")
+                raise Invalid(f"{port.name} has a data-dependent shape, and no allocator")
             return self._bound(port, shape)
         shape = results[port.name].shape if results else shape
-        request = 2 * math.prod(shape) * _dtype(port).itemsize + 1  # TensorRT may allocate for an upper bound.
+        request = 2 * math.prod(shape) * dtype_of(port).itemsize + 1  # TensorRT may allocate for an upper bound.
         try:
             address = allocator.reallocate_output_async(port.name, 0, request, ALIGNMENT, stream)
             allocator.notify_shape(port.name, self._engine._trt.Dims(shape))
@@ -213,21 +182,21 @@ class ExecutionContext:
             traceback.print_exc()
             address = 0
         if not address or address % ALIGNMENT:
-            raise _Invalid(f"the allocator gave no usable memory for {port.name}")
+            raise Invalid(f"the allocator gave no usable memory for {port.name}")
         whole = self._region(address, request, self._engine._device, port.name)
         return whole._replace(size=request // 2)
 
     def _bound(self, port: Port, shape: Shape) -> Region:
         if not self._addresses.get(port.name):
-            raise _Invalid(f"{port.name} has no address")
+            raise Invalid(f"{port.name} has no address")
         device = None if port.is_shape_tensor else self._engine._device
-        return self._region(self._addresses[port.name], math.prod(shape) * _dtype(port).itemsize, device, port.name)
+        return self._region(self._addresses[port.name], math.prod(shape) * dtype_of(port).itemsize, device, port.name)
 
     def _region(self, address: int, size: int, device: int | None, what: str) -> Region:
         with self._machine.lock:
             if region := self._machine.memory.region(address, size, device, what):
                 return region
-        raise _Invalid(f"{what} is not bound to valid memory")
+        raise Invalid(f"{what} is not bound to valid memory")
 
     def _checked_scratch(self, sizes: Shapes) -> list[Region]:
         if not self._user_managed:
@@ -237,9 +206,9 @@ class ExecutionContext:
         if self._laid_out_for not in (None, sizes) or self._scratch[1] < self._scratch_needed(
             self._laid_out_for or largest
         ):
-            raise _Invalid("the scratch memory is too small, or was laid out for other shapes")
+            raise Invalid("the scratch memory is too small, or was laid out for other shapes")
         if not self._scratch[0] and self._scratch_needed(largest):
-            raise _Invalid("an engine that needs scratch memory for any shape has none")
+            raise Invalid("an engine that needs scratch memory for any shape has none")
         return [self._region(*self._scratch, self._engine._device, "scratch memory")] if self._scratch[0] else []
 
     def _scratch_needed(self, sizes: Shapes) -> int:
@@ -249,21 +218,21 @@ class ExecutionContext:
 
     def _size_of(self, port: Port) -> Shape | None:
         if port.is_shape_tensor:
-            return _values(port, self._bound(port, port.shape)) if self._addresses.get(port.name) else None
+            return values_in(port, self._bound(port, port.shape)) if self._addresses.get(port.name) else None
         return self._shapes.get(port.name) if -1 in port.shape else port.shape
 
     def _sizes(self) -> Shapes:
         sizes = tuple(size for port in self._network.inputs if (size := self._size_of(port)) is not None)
         if len(sizes) < len(self._network.inputs) or self._profile is None:
-            raise _Invalid("the profile or a shape is not set")
+            raise Invalid("the profile or a shape is not set")
         if not _holds(self._engine._origin.profiles[self._profile], sizes):
-            raise _Invalid(f"{sizes} is outside the profile")
+            raise Invalid(f"{sizes} is outside the profile")
         return sizes
 
     def _output_shapes(self, sizes: Shapes) -> Mapping[str, Shape]:
         shapes = self._engine._computation.output_shapes(sizes)
         if isinstance(shapes, str):
-            raise _Invalid(shapes)
+            raise Invalid(shapes)
         return shapes
 
     def _modify(self, function: str) -> None:
@@ -277,33 +246,3 @@ class ExecutionContext:
             self._machine.violations.append(f"{function}: two threads are inside one context")
         with self._inside:
             yield
-
-
-class _Progress:
-    """What queued work and graphs know of a context. They must not keep it alive: real ones do not."""
-
-    def __init__(self) -> None:
-        self.version = 0
-        self.last_enqueue: Mark | None = None
-
-    def note(self, mark: Mark) -> None:
-        self.last_enqueue = mark
-
-
-def _collide(reads: list[Region], writes: list[Region]) -> bool:
-    marked = [(each.address, each.size, is_write) for is_write, side in enumerate((reads, writes)) for each in side]
-    read_to = written_to = 0
-    for address, size, is_write in sorted(each for each in marked if each[1]):
-        if address < (max(read_to, written_to) if is_write else written_to):
-            return True
-        read_to, written_to = (read_to, address + size) if is_write else (max(read_to, address + size), written_to)
-    return False
-
-
-@lru_cache
-def _dtype(port: Port) -> np.dtype[Any]:
-    return dtypes.BY_TENSORRT[port.dtype].dtype
-
-
-def _values(port: Port, region: Region) -> Shape:
-    return tuple(np.frombuffer(region.read(), _dtype(port)).tolist())

@@ -51,6 +51,8 @@ class Runtime(_ThreadSafe):
 
 
 class CudaEngine(_ThreadSafe):
+    _context_type = ExecutionContext
+
     def __init__(self, machine: Machine, trt: Any, origin: EngineOrigin, size: int, streamable: int) -> None:
         self._machine = machine
         machine.memory.held[id(self)] = machine.device, size
@@ -154,7 +156,7 @@ class CudaEngine(_ThreadSafe):
             if not self._upload(self._budget) or self._machine.memory.free_on(self._device) < _CONTEXT_BYTES:
                 return None
             user_managed = runtime_config._strategy == self._trt.ExecutionContextAllocationStrategy.USER_MANAGED
-            context = ExecutionContext(self, user_managed)
+            context = self._context_type(self, user_managed)
             self._machine.memory.held[id(context)] = self._device, _CONTEXT_BYTES
             self._contexts.add(context)
             runtime_config._adopt(context)

@@ -64,7 +64,7 @@ class Stream:
         self.completed = 0
         self.capture: Capture | None = None
         self.error = 0
-        self._end = Mark(self, 0, {}, 0.0)
+        self._end = self._last_host_function = Mark(self, 0, {}, 0.0)
         self._queue: deque[tuple[Work, Mark]] = deque()
         self._running = threading.Lock()
 
@@ -79,6 +79,15 @@ class Stream:
 
     def follows(self, mark: Mark) -> bool:
         return mark.stream is self or not mark.is_pending() or self._end.after.get(mark.stream, 0) >= mark.position
+
+    @staticmethod
+    def note_host_function(mark: Mark) -> None:
+        """For a host function's `Work.on_queued`."""
+        mark.stream._last_host_function = mark
+
+    def has_host_function_queued(self) -> bool:
+        """Such a function may write any host memory, in the stream's order."""
+        return self._last_host_function.is_pending()
 
     def enqueue(self, work: Work) -> None:
         with self._machine.lock:

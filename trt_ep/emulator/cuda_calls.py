@@ -1,0 +1,78 @@
+"""What all the stand-ins for CUDA's runtime calls share: how they fail, and how they find a stream."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any, cast
+
+from cuda.bindings import runtime as real
+
+from trt_ep.emulator.machine import UNKNOWN_ERROR, VENDOR_FUNCTIONS, Function, Machine
+from trt_ep.emulator.streams import Capture, Mark, Stream, find_stream
+
+Error = real.cudaError_t
+
+
+class Failure(Exception):
+    """Ends a call with the `cudaError_t` that it holds."""
+
+
+def cuda_call(
+    results: int = 0, usual_error: int = UNKNOWN_ERROR, unsafe: bool = False
+) -> Callable[[Function], Function]:
+    """Makes a method return the bindings' error tuple. `unsafe` marks what a thread must not do while it captures."""
+
+    def decorate(method: Function) -> Function:
+        name = method.__name__
+        VENDOR_FUNCTIONS.add(name)
+
+        @functools.wraps(method)
+        def call(self: CudaCalls, *arguments: Any, **keywords: Any) -> tuple[Any, ...]:
+            try:
+                if error := self._machine.enter(name, usual_error, releases_gil=True):
+                    if name == "cudaStreamEndCapture":  # Even one that fails ends the capture.
+                        self._end_capture(*arguments)
+                    raise Failure(error)
+                if getattr(self._machine.thread, "in_host_function", False):
+                    self._machine.violations.append(f"a host function called {name}")
+                    raise Failure(Error.cudaErrorNotPermitted)
+                if unsafe and (capture := getattr(self._machine.thread, "capture", None)):
+                    capture.valid = False
+                    raise Failure(Error.cudaErrorStreamCaptureUnsupported)
+                value = method(self, *arguments, **keywords)
+            except Failure as failure:
+                self._machine.thread.last_error = failure.args[0]
+                return (Error(failure.args[0]), *[None] * results)
+            return (Error.cudaSuccess, *value) if results > 1 else (Error.cudaSuccess, value)[: results + 1]
+
+        return cast(Function, call)
+
+    return decorate
+
+
+class CudaCalls:
+    """The base of each group of calls."""
+
+    _machine: Machine
+
+    def _stream(self, handle: Any) -> Stream:
+        if stream := find_stream(self._machine, handle):
+            return stream
+        self._machine.violations.append("used a stream that does not exist")
+        raise Failure(Error.cudaErrorInvalidResourceHandle)
+
+    def _end_capture(self, stream: Any) -> Capture:
+        found = self._stream(stream)
+        capture = found.capture
+        if capture is None or capture.thread != threading.get_ident():
+            raise Failure(Error.cudaErrorStreamCaptureWrongThread if capture else Error.cudaErrorIllegalState)
+        found.capture = self._machine.thread.capture = None
+        return capture
+
+    def _wait(self, mark: Mark) -> None:
+        mark.stream.run_to(mark)
+        error, mark.stream.error = mark.stream.error, 0
+        if error:
+            raise Failure(error)

@@ -1,0 +1,119 @@
+"""Stands in for the calls of `cuda.bindings.runtime` that allocate, free, fill and copy."""
+
+from __future__ import annotations
+
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from cuda.bindings import runtime as real
+
+from trt_ep.emulator.cuda_calls import CudaCalls, Error, Failure, cuda_call
+from trt_ep.emulator.memory import Region
+from trt_ep.emulator.streams import Stream, Work
+
+Kind = real.cudaMemcpyKind
+
+
+class MemoryCalls(CudaCalls):
+    """Part of `CudaRuntime`."""
+
+    @cuda_call(2)
+    def cudaMemGetInfo(self) -> tuple[int, int]:
+        with self._machine.lock:
+            return self._machine.memory.free_on(self._machine.device), self._machine.memory.limit
+
+    @cuda_call(1, Error.cudaErrorMemoryAllocation, unsafe=True)
+    def cudaMalloc(self, size: int) -> int:
+        return self._allocate(size, self._machine.device)
+
+    @cuda_call(1, Error.cudaErrorMemoryAllocation, unsafe=True)
+    def cudaHostAlloc(self, size: int, flags: int) -> int:
+        return self._allocate(size, None)
+
+    @cuda_call(1, Error.cudaErrorMemoryAllocation, unsafe=True)
+    def cudaMallocHost(self, size: int) -> int:
+        return self._allocate(size, None)
+
+    @cuda_call(unsafe=True)
+    def cudaFree(self, devPtr: int) -> None:
+        self._free(devPtr, pinned=False)
+
+    @cuda_call(unsafe=True)
+    def cudaFreeHost(self, ptr: int) -> None:
+        self._free(ptr, pinned=True)
+
+    @cuda_call(1)
+    def cudaPointerGetAttributes(self, ptr: int) -> Any:
+        with self._machine.lock:
+            block = self._machine.memory.find(int(ptr))
+        kinds = real.cudaMemoryType
+        if block is None:
+            return SimpleNamespace(type=kinds.cudaMemoryTypeUnregistered, device=-2)
+        kind = kinds.cudaMemoryTypeHost if block.device is None else kinds.cudaMemoryTypeDevice
+        return SimpleNamespace(type=kind, device=block.device or 0)
+
+    @cuda_call()
+    def cudaMemcpyAsync(self, dst: Any, src: Any, count: int, kind: Any, stream: Any) -> None:
+        self._copy(_address(dst), _address(src), count, kind, self._stream(stream))
+
+    @cuda_call(unsafe=True)
+    def cudaMemcpy(self, dst: Any, src: Any, count: int, kind: Any) -> None:
+        self._copy(_address(dst), _address(src), count, kind, self._stream(0))
+        self._wait(self._stream(0).mark())
+
+    @cuda_call()
+    def cudaMemsetAsync(self, devPtr: int, value: int, count: int, stream: Any) -> None:
+        target = self._region(int(devPtr), count, True, "the target of a memset")
+        self._stream(stream).enqueue(
+            Work("a memset", lambda: target.write(bytes([value & 0xFF]) * count), (), [target])
+        )
+
+    def _allocate(self, size: int, device: int | None) -> int:
+        with self._machine.lock:
+            if self._machine.memory.free_on(device) < size:
+                raise Failure(Error.cudaErrorMemoryAllocation)
+            return self._machine.memory.allocate(size, device) if size else 0
+
+    def _free(self, address: int, pinned: bool) -> None:
+        with self._machine.lock:
+            if address and not self._machine.memory.free(int(address), pinned):
+                raise Failure(Error.cudaErrorInvalidValue)
+
+    def _region(self, address: int, size: int, on_device: bool | None, what: str) -> Region:
+        with self._machine.lock:
+            block = self._machine.memory.find(address)
+            device = block.device if block else None
+            if on_device is not None and on_device != (device is not None):
+                device = self._machine.device if on_device else None
+            if region := self._machine.memory.region(address, size, device, what):
+                return region
+        raise Failure(Error.cudaErrorInvalidValue)
+
+    def _copy(self, target_address: int, source_address: int, size: int, kind: Any, stream: Stream) -> None:
+        if not size:
+            return
+        from_device, to_device = (None, None) if kind == Kind.cudaMemcpyDefault else (kind >= 2, kind % 2 == 1)
+        source = self._region(source_address, size, from_device, "the source of a copy")
+        target = self._region(target_address, size, to_device, "the target of a copy")
+        if source.overlaps(target):
+            self._machine.violations.append("a copy overlaps itself")
+        on_host = source.block is None or source.block.device is None
+        written_by_stream = stream.has_host_function_queued() or (
+            source.block is not None
+            and any(a.writes and a.is_pending() and a.region.overlaps(source) for a in source.block.accesses)
+        )
+        as_queued = source.read() if on_host and not stream.capture else None
+
+        def perform() -> None:
+            data = as_queued if source.block is None and as_queued else source.read()
+            if as_queued is not None and data != as_queued and not written_by_stream:
+                self._machine.violations.append("pinned memory was changed while a copy from it was queued")
+            target.write(data)
+
+        stream.enqueue(Work("a copy", perform, [source], [target]))
+
+
+def _address(pointer: Any) -> int:
+    """The real bindings also take anything with the buffer protocol."""
+    return pointer if isinstance(pointer, int) else np.frombuffer(pointer, np.uint8).ctypes.data
