@@ -2,13 +2,17 @@ PYTHON ?= python3
 PYTEST = -m pytest -n 2
 export ORT_DISABLE_TELEMETRY = 1
 
-.PHONY: demo test test-lowest lint test-slow test-models test-libraries test-ray
+.PHONY: demo test test-hybrid test-lowest lint test-slow test-models test-libraries test-ray
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/demo.py
 
 test: .venv-test/ready
 	.venv-test/bin/python $(PYTEST) $(ARGS)
+
+# The main tests that depend on --device, on real CUDA with emulated engines. With no GPU it rehearses that.
+test-hybrid: .venv-test/ready
+	.venv-test/bin/python $(PYTEST) --device hybrid -m "device and not (models or conformance or ray or large or install or libraries)" $(ARGS)
 
 # The CUDA 12 install, with each dependency at its floor. It holds a copy of trt_ep, so it is made again each time.
 test-lowest: .venv-lowest/floors.txt

@@ -14,9 +14,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-
-def pytest_addoption(parser):
-    parser.addoption("--device", choices=("emulator", "cuda"), default="emulator", help="Where runtime tests run.")
+pytest_plugins = ["devices", "foreign"]
 
 
 @pytest.fixture(autouse=True)
@@ -29,11 +27,6 @@ def isolated(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def on_gpu(request):
-    return request.config.getoption("--device") == "cuda"
-
-
-@pytest.fixture
 def emulator():
     """For tests that need the emulator's own powers, whatever --device says. It must end clean."""
     device = Emulator()
@@ -42,21 +35,7 @@ def emulator():
     assert device.allocated_bytes == 0
 
 
-@pytest.fixture
-def device(on_gpu, emulator):
-    return "cuda:0" if on_gpu else emulator
-
-
-@pytest.fixture
-def cudart(on_gpu, emulator):
-    from cuda.bindings import runtime
-
-    return runtime if on_gpu else emulator.cudart
-
-
-@pytest.fixture
-def open_session(device):
-    """Opens sessions on the device under test, with all that TensorRT can take on TensorRT, and closes them."""
+def _opener(device):
     sessions = []
 
     def opener(model, *arguments, **keywords):
@@ -71,8 +50,15 @@ def open_session(device):
 
 
 @pytest.fixture
-def open_emulated(open_session, emulator):
-    return lambda model, *arguments, **keywords: open_session(model, *arguments, **{"device": emulator} | keywords)
+def open_session(device):
+    """Opens sessions on the device under test, with all that TensorRT can take on TensorRT, and closes them."""
+    yield from _opener(device)
+
+
+@pytest.fixture
+def open_emulated(emulator):
+    """The same on the emulator, whatever --device says."""
+    yield from _opener(emulator)
 
 
 @pytest.fixture

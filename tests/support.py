@@ -84,6 +84,20 @@ def assert_runs_right(session, model, *feeds, tolerance=1e-4):
         assert_same(session.run(None, feed), expected.run(None, feed), tolerance)
 
 
+def bind(session, x, y="cuda"):
+    """A binding for a model from x to y. A tuple holds the arguments for a bare pointer."""
+    binding = session.io_binding()
+    binding.bind_input("x", *x) if isinstance(x, tuple) else binding.bind_ortvalue_input("x", x)
+    binding.bind_output("y", *y) if isinstance(y, tuple) else binding.bind_output("y", y)
+    return binding
+
+
+def run_bound(session, x, y="cuda"):
+    binding = bind(session, x, y)
+    session.run_with_iobinding(binding)
+    return binding.get_outputs()[0]
+
+
 def ops_on(session, backend):
     return {op for part in session.explain().partitions if part.backend == backend for op in part.op_types}
 

@@ -13,6 +13,7 @@ import pytest
 from support import ROOT
 
 import trt_ep
+from trt_ep.gpu.device import open_gpu
 
 PAGES = {page.stem: page for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
 # These set up or test the project, or take minutes.
@@ -25,6 +26,8 @@ WITH_SNIPPETS = [name for name, page in PAGES.items() if re.search("^(```python|
 )
 def test_snippets_run(name, tmp_path, on_gpu):
     """A page's commands run first, and then its Python as one program."""
+    if on_gpu and not open_gpu(0).architecture and "--source" in PAGES[name].read_text():
+        on_gpu = False  # Hybrid engines need a compiled file's source too, which that flag gives only to the emulator.
     environment = os.environ | {
         "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
         "TRT_EP_DEVICE": "cuda:0" if on_gpu else "emulator",

@@ -1,4 +1,4 @@
-"""IOBinding, device tensors of other libraries, and streams."""
+"""IOBinding, and device tensors of other libraries."""
 
 import ctypes
 import gc
@@ -7,81 +7,17 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from support import ONE_ENGINE, PATIENCE, STATIC, TWO_ENGINES, Gate, assert_same, call, make_model, reference, rows
+from foreign import Foreign
+from support import ONE_ENGINE, PATIENCE, STATIC, TWO_ENGINES, assert_same, bind, make_model, reference, rows, run_bound
 
 import trt_ep
 from trt_ep.emulator import Emulator
-from trt_ep.emulator.streams import Stream, native
+from trt_ep.emulator.streams import Stream
 from trt_ep.gpu import dlpack
 from trt_ep.host.ort_model import CUDA, OrtModel
-from trt_ep.runtime.slot import Slot
 
 X = rows(2)["x"]
 (Y,) = reference(STATIC).run(None, rows(2))
-
-
-class Foreign:
-    """Another library's tensor. Its stream has the write queued, which the emulator leaves as late as it may."""
-
-    def __init__(self, cudart, array, offset=0):
-        self.cudart, self.array = cudart, array.copy()
-        self.stream = native(call(cudart.cudaStreamCreateWithFlags, cudart.cudaStreamNonBlocking))
-        self.base = call(cudart.cudaMalloc, array.nbytes + offset)
-        self.address = self.base + offset
-        self.write(array)
-
-    def write(self, array):
-        self.array = array.copy()
-        kind = self.cudart.cudaMemcpyKind.cudaMemcpyHostToDevice
-        call(self.cudart.cudaMemcpyAsync, self.address, self.array.ctypes.data, array.nbytes, kind, self.stream)
-
-    def synchronized(self):
-        call(self.cudart.cudaStreamSynchronize, self.stream)
-        return self
-
-    def pointer(self):
-        return "cuda", 0, self.array.dtype, self.array.shape, self.address
-
-    def read(self):
-        return read(self.cudart, self.address, self.array, self.stream)
-
-    def as_interface(self, **changes):
-        interface = {"version": 3, "data": (self.address, False), "shape": self.array.shape, "stream": self.stream}
-        return SimpleNamespace(__cuda_array_interface__=interface | {"typestr": self.array.dtype.str} | changes)
-
-    def as_dlpack(self):
-        def export(stream=None):  # An older producer, which takes no max_version.
-            event = call(self.cudart.cudaEventCreate)
-            call(self.cudart.cudaEventRecord, event, self.stream)
-            call(self.cudart.cudaStreamWaitEvent, stream, event, 0)
-            call(self.cudart.cudaEventDestroy, event)
-            return dlpack.export(
-                dlpack.View(self.address, self.array.shape, None, self.array.dtype, self), (2, 0), None
-            )
-
-        return SimpleNamespace(__dlpack__=export, __dlpack_device__=lambda: (2, 0))
-
-
-def read(cudart, address, like, stream):
-    result = np.empty_like(like)
-    call(
-        cudart.cudaMemcpyAsync,
-        result.ctypes.data,
-        address,
-        result.nbytes,
-        cudart.cudaMemcpyKind.cudaMemcpyDeviceToHost,
-        stream,
-    )
-    call(cudart.cudaStreamSynchronize, stream)
-    return result
-
-
-@pytest.fixture
-def foreign(cudart):
-    made = []
-    yield lambda array, offset=0: made.append(Foreign(cudart, array, offset)) or made[-1]
-    for tensor in made:
-        call(cudart.cudaFree, tensor.synchronized().base)
 
 
 @pytest.fixture
@@ -96,41 +32,6 @@ def copies(emulator, monkeypatch):
 
     monkeypatch.setattr(emulator.cudart, "_copy", record)
     return seen
-
-
-def bind(session, x, y="cuda"):
-    binding = session.io_binding()
-    binding.bind_input("x", *x) if isinstance(x, tuple) else binding.bind_ortvalue_input("x", x)
-    binding.bind_output("y", *y) if isinstance(y, tuple) else binding.bind_output("y", y)
-    return binding
-
-
-def run_bound(session, x, y="cuda"):
-    binding = bind(session, x, y)
-    session.run_with_iobinding(binding)
-    return binding.get_outputs()[0]
-
-
-@pytest.mark.parametrize("form", [Foreign.as_interface, Foreign.as_dlpack])
-def test_a_producer_that_fills_its_tensor_late_gives_the_right_answer(open_session, foreign, form):
-    session, x = open_session(STATIC), foreign(X)
-    assert_same(session.run(None, {"x": form(x)}), [Y])
-    binding = bind(session, form(x), "cpu")
-    x.write(-X)
-    session.run_with_iobinding(binding)
-    assert_same(binding.copy_outputs_to_cpu(), [-Y])
-    x.write(X)
-    future = session.submit(None, {"x": form(x)})
-    x.write(-X)
-    assert_same(future.result(PATIENCE), [Y])
-
-
-def test_synchronize_inputs_covers_a_bare_pointers_unknown_stream(open_session, foreign):
-    session = open_session(STATIC)
-    binding = bind(session, foreign(X).pointer(), "cpu")
-    binding.synchronize_inputs()
-    session.run_with_iobinding(binding)
-    assert_same(binding.copy_outputs_to_cpu(), [Y])
 
 
 def test_a_pipeline_bound_on_the_device_makes_no_copy_in_between(open_emulated, copies):
@@ -186,7 +87,7 @@ def test_buffers_that_do_not_suit_are_errors(open_emulated, emulator):
     ]:
         with pytest.raises(trt_ep.InvalidArgument, match=cause):
             run_bound(session, x, y)
-    call(emulator.cudart.cudaFree, small.base)
+    small.free()
 
 
 def test_an_output_lives_while_a_consumer_holds_it(open_emulated, emulator):
@@ -198,56 +99,11 @@ def test_an_output_lives_while_a_consumer_holds_it(open_emulated, emulator):
         run_bound(session, -X)
     gc.collect()
     assert (interface["data"][0], interface["shape"], view.dtype) == (view.address, Y.shape, Y.dtype)
-    assert_same(read(emulator.cudart, view.address, Y, 0), Y)
+    reader = Foreign(emulator.cudart, Y)
+    assert_same(reader.read(view.address), Y)
+    reader.free()
     del view
     assert emulator.allocated_bytes == 0
-
-
-def test_on_the_users_stream_work_is_ordered_with_no_host_wait(open_emulated, emulator):
-    x = Foreign(emulator.cudart, X)
-    given = {"has_user_compute_stream": "1", "user_compute_stream": str(x.stream)}
-    session = open_emulated(STATIC, providers=[("TensorrtExecutionProvider", given)])
-    first = run_bound(session, x.pointer())
-    assert not [name for name in emulator.calls if "Synchronize" in name]
-    x.write(-X)
-    second = run_bound(session, x.pointer())
-    assert emulator.calls["cudaEventSynchronize"] == 1  # Before the context was used again.
-    consumer = native(call(emulator.cudart.cudaStreamCreateWithFlags, 1))
-    assert_same(read(emulator.cudart, dlpack.borrow(second, consumer).address, Y, consumer), -Y)
-    assert_same([first.numpy(), *session.run(None, rows(2))], [Y, Y])
-    call(emulator.cudart.cudaFree, x.base)
-
-
-@pytest.fixture
-def on_a_users_stream(open_session, cudart):
-    stream = native(call(cudart.cudaStreamCreateWithFlags, cudart.cudaStreamNonBlocking))
-    return lambda model: open_session(model, providers=[("TensorrtExecutionProvider", {"user_compute_stream": stream})])
-
-
-@pytest.fixture
-def on_device(device):
-    return lambda array: trt_ep.OrtValue.ortvalue_from_numpy(array, "cuda" if isinstance(device, str) else device)
-
-
-def test_preallocated_values_wait_for_the_users_stream(on_a_users_stream, on_device):
-    session, x, y = on_a_users_stream(STATIC), on_device(X), on_device(0 * Y)
-    binding = bind(session, x)
-    binding.bind_ortvalue_output("y", y)
-    session.run_with_iobinding(binding)
-    x.update_inplace(-X)
-    assert_same(y.numpy(), Y)
-    session.run_with_iobinding(binding)
-    assert_same(y.numpy(), -Y)
-
-
-def test_submit_has_copied_its_inputs_on_the_users_stream_too(on_a_users_stream, on_device, foreign, monkeypatch):
-    session, ours, theirs = on_a_users_stream(STATIC), on_device(X), foreign(X)
-    with Gate(monkeypatch, Slot, "compute"):
-        futures = [session.submit(None, {"x": x}) for x in (ours, theirs.as_interface())]
-        ours.update_inplace(-X)
-        theirs.write(-X)
-        theirs.synchronized()
-    assert_same([future.result(PATIENCE) for future in futures], [[Y], [Y]])
 
 
 def test_after_a_failed_run_a_bound_value_has_no_stale_copy(open_session, on_device):

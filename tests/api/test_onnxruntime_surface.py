@@ -270,14 +270,14 @@ def test_onnxruntime_takes_our_host_values(open_session):
 
 @pytest.mark.parametrize("place", ["cpu", "cuda"])
 @pytest.mark.parametrize("name", ["float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"])
-def test_float8_bindings(open_session, device, name, place):
+def test_float8_bindings(open_session, device, on_gpu, name, place):
     dtype = np.dtype(getattr(ml_dtypes, name))
     code, kind = onnx.helper.np_dtype_to_tensor_dtype(dtype), name.replace("_", "")
     graph = (
         f"({kind}[4] x) => ({kind}[4] y) {{ wide = Cast<to=1>(x) twice = Add(wide, wide) y = Cast<to={code}>(twice) }}"
     )
     session, array = open_session(make_model(graph, opset=21)), floats(4).astype(dtype)
-    where, expected = device if place == "cuda" else "cpu", (array.astype("f4") * 2).astype(dtype)
+    where, expected = device if place == "cuda" and not on_gpu else place, (array.astype("f4") * 2).astype(dtype)
     x = trt_ep.OrtValue.ortvalue_from_numpy(array, where)
     y = trt_ep.OrtValue.ortvalue_from_shape_and_type([4], code, where)
     binding = session.io_binding()

@@ -24,6 +24,7 @@ from support import (
     run_python,
 )
 
+from trt_ep import get_device
 from trt_ep.cache import settings
 from trt_ep.cli import main
 
@@ -122,7 +123,8 @@ def test_explain_in_each_form():
 def test_doctor_says_what_to_do(no_gpu):
     findings = cli_json("doctor")
     assert findings["edition"]["status"].startswith("tensorrt_rtx 1.")
-    assert "driver" in findings["driver"]["advice"]
+    assert findings["driver"]["status"] != "none" or "driver" in findings["driver"]["advice"]
+    assert "CUDA finds no GPU" in findings["gpu"]["status"]
     assert [findings[name]["advice"] for name in ("self-test", "cache")] == [None, None]
     assert "cannot be written" in cli("doctor --cache-dir /proc/absent").stdout
 
@@ -216,7 +218,9 @@ MARKS = {"rank_sentences": pytest.mark.models, "ray_serve": pytest.mark.ray}
 
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=MARKS.get(name, ())) for name in EXAMPLES])
-def test_example(name):
+def test_example(name, on_gpu, monkeypatch):
+    if on_gpu or get_device() == "GPU":  # With no GPU, an example must find the emulator by itself.
+        monkeypatch.setenv("TRT_EP_DEVICE", "cuda:0" if on_gpu else "emulator")
     assert {path.stem for path in (ROOT / "examples").glob("*.py")} == {
         *EXAMPLES,
         "detector",

@@ -1,5 +1,6 @@
 """Compiled files: written through each route, opened with no source, and refused with a reason."""
 
+import functools
 import json
 import pickle
 import shutil
@@ -30,7 +31,7 @@ from trt_ep.compiler.compiled import writer
 from trt_ep.emulator import Emulator
 from trt_ep.emulator.facade import EmulatedDevice
 from trt_ep.errors import DeviceError, InvalidProtobuf, NewShapeError, OptionError, TrtEpError
-from trt_ep.gpu.device import rtx_edition
+from trt_ep.gpu.device import open_gpu, rtx_edition
 
 TENSORRT = "TensorrtExecutionProvider"
 # The fallback has a weight of its own, which is large enough to be kept apart.
@@ -83,6 +84,8 @@ def open_compiled(open_session, on_gpu):
 
     def opener(path, source=MIXED, **keywords):
         emulators.append(Emulator(source=source))
+        if on_gpu and not open_gpu(0).architecture:  # The hybrid device's engines are emulated too.
+            open_gpu(0).source = emulators[-1]._source
         return open_session(path, **({} if on_gpu else {"device": emulators[-1]}) | keywords)
 
     yield opener
@@ -335,20 +338,25 @@ def test_any_damage_is_one_clear_error(built, data):
         trt_ep.InferenceSession(path, device="emulator", cache=False)
 
 
+@functools.cache
+def plan_of(serialized):
+    """From TensorRT itself, in a process that sees no GPU: the machine's own may be one that it refuses."""
+    code = """
+        import sys, tensorrt_rtx as trt
+        builder = trt.Builder(logger := trt.Logger(trt.Logger.INTERNAL_ERROR))
+        network, config = builder.create_network(0), builder.create_builder_config()
+        parser, profile = trt.OnnxParser(network, logger), builder.create_optimization_profile()
+        assert parser.parse(bytes.fromhex(sys.argv[1]))
+        profile.set_shape("x", (1, 8), (2, 8), (16, 8))
+        config.add_optimization_profile(profile)
+        print(bytes(builder.build_serialized_network(network, config)).hex())"""
+    return bytes.fromhex(run_python(code, serialized.hex(), CUDA_VISIBLE_DEVICES="").splitlines()[-1])
+
+
 def foreign(model, embed, folder, **attributes):
-    """The model's first node as ONNX Runtime's providers would compile it, with a plan from TensorRT itself."""
-    trt, first = rtx_edition().trt, onnx.utils.Extractor(onnx.shape_inference.infer_shapes(model))
-    builder = trt.Builder(logger := trt.Logger(trt.Logger.INTERNAL_ERROR))
-    network, config, profile = (
-        builder.create_network(0),
-        builder.create_builder_config(),
-        builder.create_optimization_profile(),
-    )
-    parser = trt.OnnxParser(network, logger)
-    assert parser.parse(first.extract_model(["x"], ["p"]).SerializeToString())
-    profile.set_shape("x", (1, 8), (2, 8), (16, 8))
-    config.add_optimization_profile(profile)
-    plan = bytes(builder.build_serialized_network(network, config))
+    """The model's first node as ONNX Runtime's providers would compile it."""
+    first = onnx.utils.Extractor(onnx.shape_inference.infer_shapes(model)).extract_model(["x"], ["p"])
+    plan = plan_of(first.SerializeToString())
     (folder / "plans").mkdir(exist_ok=True)
     (folder / "plans" / "a..b.engine").write_bytes(plan)
     attributes = {"embed_mode": embed, "ep_cache_context": plan if embed else "plans/a..b.engine"} | attributes

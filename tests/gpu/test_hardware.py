@@ -1,16 +1,23 @@
-"""One test for each assumption in docs/hardware.md. They settle something only with --device cuda.
+"""One test for each assumption in docs/hardware.md.
 
-On the emulator they only show that the tests themselves work. Those named test_cuda_* do not use TensorRT.
+Those named test_cuda_* are about CUDA, and --device hybrid settles them on any GPU. The rest are about TensorRT, and
+need --device cuda. On the emulator they all show only that the tests themselves work.
 """
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from foreign import keep_busy
+from host_functions import stalled
 from support import (
     ONE_ENGINE,
+    STATIC,
     TWO_ENGINES,
     assert_runs_right,
     assert_same,
-    call,
+    bind,
     engines,
     floats,
     hammer,
@@ -19,18 +26,27 @@ from support import (
     ops_on,
     reference,
     rows,
+    run_bound,
 )
 
 from trt_ep import OrtValue, get_available_providers
 from trt_ep.api.device_choice import choose_device
 from trt_ep.errors import DeviceError, InvalidArgument
-from trt_ep.gpu.adopt import adopt, check_location
+from trt_ep.gpu import dlpack
+from trt_ep.gpu.adopt import Waits, adopt, check_location
 from trt_ep.gpu.edition import Edition
 from trt_ep.gpu.tensors import DeviceTensor, Gpu
 from trt_ep.host.ort_model import CUDA
 
 BYTE = np.dtype(np.uint8)
 WIDE = [{"N": (1, 8, 256)}]
+X = rows(2)["x"]
+(Y,) = reference(STATIC).run(None, rows(2))
+NEEDS_SCRATCH = make_model(
+    "(float[N,8] x) => (float[N,8] y) { p = MatMul(x, up) q = Softmax(p) y = MatMul(q, down) }",
+    up=floats(8, 512),
+    down=floats(512, 8),
+)
 
 
 @pytest.fixture
@@ -41,10 +57,9 @@ def gpu(device):
     opened.close()
 
 
-@pytest.fixture
-def real_gpu(on_gpu):
-    if not on_gpu:
-        pytest.skip("needs --device cuda")
+def slot_of(session):
+    (slot,) = session._core.program.owners[0].step.manager._current.slots
+    return slot
 
 
 def fill(gpu, tensor, value, stream):
@@ -57,11 +72,11 @@ def begin_capture(gpu, stream):
 
 def test_cuda_keeps_the_order_of_an_event_that_is_destroyed_at_once(gpu):
     tensor = gpu.empty((1 << 24,), BYTE)
-    with gpu.stream() as earlier, gpu.stream() as later:
-        for value in range(20):
-            fill(gpu, tensor, value, earlier)
+    with gpu.stream() as earlier, gpu.stream() as later, stalled(gpu.cuda.api, earlier):
+        fill(gpu, tensor, 1, earlier)
         gpu.cuda.order(later, earlier)
         fill(gpu, tensor, 99, later)
+        gpu.cuda.call("cudaStreamSynchronize", later)
     assert (gpu.to_host(tensor) == 99).all()
 
 
@@ -112,25 +127,44 @@ def test_cuda_goes_on_with_a_stream_whose_capture_failed(gpu):
     assert (gpu.to_host(tensor) == 7).all()
 
 
-@pytest.mark.parametrize("name", ["torch", "cupy"])
-def test_cuda_tensors_of_pytorch_and_cupy_are_shared_in_order(real_gpu, gpu, name):
-    library = pytest.importorskip(name)
-    if name == "torch":
-        tensor, side_stream = library.zeros(1 << 24, device="cuda"), library.cuda.stream(library.cuda.Stream())
-    else:
-        tensor, side_stream = library.zeros(1 << 24, np.float32), library.cuda.Stream(non_blocking=True)
-    call(gpu.cuda.api.cudaDeviceSynchronize)
-    with side_stream:
-        for _ in range(200):
-            tensor += 1
-        assert (gpu.to_host(adopt(tensor, gpu, "x")) == 200).all()
+def test_cuda_reuses_an_exported_tensor_after_its_consumers_stream(open_session, foreign, cudart):
+    session, consumer = open_session(STATIC), foreign(0 * Y).synchronized()
+    view = dlpack.borrow(run_bound(session, X), consumer.stream)
+    with stalled(cudart, consumer.stream):
+        address, result = view.address, consumer.queue_read(view.address)
+        del view
+        later = run_bound(session, -X)
+    consumer.synchronized()
+    assert_same([result.copy(), later.numpy(), later.data_ptr()], [Y, -Y, address])
+
+
+def test_cuda_tensors_of_pytorch_and_cupy_are_shared_in_order(library, gpu):
+    with Waits(gpu) as waits:
+        adopted = adopt(keep_busy(library), waits, "x")
+    assert (gpu.to_host(adopted) == 200).all()
 
     value = OrtValue.ortvalue_from_numpy(floats(4, 8), "cuda")
-    address, shared, by_interface = value.data_ptr(), library.from_dlpack(value), library.asarray(value)
+    address, shared, by_interface = value.data_ptr(), library.module.from_dlpack(value), library.module.asarray(value)
     del value
-    assert (shared.data_ptr() if name == "torch" else shared.data.ptr) == address
+    assert library.address(shared) == address
     assert shared.tolist() == by_interface.tolist() == floats(4, 8).tolist()
-    assert library.from_dlpack(OrtValue.ortvalue_from_numpy(floats(0, 8), "cuda")).shape == (0, 8)
+    assert library.module.from_dlpack(OrtValue.ortvalue_from_numpy(floats(0, 8), "cuda")).shape == (0, 8)
+
+
+@pytest.mark.parametrize("on_its_stream", [False, True])
+def test_cuda_runs_are_ordered_with_the_librarys_own_kernels(library, open_session, on_its_stream):
+    given = {"user_compute_stream": library.stream} if on_its_stream else {}
+    session = open_session(STATIC, providers=[("TensorrtExecutionProvider", given)])
+    x, y = library.upload(X), library.upload(0 * Y)
+    binding = bind(session, x)
+    binding.bind_ortvalue_output("y", y)
+    for sign in (-1, 1, -1):
+        keep_busy(library)
+        x *= -1
+        session.run_with_iobinding(binding)
+        binding.synchronize_outputs()  # Some of a library's calls hold the GIL, which an emulated engine needs.
+        assert_same(library.download(y), sign * Y)
+    assert_same(library.download(library.module.from_dlpack(run_bound(session, x))), -Y)
 
 
 def test_the_builder_works_beside_a_session_that_uses_the_gpu(open_session):
@@ -153,19 +187,59 @@ def test_contexts_run_at_once_on_one_dynamic_profile(open_session):
     assert session.stats().engine_builds == 1
 
 
-def test_a_context_changes_shapes_between_runs_and_shares_scratch_with_another_profiles(open_session):
-    session = open_session(ONE_ENGINE, profiles=[{"N": (1, 2, 8)}, {"N": (100, 150, 200)}], strict=True)
-    assert_runs_right(session, ONE_ENGINE, *map(rows, (2, 200, 8, 1, 100, 2)))
-    assert (session.stats().engine_builds, session.stats().contexts) == (1, 2)
+def test_a_context_changes_shapes_between_runs(open_session):
+    session = open_session(NEEDS_SCRATCH, profiles=WIDE, strict=True)
+    assert_runs_right(session, NEEDS_SCRATCH, *map(rows, (2, 200, 8, 1, 256, 2)))
+    assert (session.stats().engine_builds, session.stats().contexts) == (1, 1)
+
+
+def test_the_contexts_of_a_slot_take_turns_on_one_scratch_block(open_session):
+    session = open_session(NEEDS_SCRATCH, profiles=[{"N": (1, 2, 8)}, {"N": (100, 150, 200)}], strict=True)
+    assert_runs_right(session, NEEDS_SCRATCH, *(rows(count, seed) for seed in range(4) for count in (200, 2)))
+    first, second = slot_of(session).contexts.values()
+    assert first._scratch == second._scratch
 
 
 def test_scratch_memory_may_be_smaller_than_the_profiles_largest(open_session):
-    graph = "(float[N,8] x) => (float[N,8] y) { p = MatMul(x, up) q = Softmax(p) y = MatMul(q, down) }"
-    model = make_model(graph, up=floats(8, 512), down=floats(512, 8))
-    session = open_session(model, profiles=[{"N": (1, 8, 1 << 18)}], strict=True)
-    assert_runs_right(session, model, rows(2), rows(64), rows(2))
-    (lease,) = session._core.program.owners[0].step.manager._current.slots
-    assert lease._scratch.size < 1 << 26  # The builder's floor is 8.2 MB. The largest shape needs 1 << 29.
+    session = open_session(NEEDS_SCRATCH, profiles=[{"N": (1, 8, 1 << 18)}], strict=True)
+    assert_runs_right(session, NEEDS_SCRATCH, rows(2), rows(64), rows(2))
+    assert slot_of(session)._scratch.size < 1 << 26  # The builder's floor is 8.2 MB. The largest shape needs 1 << 29.
+
+
+def test_ranges_of_about_a_million_on_each_axis_cost_only_what_is_run(open_session, gpu):
+    if not gpu.cuda.device.edition.is_rtx:
+        pytest.skip("the full edition starts with narrow ranges")
+    model = make_model(
+        """(float[B,T,8] x) => (float[B,T,8] y) { q = MatMul(x, w) k = Transpose<perm=[0,2,1]>(x)
+        s = MatMul(q, k) p = Softmax(s) y = MatMul(p, x) }""",
+        w=floats(8, 8) / 8,
+    )
+    session = open_session(model, strict=True)
+    assert_runs_right(session, model, *({"x": floats(*shape, 8)} for shape in ((2, 5), (1, 300), (40, 1))))
+    batch, length, _ = session._core.program.owners[0].supplier.profiles[-1][0]
+    assert min(batch.max, length.max) > 1 << 17
+    assert (session.stats().engine_builds, session.stats().engine_runs) == (1, 3)
+    assert slot_of(session)._scratch.size < 1 << 26
+
+
+def test_a_key_value_cache_is_updated_in_place_or_spared(open_session, on_device):
+    model = make_model(
+        """(float[1,2,16,8] past, float[1,2,1,8] x, int64[1] at) => (float[1,2,16,8] y) {
+        row = Neg(x) y = TensorScatter<axis=2>(past, row, at) }""",
+        opset=24,
+    )
+    session, expected, row = open_session(model, strict=True), floats(1, 2, 16, 8), floats(1, 2, 1, 8)
+    assert session._core.program.owners[0].step.manager.engine.outputs[0].alias is not None
+    cache, binding = on_device(expected), bind(session, row)
+    binding.bind_ortvalue_input("past", cache)
+    binding.bind_ortvalue_output("y", cache)
+    for at in (3, 4, 15):
+        binding.bind_cpu_input("at", np.array([at]))
+        session.run_with_iobinding(binding)
+        expected[:, :, at : at + 1] = -row
+        assert_same(cache.numpy(), expected)
+    (result,) = session.run(None, {"past": cache, "x": row, "at": np.array([0])})
+    assert_same([cache.numpy(), result], [expected, np.concatenate([-row, expected[:, :, 1:]], axis=2)])
 
 
 def test_tensors_may_be_empty_or_256_bytes_apart(open_session):
@@ -197,6 +271,25 @@ def test_contexts_share_one_kernel_cache_and_it_loads_again(open_session):
             assert session.stats().engine_builds == builds
 
 
+def test_kernels_are_serialized_while_contexts_run(open_session):
+    session, done = open_session(ONE_ENGINE, profiles=WIDE, contexts=4, strict=True), threading.Event()
+    core = session._core
+
+    def save(run):
+        while not done.wait(0.001):
+            core.program.owners[0].step.manager.engine.save_kernels()
+
+    with ThreadPoolExecutor(1) as pool:
+        saving = pool.submit(core.perform, save, None)
+        try:
+            hammer(session, ONE_ENGINE, lengths=range(1, 250, 25))
+        finally:
+            done.set()
+    saving.result()
+    session.close()
+    assert_runs_right(open_session(ONE_ENGINE, build=False, strict=True), ONE_ENGINE, rows(26), rows(7))
+
+
 @pytest.mark.parametrize("by_hand", [False, True], ids=["the edition's way", "by hand"])
 def test_a_graph_replays_with_new_data_while_other_contexts_are_made(open_session, monkeypatch, by_hand):
     if by_hand:
@@ -214,9 +307,9 @@ def test_fp16_kernels_stay_within_a_hundredth(open_session):
     assert engines(session)[0].notes == ["in fp16"]
 
 
-def test_onnx_runtimes_cuda_provider_takes_and_gives_device_pointers(real_gpu, open_session):
-    if CUDA not in get_available_providers():
-        pytest.skip("needs the CUDA provider's libraries: see docs/install.md")
+def test_onnx_runtimes_cuda_provider_takes_and_gives_device_pointers(open_session, gpu):
+    if not gpu.cuda.device.architecture or CUDA not in get_available_providers():
+        pytest.skip("needs --device cuda, and the CUDA provider's libraries: see docs/install.md")
     session = open_session(TWO_ENGINES, exclude_ops=["Slice"])
     assert CUDA in session.get_providers()
     assert "Slice" in ops_on(session, "fallback")

@@ -2,6 +2,7 @@
 
 import threading
 
+import copies
 import numpy as np
 import pytest
 from support import (
@@ -13,16 +14,19 @@ from support import (
     assert_same,
     call,
     floats,
+    hammer,
     make_model,
     rows,
 )
 
 import trt_ep
 from trt_ep.api import core
+from trt_ep.api.device_choice import choose_device
 from trt_ep.emulator import Emulator
 from trt_ep.emulator.streams import native
 from trt_ep.gpu import dlpack
 from trt_ep.gpu.memory import host_bytes
+from trt_ep.gpu.tensors import Gpu
 from trt_ep.host import janitor
 
 NEGATE = make_model("(float[N,8] x) => (float[N,8] y) { y = Neg(x) }")
@@ -137,6 +141,20 @@ def test_large_tensors_are_copied_outside_the_lock(open_emulated, emulator, monk
     assert_runs_right(session, model, feed, {"x": np.asfortranarray(feed["x"])})
     assert max(held, default=0) < 1 << 20
     assert emulator.calls["cudaEventSynchronize"] >= 8  # The host's copies take turns with the transfers.
+
+
+@pytest.mark.parametrize("model", [NEGATE, TWO_ENGINES], ids=["one engine", "two engines"])
+def test_large_tensors_of_many_threads_do_not_mix(open_session, model):
+    session = open_session(model, contexts=2, profiles=[{"N": (1, 2, 200_000)}])
+    hammer(session, model, lengths=(150_001, 2, 40_000), threads=3)
+
+
+def test_the_benchmark_of_copies_gets_its_bytes_back_by_each_route(device):
+    gpu = Gpu(choose_device(device, None)[0])
+    with gpu.cuda.current():
+        routes = [name for name, _, _ in copies.measure(gpu, (5 << 20) + 3)]
+    gpu.close()
+    assert routes == ["pageable", "staged", "relayed", "pinned"]
 
 
 def test_a_pinned_input_goes_straight_to_the_gpu(open_emulated, emulator, monkeypatch):

@@ -131,7 +131,7 @@ def test_the_node_reaches_the_plugin_registry_with_its_attributes(tmp_path):
     assert lowered.objections == {}
     assert [value.dtype.name for value in lowered.model.graph.outputs] == ["INT32", "FLOAT", "FLOAT", "INT32"]
     (tmp_path / "engine.onnx").write_bytes(lowered.subgraph().model)
-    assert run_python(code, tmp_path / "engine.onnx") == "max_output_boxes 6"
+    assert run_python(code, tmp_path / "engine.onnx", CUDA_VISIBLE_DEVICES="") == "max_output_boxes 6"
 
 
 def test_what_cannot_run_says_why(open_emulated):

@@ -1,0 +1,1 @@
+"""`--device hybrid`: the shipped runtime on real CUDA, with only TensorRT's engine and context emulated."""
