@@ -17,7 +17,7 @@ from trt_ep.gpu.device import open_gpu
 
 PAGES = {page.stem: page for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
 # These set up or test the project, or take minutes.
-NOT_RUN = ("make ", "pip ", "python -m ", "python benchmarks/")
+NOT_RUN = ("trt-ep exec your_app", "make ", "pip ", "python -m ", "python benchmarks/")
 WITH_SNIPPETS = [name for name, page in PAGES.items() if re.search("^(```python|trt-ep )", page.read_text(), re.M)]
 
 
