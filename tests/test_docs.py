@@ -60,10 +60,10 @@ def test_every_keyword_is_described():
 def test_the_architecture_names_every_folder_and_lock():
     package, page = ROOT / "trt_ep", PAGES["architecture"].read_text()
     assert [path for path in package.glob("*/**/__init__.py") if f"{path.parent.name}/" not in page] == []
-    locks = re.compile(r"threading\.(R?Lock|Condition|\w*Semaphore)\(|FileLock\(")
+    locks = re.compile(r"threading\.(R?Lock|Condition|\w*Semaphore)\(|FileLock\(|new_lock\(")
     holders = {str(path.relative_to(package)) for path in package.rglob("*.py") if locks.search(path.read_text())}
     listed = set(re.findall(r"`(\S+\.py)`", page.split("## Locks")[1].split("\n## ")[0]))
-    assert listed == {name for name in holders if not name.startswith("emulator/")}
+    assert listed == {name for name in holders if not name.startswith(("emulator/", "host/locks.py"))}
     assert [name for name in re.findall(r"`(\w+/[\w/]+\.py)`", page) if not (package / name).exists()] == []
 
 

@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import importlib.util
+import sys
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
+
+from trt_ep.host import forks as _forks
 
 __version__ = "0.1.0"
 
@@ -59,12 +63,15 @@ if TYPE_CHECKING:
 
 def __getattr__(name: str) -> Any:
     if name in ("backend", "emulator"):
-        return importlib.import_module(f"trt_ep.{name}")
+        with _forks.held_off():
+            return importlib.import_module(f"trt_ep.{name}")
     if name not in _HOMES:
         if name not in _onnxruntime_names(name):
             raise AttributeError(f"module 'trt_ep' has no attribute {name!r}")
         return getattr(importlib.import_module("onnxruntime"), name)
-    globals()[name] = value = getattr(importlib.import_module(_HOMES[name]), name)
+    is_loaded_error = _HOMES[name] == "trt_ep.errors" and hasattr(sys.modules.get("trt_ep.errors"), name)
+    with nullcontext() if is_loaded_error else _forks.held_off():  # An `except` must work where loading is refused.
+        globals()[name] = value = getattr(importlib.import_module(_HOMES[name]), name)
     return value
 
 

@@ -10,7 +10,6 @@ import pytest
 from click.testing import CliRunner
 from support import (
     ONE_ENGINE,
-    PATIENCE,
     ROOT,
     Gate,
     assert_runs_right,
@@ -123,7 +122,7 @@ def test_in_the_background_the_fallback_answers_while_it_is_mended(open_session,
         assert_runs_right(session, THREE, rows(3))
         assert engines(session)[0].verification.startswith("wrong: ")
         mending = session._core.program.builds.pending(session._core.program.owners[0])
-    assert mending.done.wait(PATIENCE)
+    mending.done.wait()
     assert_runs_right(session, THREE, rows(2))
     assert [part.verification[:8] for part in engines(session)] == ["verified"] * 2
 

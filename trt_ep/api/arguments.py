@@ -9,6 +9,7 @@ import os
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, get_args
 
 import onnxruntime
@@ -234,7 +235,7 @@ def _options(settings: Mapping[str, Any], session_options: Any) -> Options:
         contexts=count,
         per_thread=contexts == "per_thread",
         on_new_shape=policy,
-        cache_dir=cache_folder(folder) if flag("cache", True) else None,
+        cache_dir=_cache_folder(folder) if flag("cache", True) else None,
         build=flag("build", True),
         weight_budget=settings.get("weight_budget"),
         strict=flag("strict", False),
@@ -255,6 +256,14 @@ def _options(settings: Mapping[str, Any], session_options: Any) -> Options:
         ),
         session_options=session_options,
     )
+
+
+def _cache_folder(given: Any) -> Path | None:
+    try:
+        return cache_folder(given)
+    except ValueError as problem:
+        log.warning("%s Until then, each session builds its engines again.", problem)
+        return None
 
 
 def _is_contexts(value: Any) -> bool:

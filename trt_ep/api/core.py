@@ -22,10 +22,12 @@ from trt_ep.engines.program import Program
 from trt_ep.errors import CacheMiss, SessionClosed
 from trt_ep.gpu.device import Device
 from trt_ep.gpu.tensors import Gpu
-from trt_ep.host import janitor
+from trt_ep.host import forks, janitor
+from trt_ep.host.locks import new_lock, release_after_interrupt
 from trt_ep.host.model_file import ModelFile
 from trt_ep.host.ort_model import profile_prefix
 from trt_ep.host.posix import after_fork
+from trt_ep.host.threads import Thread, run_sheltered
 from trt_ep.runtime.dispatch import Dispatcher
 from trt_ep.runtime.executor import Repartitioned
 from trt_ep.runtime.run import Run
@@ -50,7 +52,8 @@ class Core:
     def __init__(self, file: ModelFile, options: Options, device: Device | None) -> None:
         self.file = file
         self.options = options
-        self.gpu = Gpu(device, options.user_stream) if device else None
+        with forks.held_off():
+            self.gpu = Gpu(device, options.user_stream) if device else None
         self.trace = Trace(prefix) if (prefix := profile_prefix(options.session_options)) is not None else None
         self.dispatcher = Dispatcher(
             min(options.contexts, _MOST_DISPATCH_THREADS) if options.per_thread else options.contexts
@@ -61,7 +64,7 @@ class Core:
         self.is_disowned = False  # Whether this is a copy that a fork made.
         self._aborted = False
         self._pid = os.getpid()
-        self._opening = threading.Lock()
+        self._opening = new_lock()
         self._being_opened: Program | None = None
         self._freeing = threading.Lock()
         self._closers: set[int] = set()
@@ -70,11 +73,13 @@ class Core:
         _open_cores.add(self)
         try:
             self.program = self._open_program(Variant())
-        except BaseException:
+            self.signature = self.program.executor.partitioning.signature
+            with forks.held_off():  # It may import ml_dtypes.
+                self.feeds = FeedChecker(self.signature, self.gpu)
+        except BaseException as error:
+            release_after_interrupt(error)
             self.close()
             raise
-        self.signature = self.program.executor.partitioning.signature
-        self.feeds = FeedChecker(self.signature, self.gpu)
         if self.gpu:
             janitor.postpone(partial(_tick, weakref.ref(self), 1))
 
@@ -91,12 +96,15 @@ class Core:
                 run.laps = Laps(self.trace)
             if gpu:
                 previous = gpu.cuda.enter()
-            return action(run, *arguments)
+            result = action(run, *arguments)
+            del self._active[run]  # Not in `finally`, which a Ctrl-C could skip.
+            return result
         except BaseException as error:
+            self._active.pop(run, None)
+            release_after_interrupt(error)
             traceback.clear_frames(error.__traceback__)  # Or whoever keeps the error keeps the run's device memory.
             raise
         finally:
-            self._active.pop(run, None)  # First, so that a Ctrl-C in here cannot skip it.
             if gpu and previous is not None:
                 gpu.cuda.leave(previous)
             if run.laps:
@@ -120,6 +128,7 @@ class Core:
             program = self.program if len(feeds) <= len(self.signature.inputs) else self.program_for(feeds)
         self.runs = runs = self.runs + 1
         if not runs % _RUNS_BETWEEN_REVIEWS:
+            janitor.revive()
             self.upkeep(review=True, timed=False)
         while True:
             try:
@@ -137,23 +146,45 @@ class Core:
                     program.upkeep(review, timed)
                 if review:
                     self.gpu.review()
-        finally:
+            del self._active[run]  # As in `perform`.
+        except BaseException:
             self._active.pop(run, None)
+            raise
 
     def check_usable(self) -> None:
         """Raises if the session is closed, or belongs to another process."""
         if self._unusable:
             raise SessionClosed(self._unusable)
 
-    def close(self, abort: bool = False, wait_for_callbacks: bool = True) -> None:
-        """With `abort`, work that is queued or waiting for a build fails, rather than being finished."""
+    def close(self, abort: bool = False) -> None:
+        """With `abort`, work that is queued or waiting for a build fails, rather than being finished.
+
+        A Ctrl-C ends only the wait: the closing goes on.
+        """
         thread = threading.get_ident()
-        if self._pid != os.getpid() or thread in self._closers:  # The second: a signal handler, inside this method.
+        if self._pid != os.getpid() or thread in self._closers:  # The second: the callback of a cancelled run.
             return
         if thread in list(self._active.values()):  # A signal handler, inside a run that cannot end before it does.
             self._unusable = _CLOSED
-            threading.Thread(target=self.close, name="trt_ep-close").start()
+            self._close_later()
             return
+        run_sheltered(partial(self._close_here, abort), "trt_ep-close")
+        self.dispatcher.join()
+        janitor.flush()
+
+    def close_unattended(self) -> None:
+        """For the janitor, and at exit. It waits for no callback."""
+        if self._pid == os.getpid():
+            self._close_here(abort=True)
+
+    def _close_later(self) -> None:
+        try:
+            Thread(self.close, "trt_ep-close")
+        except RuntimeError:
+            janitor.postpone(self._close_later)
+
+    def _close_here(self, abort: bool) -> None:
+        thread = threading.get_ident()
         try:
             self._closers.add(thread)
             if abort:
@@ -162,12 +193,6 @@ class Core:
             self._free()
         finally:
             self._closers.discard(thread)
-        if wait_for_callbacks:
-            self.dispatcher.join()
-        janitor.flush()
-
-    def close_unattended(self) -> None:
-        self.close(abort=True, wait_for_callbacks=False)
 
     def _stop_builds(self) -> None:
         self._aborted = True
@@ -198,7 +223,7 @@ class Core:
         return self._substitutes[variant]
 
     def _open_program(self, variant: Variant) -> Program:
-        with self._opening:
+        with self._opening, forks.held_off():
             if variant in self.programs:
                 return self.programs[variant]
             if self.gpu and not self.options.has_source:

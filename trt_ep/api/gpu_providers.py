@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import ctypes
 import re
-import threading
 from functools import cache
 from pathlib import Path
 
@@ -19,6 +18,7 @@ from onnxruntime.datasets import get_example
 
 from trt_ep.gpu.cuda import Cuda
 from trt_ep.gpu.device import Device
+from trt_ep.host.locks import new_lock
 from trt_ep.host.ort_model import CUDA
 
 _LIBRARIES = {
@@ -27,7 +27,7 @@ _LIBRARIES = {
 }
 _CUDNN = "libcudnn.so.9"
 
-_checking = threading.RLock()
+_checking = new_lock()
 # With the provider's default options. Faults are not kept: the program may yet load a library, or free memory.
 _working_devices: dict[Device, dict[str, str]] = {}
 

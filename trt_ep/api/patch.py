@@ -10,7 +10,6 @@ import functools
 import inspect
 import os
 import sys
-import threading
 from collections.abc import Callable, Iterator, Mapping
 from types import FrameType
 from typing import Any, Self
@@ -28,6 +27,7 @@ from trt_ep.api.patched_session import PatchedSession, Settings, note_unseen, ta
 from trt_ep.api.provider_options import TENSORRT_PROVIDERS
 from trt_ep.api.session import KEYWORDS, InferenceSession, UnknownKeyword
 from trt_ep.errors import suggest
+from trt_ep.host.locks import new_lock
 from trt_ep.host.ort_model import CUDA
 
 Hook = Callable[..., Any]
@@ -40,7 +40,7 @@ _CALLING_BACK = {
     os.path.normpath(_PACKAGE + name) for name in ("api/session.py", "api/patched_session.py", "runtime/dispatch.py")
 }
 
-_changing = threading.Lock()
+_changing = new_lock()
 _patches: list[Patch] = []
 _settings: Settings | None = None  # Those of all the patches in force, of which the later ones win.
 _installed: dict[tuple[Any, str], tuple[Any, Any]] = {}  # What an attribute held, if anything, and its hook.

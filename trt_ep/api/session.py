@@ -25,7 +25,7 @@ from trt_ep.api.session_options import SessionOptions
 from trt_ep.api.stats import Stats, explanation_of, stats_of
 from trt_ep.errors import InvalidArgument, OptionError, suggest
 from trt_ep.gpu.tensors import DeviceTensor
-from trt_ep.host import janitor
+from trt_ep.host import forks, janitor
 from trt_ep.host.model_file import ModelFile
 from trt_ep.host.ort_model import write_optimized_model
 from trt_ep.runtime.run import Run
@@ -225,8 +225,10 @@ class InferenceSession(RareMethods):
         return self._profiling_started
 
     def _open(self, file: ModelFile, providers: Any, provider_options: Any) -> None:
-        setup = resolve(self._sess_options, providers, provider_options, self._keywords | {**self._tool_settings}, file)
-        write_optimized_model(self._model_path or file.data, self._sess_options, setup.options.fallback_providers)
+        keywords = self._keywords | {**self._tool_settings}
+        with forks.held_off():
+            setup = resolve(self._sess_options, providers, provider_options, keywords, file)
+            write_optimized_model(self._model_path or file.data, self._sess_options, setup.options.fallback_providers)
         core = Core(file, setup.options, setup.device)
         if setup.options.output and "output" not in self._tool_settings:
             try:

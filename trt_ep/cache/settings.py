@@ -29,8 +29,15 @@ _AGE_UNITS = {
 
 
 def cache_folder(given: str | os.PathLike[str] | None = None) -> Path:
-    chosen = given or os.environ.get("TRT_EP_CACHE_DIR") or platformdirs.user_cache_dir("trt_ep")
-    return Path(os.path.abspath(os.path.expanduser(chosen)))
+    """Raises ValueError if it would be under a home folder, or a current one, that this process does not have."""
+    try:
+        chosen = given or os.environ.get("TRT_EP_CACHE_DIR") or platformdirs.user_cache_dir("trt_ep")
+        return Path(os.path.abspath(Path(chosen).expanduser()))
+    except RuntimeError:
+        problem = "this user has no home folder"
+    except FileNotFoundError:
+        problem = "the current folder has been deleted"
+    raise ValueError(f"There is no cache, since {problem}. Set TRT_EP_CACHE_DIR to a folder's full path.")
 
 
 def size_limit() -> int:

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 from trt_ep.cache import entry as entries
 from trt_ep.cache.entry import Damaged, Entry, Header
 from trt_ep.cache.key import FORMAT_VERSION, KINDS, Key
+from trt_ep.host import forks
 from trt_ep.host.posix import read_file
 from trt_ep.spec.digest import Bytes
 
@@ -94,7 +95,8 @@ class Store:
         while True:
             try:
                 (self._folder / "locks").mkdir(parents=True, exist_ok=True)
-                lock.acquire(timeout=0.2)
+                with forks.allowed():  # filelock has fork hooks of its own, which make it wait.
+                    lock.acquire(timeout=0.2)
                 break
             except filelock.Timeout:
                 check_cancelled()
@@ -103,7 +105,8 @@ class Store:
         try:
             yield
         finally:
-            lock.release()
+            with forks.allowed():
+                lock.release()
 
     def files(self) -> list[StoredFile]:
         """Every entry, most recently used first."""

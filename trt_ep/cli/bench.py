@@ -142,7 +142,10 @@ def measure(
             return stamps
 
     with ThreadPoolExecutor(threads) as pool:
-        timelines = list(pool.map(work, range(threads)))
+        try:
+            timelines = list(pool.map(work, range(threads)))
+        finally:
+            ready.abort()  # If one thread does not start, the others would wait for it.
     latencies = np.concatenate([np.diff(stamps) for stamps in timelines])
     elapsed = max(stamps[-1] for stamps in timelines) - min(stamps[0] for stamps in timelines)
     percentiles = {f"p{rank}_ms": float(np.percentile(latencies, rank)) * 1000 for rank in (50, 90, 99)}

@@ -162,7 +162,10 @@ def _fallback() -> Finding:
 
 
 def _cache(given: Path | None) -> Finding:
-    folder = cache_folder(given)
+    try:
+        folder = cache_folder(given)
+    except ValueError as error:
+        return Finding("none", str(error))
     try:
         store = Store(folder, size_limit())
         sizes = [file.size for file in store.files()]

@@ -11,6 +11,8 @@ import sys
 from collections.abc import Iterable
 from importlib import metadata
 
+from trt_ep.host.interpreter import python_command, python_environment
+
 _GPU_BUILD = "onnxruntime-gpu"
 _OLDEST_ONNXRUNTIME = (1, 23)
 _FIRST_FOR_CUDA_13 = (1, 27)
@@ -39,8 +41,7 @@ def try_onnxruntime() -> tuple[bool, str]:
 
     The trial has a process of its own, because a damaged library can crash whoever loads it.
     """
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-    command = [sys.executable, "-P", "-c", _ONNXRUNTIME_TRIAL]
+    command, environment = [*python_command(), "-c", _ONNXRUNTIME_TRIAL], python_environment()
     done = subprocess.run(command, env=environment, capture_output=True, text=True, errors="replace")
     if done.returncode < 0:
         return False, f"it crashes ({signal.strsignal(-done.returncode)})"

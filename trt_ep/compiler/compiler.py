@@ -10,6 +10,7 @@ from trt_ep.compiler.artifacts import Artifacts, StoredPlan
 from trt_ep.compiler.source import Source
 from trt_ep.errors import BuildError, DeviceError, SessionClosed
 from trt_ep.gpu.device import Device
+from trt_ep.host import forks
 from trt_ep.spec.digest import Bytes
 from trt_ep.spec.options import Options
 from trt_ep.spec.partitioning import Partition, Partitioning, Receipt, Subgraph, Verdicts
@@ -157,7 +158,9 @@ class Compiler:
         failures = 0
         while True:
             try:
-                return job(self._start_worker())
+                worker = self._start_worker()
+                with forks.allowed():
+                    return job(worker)
             except BuildError as error:
                 if not self._should_retry(error, failures := failures + 1):
                     self._met_transient_fault |= error.transient

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -11,6 +10,8 @@ import numpy as np
 from trt_ep.emulator.machine import Machine
 from trt_ep.errors import DeviceError, TrtEpError
 from trt_ep.gpu.device import EngineOrigin
+from trt_ep.host import forks
+from trt_ep.host.locks import new_lock
 from trt_ep.spec import dtypes
 from trt_ep.spec.dtypes import Array
 from trt_ep.spec.profiles import Shape, Shapes
@@ -43,7 +44,7 @@ class Computation:
     def __init__(self, origin: EngineOrigin, machine: Machine) -> None:
         self._machine = machine
         self._origin = origin
-        self._lock = threading.Lock()
+        self._lock = new_lock()
         self._loaded: _Loaded | None = None
         self._shapes: dict[Shapes, Mapping[str, Shape] | str] = {}
 
@@ -87,6 +88,10 @@ class Computation:
         return problem
 
     def _load(self) -> _Loaded:
+        return self._loaded or self._load_once()
+
+    @forks.held_off()
+    def _load_once(self) -> _Loaded:
         from trt_ep.emulator.arithmetic import Arithmetic
         from trt_ep.graph.serialize import from_subgraph
 

@@ -6,14 +6,15 @@ import logging
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from queue import SimpleQueue
 
-from trt_ep.errors import SessionClosed
+from trt_ep.errors import BuildError, SessionClosed
+from trt_ep.host import forks
+from trt_ep.host.threads import Latch, Thread
 from trt_ep.runtime.dispatch import stepping_aside
 from trt_ep.runtime.run import Run
 
 log = logging.getLogger("trt_ep")
-
-_POLL_SECONDS = 0.05
 
 
 @dataclass
@@ -22,14 +23,13 @@ class Build:
 
     run: Run | None  # The one that asked for it, unless that has gone on without it.
     work: Callable[[], None]
-    done: threading.Event = field(default_factory=threading.Event)
+    done: Latch = field(default_factory=Latch)
     error: BaseException | None = None
 
     def wait(self, run: Run) -> None:
         """Returns when the work is done, and raises if the run is terminated first."""
-        with stepping_aside():
-            while not self.done.wait(_POLL_SECONDS):
-                run.check_terminate()
+        with stepping_aside(), forks.allowed():
+            self.done.wait(run.check_terminate)
         if run.laps:
             run.laps.lap("wait", "wait for a build")
 
@@ -40,7 +40,6 @@ class BuildQueue:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._pending: dict[object, Build] = {}
-        self._thread: threading.Thread | None = None
         self._closed = False
 
     def pending(self, engine: object) -> Build | None:
@@ -49,28 +48,37 @@ class BuildQueue:
 
     def request(self, engine: object, build: Build) -> Build:
         """Returns `build`, or the one that was already pending for the engine."""
-        with self._lock:
-            if self._closed:
-                raise SessionClosed("The session is closed")
-            if not self._pending:
-                self._thread = threading.Thread(target=self._work, name="trt_ep-build", daemon=True)
-                self._thread.start()
-            return self._pending.setdefault(engine, build)
+        queued: SimpleQueue[Build | None] = SimpleQueue()
+        try:  # The thread does the queueing too, so that no build is ever queued without one.
+            Thread(lambda: self._queue(engine, build, queued), "trt_ep-build")
+        except RuntimeError as error:
+            build.error = BuildError(f"the build needs a thread, and none can be started: {error}", transient=True)
+            build.done.set()
+            return build
+        if (pending := queued.get()) is None:
+            raise SessionClosed("The session is closed")
+        return pending
 
     def close(self) -> None:
         """Waits for the pending builds, which the caller should first make fail."""
         with self._lock:
-            self._closed = True
-        if self._thread:
-            self._thread.join()
+            self._closed, builds = True, list(self._pending.values())
+        for build in builds:
+            build.done.wait()
 
-    def _work(self) -> None:
+    def _queue(self, engine: object, build: Build, queued: SimpleQueue[Build | None]) -> None:
         with self._lock:
-            entry = next(iter(self._pending.items()), None)
+            is_first = not self._pending and not self._closed
+            queued.put(None if self._closed else self._pending.setdefault(engine, build))
+        if is_first:
+            self._work((engine, build))
+
+    def _work(self, entry: tuple[object, Build] | None) -> None:
         while entry:
             engine, build = entry
             try:
-                build.work()
+                with forks.held_off():
+                    build.work()
             except BaseException as error:
                 build.error = error
                 if build.run is None and not isinstance(error, SessionClosed):

@@ -12,6 +12,7 @@ from trt_ep.compiler.source import AbsentSource, Source
 from trt_ep.engines.program import Program
 from trt_ep.errors import OptionError
 from trt_ep.gpu.tensors import Gpu
+from trt_ep.host import forks
 from trt_ep.host.model_file import ModelFile
 from trt_ep.runtime.trace import Trace
 from trt_ep.spec.options import BuildOptions, Options, Output, Variant
@@ -39,6 +40,7 @@ def program_of(file: ModelFile, options: Options, gpu: Gpu, trace: Trace | None)
     return Program(source_for(options), options, gpu, trace, CompiledArtifacts(file, contents, options, device))
 
 
+@forks.held_off()
 def lay_out(program: Program, output: Output) -> Layout:
     """Builds the engines that are still missing, and makes the compiled file's bytes. No run may be under way."""
     from trt_ep.compiler.compiled.writer import Layout

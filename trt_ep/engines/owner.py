@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import logging
-import threading
 from typing import TYPE_CHECKING
 
 from trt_ep.compiler.compiler import Compiler
@@ -15,6 +14,8 @@ from trt_ep.engines.supplier import Request, Supplier
 from trt_ep.engines.verifier import Verifier
 from trt_ep.errors import NewShapeError
 from trt_ep.gpu.tensors import Gpu
+from trt_ep.host import forks
+from trt_ep.host.locks import new_lock
 from trt_ep.runtime.engine_step import EngineStep
 from trt_ep.runtime.executor import Repartitioned
 from trt_ep.runtime.fallback_step import FallbackStep
@@ -46,7 +47,7 @@ class EngineOwner:
         self._options = program.options
         self._hopeless: dict[Shapes, str] = {}
         self._standby: FallbackStep | None = None
-        self._standby_lock = threading.Lock()
+        self._standby_lock = new_lock()
 
     @property
     def fallback_runs(self) -> int:
@@ -81,7 +82,9 @@ class EngineOwner:
 
     def standby(self) -> FallbackStep:
         """The same nodes on ONNX Runtime."""
-        with self._standby_lock:
+        if self._standby:
+            return self._standby
+        with forks.held_off(), self._standby_lock:
             if self._standby is None:
                 partitioning = self.supplier.partitioning
                 subgraph, alone = (

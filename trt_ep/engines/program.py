@@ -20,6 +20,7 @@ from trt_ep.engines.samples import sample_feeds
 from trt_ep.engines.supplier import Request
 from trt_ep.errors import BuildError, DeviceError, OptionError, SessionClosed, StrictError, TrtEpError
 from trt_ep.gpu.tensors import Gpu
+from trt_ep.host import forks
 from trt_ep.runtime.executor import Executor, Step
 from trt_ep.runtime.fallback_step import FallbackStep
 from trt_ep.runtime.run import Run
@@ -124,6 +125,7 @@ class Program:
         else:
             log.warning("An engine does not build, and waits for a run to show why: %s", error)
 
+    @forks.held_off()
     def dump(self, folder: Path) -> list[Path]:
         """Writes each engine's graph to a file that is named after its step."""
         from trt_ep.graph.dump import dump

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import threading
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,6 +13,8 @@ from trt_ep.engines.build_queue import Build
 from trt_ep.engines.judge import judge
 from trt_ep.errors import NoKernel, WrongAnswer
 from trt_ep.gpu.tensors import Gpu
+from trt_ep.host import forks
+from trt_ep.host.locks import new_lock
 from trt_ep.runtime.executor import Repartitioned
 from trt_ep.runtime.run import HOST, Run, Task
 from trt_ep.spec.digest import digest
@@ -37,7 +38,7 @@ class Verifier:
         self._gpu = gpu
         self._options = program.options
         self._task = Task((HOST,) * len(owner.step.outputs))
-        self._lock = threading.Lock()
+        self._lock = new_lock()
         self._fault: Finding | None = None
         self._mend_error: BaseException | None = None
         has_half = any("float16" in spec.type for spec in (*owner.partition.inputs, *owner.partition.outputs))
@@ -81,12 +82,14 @@ class Verifier:
         if engine is None or (earlier and name in earlier.feeds):  # The first: the fallback has answered.
             return None
         try:
-            reference = self._reference()
+            with forks.held_off():
+                reference = self._reference()
         except NoKernel as error:
             finding = Finding("unverified", 0.0, 0.0, f"ONNX Runtime cannot run its nodes: {error}")
         else:
-            expected = reference.run(feeds)
-            finding = judge(reference, feeds, results, expected, self._options)
+            with forks.held_off():  # Judging may open more sessions of ONNX Runtime's.
+                expected = reference.run(feeds)
+                finding = judge(reference, feeds, results, expected, self._options)
             self._note_what_is_not_finite(expected)
         if finding.status == "off":
             self._fault = finding
@@ -119,6 +122,8 @@ class Verifier:
             build = self._program.builds.pending(self._owner) or self._request(fault, feeds, run, waits)
             if waits:
                 build.wait(run)
+                if build.error and not self._mend_error:  # It never began.
+                    raise copy.copy(build.error) from build.error
                 raise Repartitioned
         if self._mend_error and (refuses or isinstance(self._mend_error, WrongAnswer)):
             raise copy.copy(self._mend_error) from self._mend_error

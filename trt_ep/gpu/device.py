@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -12,6 +11,7 @@ from typing import Any, Protocol
 from trt_ep.errors import DeviceError, OptionError
 from trt_ep.gpu import edition as editions
 from trt_ep.gpu.edition import Edition
+from trt_ep.host.locks import new_lock
 from trt_ep.host.model_file import ModelFile
 from trt_ep.spec.digest import Bytes
 from trt_ep.spec.partitioning import Network, Receipt, Subgraph
@@ -58,7 +58,7 @@ class CudaDevice:
         self.ordinal = ordinal
         self.name, self.architecture = identify(cudart, ordinal)
         self._runtime: Any = None
-        self._lock = threading.Lock()
+        self._lock = new_lock()
 
     @cached_property
     def edition(self) -> Edition:
@@ -91,6 +91,8 @@ def open_gpu(ordinal: int) -> CudaDevice:
 def rtx_edition() -> Edition:
     try:
         return editions.load_edition(editions.RTX)
+    except editions.NoRoomToLoad as error:
+        raise DeviceError(str(error)) from None
     except ImportError as error:
         raise DeviceError(f"TensorRT does not load ({error}). Run: pip install tensorrt-rtx") from None
 

@@ -9,10 +9,16 @@ from collections.abc import Sequence
 from functools import cache, cached_property
 from typing import Any
 
+from trt_ep.host.posix import address_limit
+
 FULL = "tensorrt"
 RTX = "tensorrt_rtx"
 _OLDEST_FULL = (10, 13)
 _ANY_AMPERE_OR_LATER = "ampere+"
+
+
+class NoRoomToLoad(ImportError):
+    """The package is there, and installing it again would not help."""
 
 
 class Edition:
@@ -118,7 +124,14 @@ def is_installed(name: str) -> bool:
 @cache
 def load_edition(name: str) -> Edition:
     """Raises ImportError if the package is missing, broken or too old."""
-    module = importlib.import_module(name)
+    try:
+        module = importlib.import_module(name)
+    except (ImportError, OSError, MemoryError) as error:
+        # TensorRT's loader hides why a library did not load, and the error then says that there is no such file.
+        if (limit := address_limit()) and is_installed(name):
+            advice = f"its address space is limited to {limit / 1e9:.1f} GB, which may leave no room. Raise ulimit -v"
+            raise NoRoomToLoad(f"{name} is installed, but does not load in this process: {advice}") from error
+        raise
     if name == FULL and tuple(map(int, module.__version__.split(".")[:2])) < _OLDEST_FULL:
         raise ImportError(f"tensorrt {module.__version__} is too old: trt_ep needs 10.13 or later")
     return Edition(name, module)

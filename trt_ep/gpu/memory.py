@@ -94,7 +94,10 @@ class Buffer:
         self._pool = pool
 
     def __del__(self) -> None:
-        pool = self._pool
+        try:
+            pool = self._pool
+        except AttributeError:  # A Ctrl-C came before it was made.
+            return
         block = (self.address, self.size, pool.reviews, self.consumers)
         if self.consumers or pool.closed:
             pool.give_back_slowly(block)

@@ -1,1 +1,1 @@
-"""What the host provides: POSIX calls, model files, ONNX Runtime sessions and a clean-up thread."""
+"""What the host provides: POSIX calls, threads, locks, model files and ONNX Runtime sessions."""

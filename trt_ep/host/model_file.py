@@ -23,7 +23,7 @@ class ModelFile:
         if isinstance(model, ModelFile):
             self.path, self.data = model.path, model.data
         elif isinstance(model, str | os.PathLike):
-            self.path = Path(os.path.abspath(model))
+            self.path = _absolute(model)
             self.data = _read(self.path)
         elif isinstance(model, bytes | bytearray | memoryview):
             self.data = bytes(model)
@@ -32,7 +32,7 @@ class ModelFile:
         elif hasattr(model, "read"):
             self.data = _read_open_file(model)
             if isinstance(getattr(model, "name", None), str):
-                self.path = Path(os.path.abspath(model.name))
+                self.path = _absolute(model.name)
         else:
             raise _NotAModel(f"The model must be a path, bytes, a ModelProto or a file, not {type(model).__name__}")
         self.label = str(self.path) if self.path else "The model in memory"
@@ -113,11 +113,20 @@ def _stamp(status: os.stat_result) -> tuple[int, ...]:
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
+def _absolute(path: str | os.PathLike[str]) -> Path:
+    try:
+        return Path(os.path.abspath(path))
+    except FileNotFoundError:
+        raise NoSuchFile(f"Cannot read the model {path}: the current folder has been deleted") from None
+
+
 def _read(path: Path) -> Bytes:
     try:
         return read_file(path)
     except OSError as error:
         raise NoSuchFile(f"Cannot read the model {path}: {error.strerror}") from None
+    except ValueError as error:
+        raise NoSuchFile(f"Cannot read the model {path}: {error}") from None
 
 
 def _read_open_file(file: Any) -> bytes:

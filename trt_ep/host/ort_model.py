@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import tempfile
-import threading
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -15,6 +14,7 @@ import numpy as np
 import onnxruntime as ort
 
 from trt_ep.errors import from_onnxruntime
+from trt_ep.host.locks import new_lock
 from trt_ep.spec import dtypes
 from trt_ep.spec.digest import Bytes
 from trt_ep.spec.options import Provider, SessionOptions
@@ -24,7 +24,7 @@ CPU = "CPUExecutionProvider"
 CUDA = "CUDAExecutionProvider"
 
 _COMPILE = "ep.context_enable"
-_borrowing_options = threading.RLock()
+_borrowing_options = new_lock()
 
 
 class OrtModel:

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import threading
 from typing import Any
 
 from trt_ep.errors import DeviceError, DeviceLost
 from trt_ep.gpu import vendor_log
+from trt_ep.host.locks import new_lock
 from trt_ep.runtime.engine import Engine
 
 # CUDA forbids a wait for the whole GPU while any thread captures, so each holds this.
-capture_lock = threading.Lock()
+capture_lock = new_lock()
 
 
 class CudaGraph:
@@ -28,16 +28,17 @@ class CudaGraph:
             self.discard()
             return False
         if self._executable is None:
-            if capture_lock.locked():  # A later run can capture.
+            if not capture_lock.acquire(blocking=False):  # A later run can capture.
                 return False
             try:
-                with capture_lock:
-                    self._executable = self._capture(context)
+                self._executable = self._capture(context)
             except DeviceLost:
                 raise
             except DeviceError as error:
                 self._engine.graph_problem = f"the capture failed: {error}"
                 return False
+            finally:
+                capture_lock.release()
         self._cuda.call("cudaGraphLaunch", self._executable, self._stream)
         return True
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +14,7 @@ from trt_ep.gpu import vendor_log
 from trt_ep.gpu.device import EngineOrigin
 from trt_ep.gpu.inspection import aliases_of
 from trt_ep.gpu.tensors import Gpu
+from trt_ep.host.locks import new_lock
 from trt_ep.spec import dtypes
 from trt_ep.spec.budget import Budget
 from trt_ep.spec.digest import Bytes
@@ -71,7 +71,7 @@ class Engine:
         self.kernel_checks_due = 0
         self._saved_kernels = kernels
         self._save_kernels = save_kernels
-        self._lock = threading.Lock()  # Nothing says that a kernel cache is safe to share.
+        self._lock = new_lock()  # Nothing says that a kernel cache is safe to share.
         self._has_made_context = False
         self._refusals: list[str] = []
         self._advice = _STREAM_MORE if options.weight_budget else _STREAM
@@ -117,13 +117,15 @@ class Engine:
 
     def save_kernels(self, wait: bool = True) -> None:
         """Keeps the kernels that TensorRT-RTX has compiled, if they have changed. Creating a context holds this up."""
-        if not wait and self._lock.locked():
+        if not self._lock.acquire(blocking=wait):
             self.kernel_checks_due += 1
             return
-        with self._lock:
+        try:
             serialized = self._kernels.serialize() if self._kernels is not None else None
             blob = bytes(serialized) if serialized is not None else self._saved_kernels
             changed, self._saved_kernels = blob != self._saved_kernels, blob
+        finally:
+            self._lock.release()
         if changed:
             self._save_kernels(blob)
 

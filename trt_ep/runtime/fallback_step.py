@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import threading
 from typing import Any
 
 from trt_ep.errors import from_onnxruntime
@@ -33,7 +32,6 @@ class FallbackStep:
         self.observed = [(spec.name, Port(spec.name, "BOOL", (-1,) * len(spec.shape or ()))) for spec in tensors]
         network = Network(tuple(port for _, port in self.observed))
         self._view = View(dataclasses.replace(partition, inputs=tuple(tensors), network=network), {})
-        self._counting = threading.Lock()
         self._gpu = gpu
         small = not alone and partition.flops < _WORTH_THREADS and not thread_count(options.session_options)
         overrides = {"intra_op_num_threads": 1} if small else {}
@@ -58,8 +56,8 @@ class FallbackStep:
         values.update(zip(self.outputs, results, strict=True))
         shapes = tuple([feeds[name].shape for name in self._view.inputs])
         run.usages.append(self._view.usages.get(shapes) or self._view.add(shapes))
-        with self._counting:
-            self.runs += bool(self.partition.nodes)
+        if self.partition.nodes:
+            self.runs += 1  # With no call in it, the GIL makes this one step.
         if run.laps:
             run.laps.lap("fallback", f"fallback: {', '.join(list(self.partition.op_types)[:4])}")
 

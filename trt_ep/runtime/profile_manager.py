@@ -20,6 +20,7 @@ from queue import Empty, SimpleQueue
 from trt_ep.errors import OutOfMemory
 from trt_ep.gpu.tensors import Gpu
 from trt_ep.host import janitor
+from trt_ep.host.locks import new_lock
 from trt_ep.runtime.engine import ContextRefused, Engine
 from trt_ep.runtime.generation import CLOSING, Generation, give_up
 from trt_ep.runtime.run import Run
@@ -36,7 +37,7 @@ class ProfileManager:
         self._gpu = gpu
         self._capacity = capacity
         self._threads = threading.local() if per_thread else None
-        self._lock = threading.Lock()
+        self._lock = new_lock()
         self._waiting: dict[Run, SimpleQueue[None]] = {}  # In order of arrival.
         self._current: Generation | None = None
         self._generations: list[Generation] = []  # The current one, and those that are draining.

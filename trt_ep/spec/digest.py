@@ -2,17 +2,30 @@
 
 from __future__ import annotations
 
+import os
+
 from blake3 import blake3
 
 Bytes = bytes | memoryview
 
 _WORTH_THREADS = 1 << 22
+_MOST_THREADS = 16
 
 
 def digest(*chunks: Bytes) -> str:
     """64 hex digits. Where one chunk ends and the next begins is part of what is hashed."""
-    hasher = blake3(max_threads=blake3.AUTO if any(len(chunk) >= _WORTH_THREADS for chunk in chunks) else 1)
+    hasher = _threaded_hasher() if any(len(chunk) >= _WORTH_THREADS for chunk in chunks) else blake3()
     for chunk in chunks:
         hasher.update(len(chunk).to_bytes(8, "little"))
         hasher.update(chunk)
     return hasher.hexdigest()
+
+
+def _threaded_hasher() -> blake3:
+    """With threads of its own. Those that blake3 shares are gone after a fork, and it would wait for them."""
+    try:
+        return blake3(max_threads=min(os.cpu_count() or 1, _MOST_THREADS))
+    except BaseException as error:
+        if type(error).__name__ != "PanicException":  # How it says that it cannot start a thread.
+            raise
+        return blake3()

@@ -2,49 +2,35 @@
 
 from __future__ import annotations
 
+import faulthandler
 import os
 import sys
 import threading
 import time
-from multiprocessing.connection import Connection
-from typing import Any
+import traceback
 
 from trt_ep.compiler.builder.jobs import Toolchain
-from trt_ep.compiler.builder.messages import Job, Progress
+from trt_ep.compiler.builder.messages import Progress
 from trt_ep.gpu.edition import Edition, load_edition
-from trt_ep.host.posix import allocate, forbid_core_dumps, receive_blocks, send_blocks
+from trt_ep.host.posix import Channel, address_limit, allocate, prepare_child
 
 _IDLE_SECONDS = 30  # Then the process ends, to give back the builder's host and GPU memory.
 _STACK_BYTES = 1 << 30  # The builder recurses along the graph, and overflows a usual stack on a long one.
+_STACK_SHARE = 8  # The stack takes at most one part in this many of a limited address space.
 
 
-def serve(connection: Connection[Any, Any], edition: Edition, gpu: int) -> None:
-    sending = threading.Lock()
-
-    def report_phase(phase: str) -> None:
-        with sending:
-            connection.send(Progress(phase))
-
+def serve(channel: Channel, edition: Edition, gpu: int) -> None:
     if edition.times_kernels or gpu:
         _select_gpu(gpu)
-    toolchain = Toolchain(edition, report_phase)
-    while connection.poll(_IDLE_SECONDS):
-        job: Job = connection.recv()
-        weights = _weights(connection, job)
-        outcome, plan = toolchain.perform(job, weights)
-        del weights  # Before the session takes as much again for the plan.
-        with sending:
-            connection.send(outcome)
-            if plan is not None:
-                send_blocks(connection, [memoryview(plan).cast("B")])
+    toolchain = Toolchain(edition, lambda phase: channel.send(Progress(phase)))
+    while channel.wait(_IDLE_SECONDS):
+        job, blocks = channel.receive()
+        if not job.profiles:  # A query gets zeros, which stay untouched and so cost nothing.
+            blocks = list(map(allocate, job.weight_sizes.values()))
+        outcome, plan = toolchain.perform(job, dict(zip(job.weight_sizes, blocks, strict=True)))
+        del blocks  # Before the session takes as much again for the plan.
+        channel.send(outcome, [] if plan is None else [memoryview(plan).cast("B")])
         del plan
-
-
-def _weights(connection: Connection[Any, Any], job: Job) -> dict[str, memoryview]:
-    """For a query, zeros that stay untouched and so cost nothing."""
-    sizes = job.weight_sizes.values()
-    blocks = receive_blocks(connection, sizes) if job.profiles else map(allocate, sizes)
-    return dict(zip(job.weight_sizes, blocks, strict=True))
 
 
 def _select_gpu(ordinal: int) -> None:
@@ -57,17 +43,19 @@ def _select_gpu(ordinal: int) -> None:
 
 def main(edition: str, gpu: int, descriptor: int, parent: int) -> None:
     def work() -> None:
+        faulthandler.enable(all_threads=False)  # On this thread, so that it also reports an overflow of this stack.
         try:
-            serve(Connection(descriptor), load_edition(edition), gpu)
+            serve(Channel(descriptor), load_edition(edition), gpu)
         except (EOFError, ConnectionError):
             pass
-        except BaseException as error:
-            print(f"{type(error).__name__}: {error}", file=sys.stderr, flush=True)
+        except BaseException:
+            traceback.print_exc()
             os._exit(1)
         os._exit(0)
 
-    forbid_core_dumps()
-    threading.stack_size(_STACK_BYTES)
+    prepare_child()
+    share = (address_limit() or sys.maxsize) // _STACK_SHARE >> 20 << 20
+    threading.stack_size(min(_STACK_BYTES, share))
     threading.Thread(target=work, daemon=True).start()
     while os.getppid() == parent:  # A parent that is killed cannot say goodbye.
         time.sleep(0.2)

@@ -123,7 +123,6 @@ class Toolchain:
             raise _Refused
         if timings is not None:
             outcome.timing_cache = bytes(timings.serialize())
-        outcome.plan_size = plan.nbytes
         streams = config.get_flag(self._trt.BuilderFlag.WEIGHT_STREAMING)
         streamable = sum(map(len, given.weights.values())) if streams else 0
         outcome.receipt = Receipt(given.digests(), profiles, digest(memoryview(plan).cast("B")), streamable)

@@ -13,7 +13,7 @@ from trt_ep.spec.profiles import Profile
 
 @dataclass(frozen=True)
 class Job:
-    """A build is followed on the wire by each weight's bytes. A query, which has no profiles, is not."""
+    """A build is sent with each weight's bytes. A query, which has no profiles, is not."""
 
     model: bytes
     weight_sizes: Mapping[str, int]
@@ -33,14 +33,13 @@ class Progress:
 
 @dataclass
 class Outcome:
-    """A successful build is followed on the wire by the plan."""
+    """A successful build is sent with the plan."""
 
     error: str | None = None
     bad_option: bool = False
     network: Network = field(default_factory=Network)
     inner_shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     receipt: Receipt | None = None
-    plan_size: int = 0
-    plan: Bytes = b""  # Filled in by the session, from what follows on the wire.
+    plan: Bytes = b""  # Filled in by the session, from what came with it.
     timing_cache: bytes = b""
     log: list[tuple[int, str]] = field(default_factory=list)

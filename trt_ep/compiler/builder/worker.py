@@ -7,16 +7,16 @@ import logging
 import os
 import re
 import subprocess
-import sys
-import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
-from multiprocessing.connection import Connection, wait
-from typing import Any
+from functools import partial
+from typing import IO
 
 from trt_ep.compiler.builder.messages import Job, Outcome, Progress
 from trt_ep.errors import BuildError, DeviceError, OptionError, SessionClosed
-from trt_ep.host import posix
+from trt_ep.host import forks, janitor, posix
+from trt_ep.host.interpreter import python_command, python_environment
+from trt_ep.host.locks import new_lock
 from trt_ep.spec.digest import Bytes
 from trt_ep.spec.options import Options
 from trt_ep.spec.partitioning import Subgraph
@@ -27,19 +27,15 @@ log = logging.getLogger("trt_ep.tensorrt")
 _TICK_SECONDS = 0.2
 _LEAST_PARSER_SECONDS = 10
 _LACK_OF_RESOURCES = re.compile(
-    r"out ?of ?memory|bad_alloc|MemoryError|cannot allocate|insufficient memory|no space left|too many open files", re.I
+    r"out ?of ?memory|bad_alloc|MemoryError|cannot allocate|insufficient memory|no space left|too many open files"
+    r"|can't start new thread",
+    re.I,
 )
+_CRASH_REPORT, _TRACEBACK = "Fatal Python error: ", "Traceback (most recent call last)"
+_MOST_LAST_BYTES = 1 << 14
 
 # Builds that share a GPU spoil each other's timings, and some versions crash.
-_one_build_at_a_time = threading.Lock()
-
-
-def _forget_builds() -> None:
-    global _one_build_at_a_time
-    _one_build_at_a_time = threading.Lock()
-
-
-posix.after_fork(_forget_builds)
+_one_build_at_a_time = new_lock()
 
 
 class Worker:
@@ -49,13 +45,13 @@ class Worker:
         """With no `gpu`, the builder sees none: the machine's own may be one that TensorRT-RTX refuses."""
         self._visibility = {"CUDA_VISIBLE_DEVICES": ""} if gpu is None else {}
         self._job = Job(b"", {}, options.engine, verbose=options.verbose_builds)
-        self._command = [sys.executable, "-P", "-m", "trt_ep.compiler.builder.child", edition, str(gpu or 0)]
+        self._arguments = ["-m", "trt_ep.compiler.builder.child", edition, str(gpu or 0)]
         self._timeout = options.placement.build_timeout
         self._on_progress = on_progress
         self._process: subprocess.Popen[bytes] | None = None
-        self._connection: Connection[Any, Any]
-        self._stderr: Any
-        self._last_words = b""
+        self._channel: posix.Channel
+        self._stderr: IO[bytes]
+        self._stderr_start = 0  # Of what the present job has written.
         self._closed = False
 
     def query(self, model: bytes, weight_sizes: Mapping[str, int]) -> Outcome:
@@ -89,7 +85,7 @@ class Worker:
         if process is None:
             return 0
         process.kill()
-        self._connection.close()
+        self._channel.close()
         self._stderr.close()
         return process.wait()
 
@@ -99,23 +95,28 @@ class Worker:
         if self._process is not None and self._process.poll() is None:
             return
         self.stop()
-        environment = {**os.environ, **self._visibility, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        try:
+            command = [*python_command(), *self._arguments]
+        except FileNotFoundError as error:
+            raise DeviceError(
+                f"TensorRT's builder needs a Python process of its own, but {error}. Set sys.executable to a Python "
+                "with the same packages, or ship engines that were built ahead with: trt-ep build"
+            ) from None
+        environment = python_environment() | self._visibility
         try:  # Not multiprocessing, which would run the caller's script again.
-            process, descriptor = posix.start_process(self._command, environment)
+            with forks.held_off():  # A fork would keep the child's ends open, and Popen waits for one to close.
+                process, self._channel, self._stderr = posix.start_process(command, environment)
         except OSError as error:
             raise BuildError(f"the builder process could not be started: {error}", transient=True) from None
-        self._connection, self._stderr, self._process = Connection(descriptor), process.stderr, process
+        self._process, self._stderr_start = process, 0
+        _reap_when_ended(process)
 
     def _perform(self, job: Job, weights: Iterable[Bytes]) -> Outcome:
         self.start()
-        self._last_words = b""
         try:
-            self._connection.send(job)
-            if job.profiles:
-                posix.send_blocks(self._connection, weights)
+            self._channel.send(job, weights)
             outcome = self._await_outcome("build" if job.profiles else "parser")
-            if outcome.plan_size:
-                (outcome.plan,) = posix.receive_blocks(self._connection, [outcome.plan_size])
+            self._stderr_start = os.fstat(self._stderr.fileno()).st_size
         except (EOFError, ConnectionError):
             raise self._explain_death() from None
         except OSError as error:
@@ -142,27 +143,34 @@ class Worker:
         while time.monotonic() < deadline:
             self.check_open()
             self._on_progress(phase)
-            ready = wait([self._connection, self._stderr], _TICK_SECONDS)
-            if self._stderr in ready:
-                self._last_words = self._last_words[-2000:] + os.read(self._stderr.fileno(), 65536)
-            if self._connection in ready:
-                message: Outcome | Progress = self._connection.recv()
+            if self._channel.wait(_TICK_SECONDS):
+                message: Outcome | Progress
+                message, blocks = self._channel.receive()
                 if isinstance(message, Outcome):
+                    message.plan = blocks[0] if blocks else b""
                     return message
                 phase = message.phase
         raise BuildError(f"the {who} took longer than build_timeout, {self._timeout:g} s")
 
     def _explain_death(self) -> Exception:
         try:
-            self._last_words += self._stderr.read()
+            self._stderr.seek(max(self._stderr_start, self._stderr.seek(0, os.SEEK_END) - _MOST_LAST_BYTES))
+            written, _, report = self._stderr.read().decode(errors="replace").partition(_CRASH_REPORT)
         finally:
             status = self.stop()
         self.check_open()
-        last_words = self._last_words.decode(errors="replace").strip()[-500:]
+        _, raised, frames = written.rpartition(_TRACEBACK)
+        last_words = (re.sub(r"(?m)^(:| .*)$", "", frames) if raised else written).strip()[-500:]
         if _LACK_OF_RESOURCES.search(last_words):
             return BuildError(f"the builder ran out of resources: {last_words}", transient=True)
-        if crash := posix.crash_name(status):
+        if crash := posix.crash_name(status, report):
             return BuildError(f"TensorRT crashed ({crash})")
-        if status > 0:
-            return DeviceError(f"TensorRT's builder does not start: {last_words}")
+        if status > 0 or raised:
+            return DeviceError(f"TensorRT's builder does not start: {last_words or report[:500]}")
         return BuildError("the builder process was killed, perhaps for lack of memory", transient=True)
+
+
+def _reap_when_ended(process: subprocess.Popen[bytes]) -> None:
+    """A builder that has been idle ends by itself, and would stay as a zombie until the next build."""
+    if process.poll() is None:
+        janitor.postpone(partial(_reap_when_ended, process))

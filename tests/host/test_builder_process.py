@@ -1,0 +1,163 @@
+"""The builder's process, when its host is a daemon, a server or an application with habits of its own."""
+
+import os
+import signal
+import socket
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import PATIENCE, ROOT, STATIC, assert_runs_right, builder_processes, floats, make_model, rows, run_python
+
+import trt_ep
+from trt_ep.compiler.builder.worker import Worker
+from trt_ep.errors import BuildError, DeviceError
+from trt_ep.host import janitor
+from trt_ep.spec.options import Options, PlacementOptions
+
+# Each constant is too small to be a weight, so the job itself is larger than a socket's buffer.
+BULKY = make_model(
+    "(float[2,1000] x0) => (float[2,1000] y) {"
+    + " ".join(f"x{n + 1} = Add(x{n}, c{n})" for n in range(80))
+    + " y = MatMul(x80, w) }",
+    w=floats(1000, 1000) / 300,
+    **{f"c{n}": floats(1000, seed=n) for n in range(80)},
+)
+CRASHING = make_model("(float[1,4,8,16] x) => (float[1,4,8,16] y) { y = Attention(x, x, x) }", opset=23)
+
+
+def test_a_default_socket_timeout_is_ignored(open_session):
+    socket.setdefaulttimeout(60)
+    try:
+        session = open_session(BULKY, strict=True)
+    finally:
+        socket.setdefaulttimeout(None)
+    assert_runs_right(session, BULKY, {"x0": floats(2, 1000)}, tolerance=1e-3)
+
+
+def test_a_daemon_can_build(tmp_path):
+    code = """
+    import os, shutil, signal, sys, trt_ep
+    from support import STATIC, rows
+    report = os.fdopen(os.dup(1), "w")
+    os.chdir(sys.argv[1]); os.rmdir(sys.argv[1]); os.closerange(0, 3)
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    session = trt_ep.InferenceSession(STATIC, device="emulator", strict=True)
+    print(session.run(None, rows(2))[0].shape, session.stats().engine_builds, file=report)
+    worker = session._core.program.compiler._worker
+    worker._process.kill(); worker._process.wait(); worker.start = lambda: None
+    for call in (lambda: worker.query(b"", {}), lambda: trt_ep.InferenceSession("model.onnx")):
+        try:
+            call()
+        except trt_ep.TrtEpError as error:
+            print(error, file=report, flush=True)
+    """
+    (tmp_path / "gone").mkdir()
+    ran, killed, relative = run_python(code, tmp_path / "gone").splitlines()
+    assert (ran, "was killed" in killed, "current folder has been deleted" in relative) == ("(2, 8) 1", True, True)
+
+
+@pytest.mark.parametrize("entry", ["", "{}"], ids=["relative", "absolute"])
+def test_nothing_is_imported_from_the_current_folder(open_session, tmp_path, monkeypatch, entry):
+    open_session(STATIC, cache=False)  # So that this process has nothing left to import.
+    for name in ("random", "sitecustomize", "blake3"):
+        (tmp_path / f"{name}.py").write_text("raise SystemExit('imported from the current folder')")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [entry.format(tmp_path), *sys.path])
+    assert open_session(STATIC).stats().engine_builds == 1
+
+
+def test_the_builder_gets_the_hosts_own_copy_of_the_package(open_session, tmp_path, monkeypatch):
+    """As when the host found it through "", and has since moved to another folder."""
+    (tmp_path / "trt_ep").mkdir()
+    (tmp_path / "trt_ep/__init__.py").write_text("raise SystemExit('another copy')")
+    monkeypatch.setattr(sys, "path", [str(tmp_path), *(each for each in sys.path if Path(each).resolve() != ROOT)])
+    assert open_session(STATIC).stats().engine_builds == 1
+
+
+def test_pythons_variables_are_not_passed_on(open_session, monkeypatch):
+    for name, value in {"HOME": "/nowhere", "MALLOC": "other", "IOENCODING": "none", "HASHSEED": "x"}.items():
+        monkeypatch.setenv(f"PYTHON{name}", value)
+    assert open_session(STATIC).stats().engine_builds == 1
+
+
+def test_a_crash_is_known_for_one_though_the_host_ignores_its_children(open_session):
+    before = signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    try:
+        session = open_session(CRASHING)
+        session.close()
+    finally:
+        signal.signal(signal.SIGCHLD, before)
+    assert "TensorRT crashed (SIGSEGV)" in str(session.explain())
+
+
+def test_a_host_that_is_not_python_gets_an_error_or_its_installations_python(open_session, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "frozen", True, raising=False)
+        with pytest.raises(DeviceError, match=r"frozen.*trt-ep build"):
+            open_session(STATIC)
+    monkeypatch.setattr(sys, "executable", "/bin/false")
+    assert open_session(STATIC).stats().engine_builds == 1
+    monkeypatch.setattr(sys, "exec_prefix", "/nowhere")
+    with pytest.raises(DeviceError, match="executable is '/bin/false'"):
+        open_session(STATIC, cache=False)
+    monkeypatch.setattr(sys, "executable", None)
+    assert_runs_right(open_session(STATIC), STATIC, rows(2))  # From the cache.
+
+
+@pytest.mark.parametrize(("megabytes", "outcome"), [(1200, "1"), (200, "address space is limited to 0.2 GB")])
+def test_an_address_limit_is_kept_to_or_named(megabytes, outcome):
+    code = """
+    import resource, sys, trt_ep
+    from support import STATIC
+    from trt_ep.host import posix
+    start = posix.start_process
+    def start_limited(command, environment):  # The host's own needs grow with the machine's cores.
+        return start(["sh", "-c", f'ulimit -Sv {sys.argv[1]}000; exec "$@"', "sh", *command], environment)
+    posix.start_process = start_limited
+    try:
+        print(trt_ep.InferenceSession(STATIC, device="emulator").stats().engine_builds)
+    except trt_ep.TrtEpError as error:
+        print(error)
+    """
+    said = run_python(code, megabytes)
+    assert said == outcome if outcome.isdigit() else outcome in said
+
+
+@pytest.mark.timeout(PATIENCE)
+def test_a_stopped_builder_does_not_outlast_the_time_limit(monkeypatch):
+    monkeypatch.setattr("trt_ep.compiler.builder.worker._LEAST_PARSER_SECONDS", 0)
+    worker = Worker("tensorrt_rtx", Options(placement=PlacementOptions(build_timeout=0.1)), 0, lambda phase: None)
+    worker.start()
+    os.kill(worker._process.pid, signal.SIGSTOP)
+    with pytest.raises(BuildError, match="build_timeout"):
+        worker.query(np.ones(1 << 23, np.uint8).tobytes(), {})
+    assert worker._process is None
+
+
+def test_a_builder_that_ends_by_itself_leaves_no_zombie(open_session, monkeypatch):
+    monkeypatch.setattr(janitor, "TICK_SECONDS", 0.005)
+    session = open_session(STATIC)
+    (builder,) = builder_processes()
+    os.kill(builder, signal.SIGTERM)
+    deadline = time.monotonic() + PATIENCE
+    while Path(f"/proc/{builder}").exists():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+    assert_runs_right(session, STATIC, rows(2))
+
+
+def test_with_no_home_folder_there_is_no_cache(open_session, monkeypatch, caplog, tmp_path):
+    def no_such_user(uid):
+        raise KeyError(uid)
+
+    for name in ("HOME", "XDG_CACHE_HOME", "TRT_EP_CACHE_DIR"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("pwd.getpwuid", no_such_user)
+    monkeypatch.chdir(tmp_path)
+    assert_runs_right(open_session(STATIC), STATIC, rows(2))
+    assert ("no home folder. Set TRT_EP_CACHE_DIR" in caplog.text, os.listdir()) == (True, [])
+    with pytest.raises(trt_ep.TrtEpError, match="build=False"):
+        open_session(STATIC, build=False)
