@@ -8,8 +8,11 @@ from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 from trt_ep.host import forks as _forks
+from trt_ep.spec.terminal import guard_logs as _guard_logs
 
 __version__ = "0.1.0"
+
+_guard_logs()
 
 # Names load on first use, so that importing the package, as the builder process and the command do, is quick.
 _HOMES = {

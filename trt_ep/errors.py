@@ -5,6 +5,8 @@ from __future__ import annotations
 import difflib
 from collections.abc import Iterable
 
+from trt_ep.spec.terminal import one_line
+
 try:
     from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
 except ImportError as error:
@@ -13,7 +15,10 @@ except ImportError as error:
 
 
 class TrtEpError(RuntimeError):
-    """The base of every error that trt_ep raises."""
+    """The base of every error that trt_ep raises. Each argument is a line of its message."""
+
+    def __str__(self) -> str:
+        return "\n".join(one_line(str(line)) for line in self.args)
 
 
 class OptionError(TrtEpError, ValueError):

@@ -115,6 +115,7 @@ def test_tritonclient_gets_right_answers_and_bad_requests_get_their_cause(deploy
         ((infer,), 405, "POST"),
         (("/v2/models/other/infer", b"{}"), 404, "only the model 'm'"),
         (("/v1",), 404, "no route"),
+        (("/a/b/v2",), 404, "no route"),
     ):
         got, text = request(*arguments)
         assert (got, cause in json.loads(text)["error"]) == (status, True), text
@@ -122,6 +123,17 @@ def test_tritonclient_gets_right_answers_and_bad_requests_get_their_cause(deploy
     assert_same(handle.infer.remote(rows(2)).result()["y"], EXPECTED.run(None, rows(2))[0])
     with pytest.raises(InvalidArgument, match="must have shape"):
         handle.infer.remote({"x": floats(2, 7)}).result()
+
+
+def test_an_application_may_have_a_route_prefix(ray, deploy):
+    from trt_ep import serve
+
+    deployment = serve.Model.options(ray_actor_options={"num_gpus": 0})
+    ray.serve.start(http_options={"host": "127.0.0.1", "port": 8000})
+    ray.serve.run(
+        deployment.bind(ONE_ENGINE.SerializeToString(), device="emulator", profiles=PROFILES), route_prefix="/a"
+    )
+    assert [request(path)[0] for path in ("/a/v2", "/a/v2/models/model", "/a/b/v2")] == [200, 200, 404]
 
 
 def test_two_replicas_build_once_and_outlive_the_death_of_one(deploy):

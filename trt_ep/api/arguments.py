@@ -54,6 +54,9 @@ def resolve(
     tensorrt = next((entry for entry in listed if entry[0] in TENSORRT_PROVIDERS), None)
     settings = _merge(tensorrt[1] if tensorrt else {}, keywords)
     fallbacks = [entry for entry in listed if entry[0] not in TENSORRT_PROVIDERS]
+    for number in (given.get("device_id", 0) for name, given in fallbacks if name == CUDA):
+        if not str(number).strip().isdecimal():
+            raise OptionError(f"The device_id of {CUDA} must be an integer from 0, not {number!r}")
     options = _options(settings, _checked_session_options(sess_options))
     has_source = not is_compiled(file)
     if (output := requested_output(settings, sess_options, file)) and not has_source:

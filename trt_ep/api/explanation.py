@@ -21,6 +21,7 @@ from trt_ep.spec.formulas import span_of, variables
 from trt_ep.spec.options import Options
 from trt_ep.spec.partitioning import Dim, TensorSpec
 from trt_ep.spec.profiles import Span, describe
+from trt_ep.spec.terminal import printable
 from trt_ep.spec.wording import counted, some
 
 _FREE_DIMENSION = 64
@@ -28,6 +29,7 @@ _MOST_NAMES = 4
 _MOST_REASONS = 8
 _MOST_STEPS = 6
 _WIDTH = 100
+_DOT_ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,7 @@ class Explanation:
         if self.seen_profiles:
             lines += ["", "The shapes so far, as ranges to build for, which are faster on a GPU than open ones:"]
             lines.append(f"profiles={self.seen_profiles!r}")
-        return "\n".join(lines)
+        return "\n".join(map(printable, lines))
 
     def _reasons(self) -> list[str]:
         by_reason: dict[str, list[str]] = {}
@@ -209,7 +211,9 @@ def _details(part: Partition) -> list[str]:
 
 def _wrapped(start: str, text: str) -> list[str]:
     indent = " " * max(len(start), 5)
-    return textwrap.wrap(text, _WIDTH, initial_indent=start, subsequent_indent=indent, break_long_words=False)
+    return textwrap.wrap(
+        printable(text), _WIDTH, initial_indent=start, subsequent_indent=indent, break_long_words=False
+    )
 
 
 def _verification(owner: EngineOwner) -> str | None:
@@ -262,4 +266,4 @@ def _percent(share: float) -> str:
 
 
 def _label(lines: Iterable[str]) -> str:
-    return '"' + "\\n".join(line.replace("\\", "\\\\").replace('"', '\\"') for line in lines) + '"'
+    return '"' + "\\n".join(printable(line).translate(_DOT_ESCAPES) for line in lines) + '"'

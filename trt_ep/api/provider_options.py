@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 from trt_ep.errors import OptionError, suggest
 from trt_ep.spec.budget import parse_budget
+from trt_ep.spec.shape_text import named_shapes
 
 log = logging.getLogger("trt_ep")
 
@@ -54,14 +55,13 @@ def _tactics(value: Any) -> tuple[str, ...]:
 
 
 def _shapes(value: Any) -> dict[str, list[tuple[int, ...]]]:
-    """The k-th mention of a name belongs to the k-th profile. A name may hold colons and commas."""
-    text, found, at = str(value).strip().rstrip(",;"), dict[str, list[tuple[int, ...]]](), 0
-    entry = re.compile(r"\s*(.+?)\s*:\s*(-?\d+(?:\s*[xX]\s*-?\d+)*)\s*(?:[,;]|$)")
-    while at < len(text):
-        if not (match := entry.match(text, at)):
-            raise ValueError("a list such as ids:1x8,mask:1x8")
-        found.setdefault(match[1].strip("'\""), []).append(tuple(map(int, re.split("[xX]", match[2]))))
-        at = match.end()
+    """The k-th mention of a name belongs to the k-th profile."""
+    text, found = str(value).strip().rstrip(",;"), dict[str, list[tuple[int, ...]]]()
+    try:
+        for name, shape in named_shapes(text) if text else ():
+            found.setdefault(name, []).append(shape)
+    except ValueError:
+        raise ValueError("a list such as ids:1x8,mask:1x8") from None
     return found
 
 

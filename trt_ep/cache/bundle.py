@@ -43,7 +43,7 @@ def import_bundle(store: Store, path: Path, dry_run: bool) -> dict[str, int]:
                     raise BadBundle(f"its entry {member.filename} {problem}") from None
             for member in () if dry_run else members:
                 store.write(member.filename, [archive.read(member)])
-    except (BadBundle, zipfile.BadZipFile, EOFError, ValueError, RuntimeError) as error:
+    except (BadBundle, zipfile.BadZipFile, EOFError, ValueError, RuntimeError, OverflowError) as error:
         raise BadBundle(f"Cannot import {path}: {error}") from None
     for file in () if dry_run else store.surplus(store.size_limit):
         store.remove(file.name)

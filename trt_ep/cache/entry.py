@@ -70,7 +70,10 @@ def read_header(file: IO[bytes], name: str) -> Header:
         key = Key(fields["kind"], dict(fields["family"]), dict(fields["variant"]))
         sizes = [int(size) for size in fields["sizes"]]
         header = Header(key, float(fields["created"]), dict(fields["about"]), sizes, fields["checksum"])
-    except (ValueError, KeyError, TypeError):
+        if not all(isinstance(text, str) for pair in key.parts.items() for text in pair):
+            raise TypeError
+        time.ctime(header.created)  # Raises if it is no date.
+    except (ValueError, KeyError, TypeError, OverflowError, OSError, RecursionError):
         raise Damaged("has a malformed header") from None
     if key.kind not in KINDS or file_name(key) != name:
         raise Damaged("belongs under another name")

@@ -5,6 +5,7 @@ Files appear by rename and are never changed, so a reader needs no lock and evic
 
 from __future__ import annotations
 
+import errno
 import logging
 import os
 import re
@@ -159,6 +160,8 @@ class Store:
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A path to write to, which takes the place of `path` only if the block completes."""
+    if path.exists() and not path.is_file():  # A rename would replace even /dev/null.
+        raise OSError(errno.EINVAL, "It is not a regular file", str(path))
     temporary = path.with_name(f"{path.name}.{os.urandom(8).hex()}.tmp")
     try:
         yield temporary

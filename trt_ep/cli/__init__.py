@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from trt_ep import __version__
+from trt_ep.spec.terminal import one_line, printable
 
 _COMMANDS = {
     "run": "Runs a model once.",
@@ -44,10 +45,14 @@ class _Main(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
-        except (click.exceptions.Exit, click.Abort, BrokenPipeError):
+        except (click.exceptions.Exit, click.exceptions.NoArgsIsHelpError, click.Abort, BrokenPipeError):
+            raise
+        except click.ClickException as error:
+            vars(error)["message"] = one_line(error.message)
             raise
         except (RuntimeError, OSError, MemoryError) as error:  # TrtEpError is the first.
-            raise click.ClickException(str(error) or type(error).__name__) from error
+            lines = map(printable, (str(error) or type(error).__name__).split("\n"))
+            raise click.ClickException("\n".join(lines)) from error
 
 
 @click.group(cls=_Main, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})

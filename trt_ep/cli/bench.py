@@ -20,7 +20,7 @@ from trt_ep.api.gpu_providers import needs_gpu, why_no_cuda_fallback, why_not_lo
 from trt_ep.api.tool_session import ToolSession
 from trt_ep.cli.decoding import Decoder
 from trt_ep.cli.inputs import Files, input_options, only_feed
-from trt_ep.cli.output import print_json, print_table
+from trt_ep.cli.output import Number, echo, print_json, print_table
 from trt_ep.cli.sessions import Opener, session_options
 from trt_ep.errors import DeviceError
 from trt_ep.gpu.device import open_gpu
@@ -40,7 +40,7 @@ def _thread_counts(context: click.Context, parameter: click.Parameter, text: str
 @click.command("bench")
 @click.argument("model", type=click.Path(path_type=Path))
 @click.option("--threads", default="1,4,8", show_default=True, callback=_thread_counts, help="Thread counts to try.")
-@click.option("--seconds", type=click.FloatRange(0, 3600), default=1.0, show_default=True, help="For each line.")
+@click.option("--seconds", type=Number(0, 3600), default=1.0, show_default=True, help="For each line.")
 @click.option(
     "--decode",
     type=click.IntRange(1, 1 << 20),
@@ -90,7 +90,7 @@ def _time_runs(opener: Opener, model: Path, make_feed: MakeFeed, threads: list[i
                 with bare.current(), closing(bare):
                     rows += rows_for("bare TensorRT loop", partial(bare.run, feed), bare.current)
             elif mode == "per_thread":
-                click.echo(
+                echo(
                     "No bare loop: it needs one engine for the whole model, with shapes that no values decide.",
                     err=True,
                 )
@@ -157,7 +157,7 @@ def _onnxruntime_sessions(
 ) -> Iterator[tuple[str, str, Any]]:
     """Each provider's name, where it runs, and its session."""
     if ours.is_compiled and not opener.source:
-        click.echo("ONNX Runtime is left out: it cannot run a compiled file. Give --source.", err=True)
+        echo("ONNX Runtime is left out: it cannot run a compiled file. Give --source.", err=True)
         return
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
@@ -170,7 +170,7 @@ def _onnxruntime_sessions(
             )
             session.run(None, feed)
         except Exception as error:
-            click.echo(f"ONNX Runtime's {provider} is left out: {error}", err=True)
+            echo(f"ONNX Runtime's {provider} is left out: {error}", err=True)
             continue
         if session.get_providers()[0] == provider:
             place = ("CPU" if provider == CPU else "its own device") + ", beside the emulator" * opener.emulated
@@ -185,6 +185,6 @@ def _working_providers() -> Iterator[str]:
         except DeviceError as error:
             reason = str(error)
         if reason:
-            click.echo(f"ONNX Runtime's {provider} is left out: {reason}", err=True)
+            echo(f"ONNX Runtime's {provider} is left out: {reason}", err=True)
         elif provider != "AzureExecutionProvider":
             yield provider

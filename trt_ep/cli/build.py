@@ -13,7 +13,7 @@ import click
 from trt_ep.api.explanation import checks
 from trt_ep.cache.settings import format_size
 from trt_ep.cli.inputs import Files, input_options, load_feeds
-from trt_ep.cli.output import print_json
+from trt_ep.cli.output import echo, print_json
 from trt_ep.cli.sessions import Opener, session_options
 from trt_ep.errors import NewShapeError
 from trt_ep.gpu.device import rtx_edition
@@ -95,17 +95,17 @@ def _build(
         raise click.ClickException(f"{model} was built, but not kept: {error}") from None
     seconds = time.monotonic() - started
     if not as_json:
-        click.echo(f"{model}: {str(explanation).splitlines()[0]}")
+        echo(f"{model}: {str(explanation).splitlines()[0]}")
         targets = ", ".join(opener.targets) or "this GPU"
-        click.echo(
+        echo(
             f"  Built {stats.engine_builds}, found {stats.cache_hits} in the cache, for {targets}, in {seconds:.1f} s."
         )
         if output and output.path:
-            click.echo(f"  Wrote {output.path}, {format_size(output.path.stat().st_size)}.")
+            echo(f"  Wrote {output.path}, {format_size(output.path.stat().st_size)}.")
         for line in checks(explanation):
-            click.echo(f"  {line}")
+            echo(f"  {line}")
     if opener.verify and opener.emulated:
-        click.echo(
+        echo(
             "  With no GPU, only the conversion was checked. Use --verify on the GPU to check its kernels.", err=as_json
         )
     return {"model": str(model), "targets": opener.targets, "seconds": seconds} | {

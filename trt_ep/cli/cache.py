@@ -16,7 +16,7 @@ from trt_ep.cache.bundle import BadBundle, export_bundle, import_bundle
 from trt_ep.cache.entry import Damaged, decode
 from trt_ep.cache.settings import format_age, format_size
 from trt_ep.cache.store import Store, StoredFile
-from trt_ep.cli.output import cache_dir_option, json_option, print_json, print_table
+from trt_ep.cli.output import FilePath, cache_dir_option, echo, json_option, print_json, print_table
 from trt_ep.spec.wording import counted
 
 _SHORT_KEY = 12
@@ -59,7 +59,7 @@ def _subcommand(name: str) -> Callable[[Callable[..., None]], click.Command]:
 @_subcommand("dir")
 def _dir(store: Store, as_json: bool) -> None:
     """Prints the cache folder."""
-    click.echo(json.dumps({"dir": str(store.root)}) if as_json else store.root)
+    echo(json.dumps({"dir": str(store.root)}) if as_json else store.root)
 
 
 @_subcommand("list")
@@ -83,9 +83,7 @@ def _list(store: Store, keys: Sequence[str], as_json: bool) -> None:
     if rows:
         print_table(("key", "kind", "size", "used", "model", "contents"), rows)
     total = format_size(sum(entry["size"] for entry in entries))
-    click.echo(
-        f"{counted(len(entries), 'entry', 'entries')}, {total} of {format_size(store.size_limit)}, in {store.root}"
-    )
+    echo(f"{counted(len(entries), 'entry', 'entries')}, {total} of {format_size(store.size_limit)}, in {store.root}")
 
 
 @_subcommand("show")
@@ -112,10 +110,8 @@ def _verify(store: Store, keys: Sequence[str], as_json: bool) -> None:
         print_json({"checked": len(files), "damaged": damaged})
     else:
         for key, problem in damaged.items():
-            click.echo(f"{key[:_SHORT_KEY]} {problem}")
-        click.echo(
-            f"{len(files)} checked, {len(damaged)} damaged." + " Remove them with: trt-ep cache prune" * bool(damaged)
-        )
+            echo(f"{key[:_SHORT_KEY]} {problem}")
+        echo(f"{len(files)} checked, {len(damaged)} damaged." + " Remove them with: trt-ep cache prune" * bool(damaged))
     if damaged:
         raise click.exceptions.Exit(1)
 
@@ -143,7 +139,7 @@ def _clear(store: Store, keys: Sequence[str], dry_run: bool, as_json: bool) -> N
 
 
 @_subcommand("export")
-@click.argument("bundle", type=click.Path(dir_okay=False, path_type=Path))
+@click.argument("bundle", type=FilePath())
 @_keys_argument
 @_dry_run_option
 def _export(store: Store, bundle: Path, keys: Sequence[str], dry_run: bool, as_json: bool) -> None:
@@ -191,7 +187,7 @@ def _summary(entry: dict[str, Any]) -> tuple[str, str]:
     if "nodes" in entry:
         precision = ", fp16" * ("fp16" in parts.get("precision", ""))
         contents = f"{counted(entry['nodes'], 'node')}{precision}, for {parts.get('target')}"
-    elif "steps" in entry:
+    elif isinstance(entry.get("steps"), list):
         contents = f"{entry['steps'].count('tensorrt')} of {len(entry['steps'])} steps on TensorRT"
     return entry.get("model", ""), contents
 

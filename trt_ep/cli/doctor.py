@@ -16,7 +16,7 @@ import click
 from trt_ep.cache.settings import cache_folder, format_size, size_limit
 from trt_ep.cache.store import Store
 from trt_ep.cli import packages
-from trt_ep.cli.output import cache_dir_option, json_option, print_json
+from trt_ep.cli.output import cache_dir_option, echo, json_option, print_json
 from trt_ep.gpu import edition as editions
 from trt_ep.spec.wording import counted
 
@@ -50,9 +50,9 @@ def command(cache_dir: Path | None, as_json: bool) -> None:
         print_json({name: finding._asdict() for name, finding in findings.items()})
     else:
         for name, finding in findings.items():
-            click.echo(f"{'gap' if finding.advice else 'ok':<5}{name:<13}{finding.status}")
+            echo(f"{'gap' if finding.advice else 'ok':<5}{name:<13}{finding.status}")
             if finding.advice:
-                click.echo(f"{'':<18}{finding.advice}")
+                echo(f"{'':<18}{finding.advice}")
     if findings["self-test"].advice:
         raise click.exceptions.Exit(1)
 

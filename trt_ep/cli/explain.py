@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from trt_ep.cli.inputs import Files, input_options, only_feed
+from trt_ep.cli.output import echo
 from trt_ep.cli.sessions import Opener, session_options
 from trt_ep.errors import TrtEpError
 
@@ -41,10 +42,10 @@ def command(
             except TrtEpError as error:
                 if options["strict"]:
                     raise
-                click.echo(
+                echo(
                     f"Not every engine was built. Give --input or --shape, since sample inputs gave: {error}", err=True
                 )
         explanation = session.explain()
         for path in session.dump(dump) if dump else ():
-            click.echo(f"Wrote {path}", err=True)
+            echo(f"Wrote {path}", err=True)
     click.echo(explanation.to_dot() if dot else explanation.to_json() if as_json else str(explanation))

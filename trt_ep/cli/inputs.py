@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from tokenize import TokenError
 from typing import Any
 
 import click
 import numpy as np
 
 from trt_ep.api.tool_session import ToolSession
-from trt_ep.cli.sessions import SHAPE, assignments, parse_shape
 from trt_ep.errors import InvalidArgument
 from trt_ep.spec.profiles import Shape
+from trt_ep.spec.shape_text import named_shapes, parse_shape
+from trt_ep.spec.wording import some
 
 Files = Mapping[str, list[str]]
+
+_UNNAMED = ""
 
 
 def _files(context: click.Context, parameter: click.Parameter, texts: tuple[str, ...]) -> Files:
@@ -28,9 +30,13 @@ def _files(context: click.Context, parameter: click.Parameter, texts: tuple[str,
 
 
 def _shapes(context: click.Context, parameter: click.Parameter, texts: tuple[str, ...]) -> dict[str, Shape]:
-    pairs = (pair for text in texts for pair in assignments(text, SHAPE, "INPUT=1x3x224x224 or DIM=8").items())
-    shapes = {name: parse_shape(value) for name, value in pairs}
-    if negative := [name for name, shape in shapes.items() if min(shape) < 0]:
+    shapes: dict[str, Shape] = {}
+    for text in texts:
+        try:
+            shapes.update(named_shapes(text) if "=" in text or ":" in text else [(_UNNAMED, parse_shape(text))])
+        except ValueError:
+            raise click.BadParameter(f"{text!r} is not of the form INPUT=1x3x224x224 or DIM=8") from None
+    if negative := [name or texts[-1] for name, shape in shapes.items() if min(shape, default=0) < 0]:
         raise click.BadParameter(f"{negative[0]!r} has a negative size")
     return shapes
 
@@ -51,6 +57,8 @@ def input_options(command: Callable[..., None]) -> Callable[..., None]:
 
 def load_feeds(session: ToolSession, files: Files, shapes: Mapping[str, Shape]) -> list[dict[str, Any]]:
     """One feed for each mention of the input that is named most often."""
+    if _UNNAMED in shapes:
+        shapes = {name or _only_free_input(session, [*files, *shapes]): shape for name, shape in shapes.items()}
     samples = range(max(map(len, files.values()), default=1))
     loaded = ({name: _load(paths[min(sample, len(paths) - 1)]) for name, paths in files.items()} for sample in samples)
     return [session.sample_feed(known, shapes) for known in loaded]
@@ -62,11 +70,22 @@ def only_feed(session: ToolSession, files: Files, shapes: Mapping[str, Shape]) -
     return load_feeds(session, files, shapes)[0]
 
 
+def _only_free_input(session: ToolSession, given: list[str]) -> str:
+    """The input that a shape with no name is for."""
+    inputs = [arg for arg in session.get_inputs() if arg.name not in given]
+    names = [arg.name for arg in inputs if not all(isinstance(size, int) for size in arg.shape)]
+    if len(names := names or [arg.name for arg in inputs]) != 1:
+        raise click.UsageError(
+            f"--shape must say which input it is for, as NAME=SHAPE: {some(names) or 'none is left'}"
+        )
+    return names[0]
+
+
 def _load(path: str) -> Any:
     try:
         with open(path, "rb") as file:
             return np.lib.format.read_array(file)
     except OSError as error:
         raise InvalidArgument(f"Cannot read {path}: {error.strerror}") from None
-    except (ValueError, EOFError, SyntaxError, TokenError) as error:
+    except Exception as error:  # NumPy evaluates the header as Python, so a damaged one can raise anything.
         raise InvalidArgument(f"{path} is not a whole .npy file of numbers or text: {error}") from None

@@ -3,10 +3,36 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import click
+
+from trt_ep.spec.terminal import printable
+
+
+class Number(click.FloatRange):
+    """Unlike click's own, it refuses NaN and infinity."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if not math.isfinite(number := super().convert(value, param, ctx)):
+            self.fail(f"{value} is not a finite number.", param, ctx)
+        return number
+
+
+class FilePath(click.Path):
+    """Unlike click's own, it refuses an empty name, which an unset shell variable gives."""
+
+    def __init__(self) -> None:
+        super().__init__(dir_okay=False, path_type=Path)
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if value == "":
+            self.fail("The file's name is empty.", param, ctx)
+        return super().convert(value, param, ctx)
+
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 cache_dir_option = click.option(
@@ -16,12 +42,17 @@ cache_dir_option = click.option(
 )
 
 
+def echo(line: object, err: bool = False) -> None:
+    """Prints one line, which may hold names from a model."""
+    click.echo(printable(str(line)), err=err)
+
+
 def print_json(value: object) -> None:
     click.echo(json.dumps(value, indent=2))
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-    cells = [list(header), *([str(cell) for cell in row] for row in rows)]
+    cells = [list(header), *([printable(str(cell)) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         click.echo("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())

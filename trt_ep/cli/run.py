@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -12,9 +11,9 @@ import click
 import numpy as np
 import onnxruntime
 
-from trt_ep.cache.store import replacing
 from trt_ep.cli.inputs import Files, input_options, only_feed
-from trt_ep.cli.output import print_json
+from trt_ep.cli.npz import save_outputs
+from trt_ep.cli.output import FilePath, Number, echo, print_json
 from trt_ep.cli.sessions import Opener, session_options
 from trt_ep.errors import DeviceError, OptionError, TrtEpError, from_onnxruntime
 from trt_ep.host.ort_model import CPU
@@ -27,12 +26,12 @@ from trt_ep.host.ort_model import CPU
 @click.option("--check", is_flag=True, help="Compare with ONNX Runtime on the CPU, and exit with 1 if they differ.")
 @click.option(
     "--tolerance",
-    type=click.FloatRange(0),
+    type=Number(0),
     default=1e-2,
     show_default=True,
     help="For --check: the largest error, as a share of an output's largest value.",
 )
-@click.option("--output", type=click.Path(dir_okay=False, path_type=Path), metavar="FILE.npz", help="Save the outputs.")
+@click.option("--output", type=FilePath(), metavar="FILE.npz", help="Save the outputs.")
 @session_options
 def command(
     model: Path,
@@ -65,7 +64,7 @@ def command(
             advice = (
                 f"Sample inputs were made as if by --shape '{guessed}'. Give sizes that suit the model, or --input."
             )
-            raise click.ClickException(f"{error}\n{advice}") from None
+            raise click.ClickException(f"{str(error).rstrip('.')}. {advice}") from None
         names = [arg.name for arg in session.get_outputs()]
         explanation, stats = session.explain(), session.stats()
     errors = {}
@@ -82,14 +81,14 @@ def command(
     else:
         click.echo(f"\n{explanation}\n")
         for name, value in feed.items():
-            click.echo(f"Input   {name} {_describe(value)}{'' if name in files else ', a sample'}")
+            echo(f"Input   {name} {_describe(value)}{'' if name in files else ', a sample'}")
         for name, description in described.items():
-            click.echo(f"Output  {name} {description}" + (f", relative error {errors[name]:.2g}" if check else ""))
-        click.echo(f"Engines built: {stats.engine_builds}. Cache hits: {stats.cache_hits}.")
+            echo(f"Output  {name} {description}" + (f", relative error {errors[name]:.2g}" if check else ""))
+        echo(f"Engines built: {stats.engine_builds}. Cache hits: {stats.cache_hits}.")
         if check and not differing:
-            click.echo(f"Matches ONNX Runtime within {tolerance:g}.")
+            echo(f"Matches ONNX Runtime within {tolerance:g}.")
     if output:
-        _save(output, dict(zip(names, runs[0], strict=True)))
+        save_outputs(output, dict(zip(names, runs[0], strict=True)))
     if differing:
         is_random = any(op.startswith("Random") for part in explanation.partitions for op in part.op_types)
         hint = " The model draws random numbers, so they may differ on any run." * is_random
@@ -126,16 +125,3 @@ def _reference(model: Path, feed: dict[str, Any]) -> list[Any]:
 
 def _describe(value: Any) -> str:
     return f"{value.dtype}{list(value.shape)}" if isinstance(value, np.ndarray) else type(value).__name__
-
-
-def _save(path: Path, outputs: dict[str, Any]) -> None:
-    """Not `np.savez`, whose own parameters collide with outputs of the same name."""
-    if others := [name for name, value in outputs.items() if not isinstance(value, np.ndarray)]:
-        raise click.ClickException(f"Cannot save the output {others[0]!r} in {path}: it is not a tensor")
-    try:
-        with replacing(path) as temporary, zipfile.ZipFile(temporary, "w") as archive:
-            for name, value in outputs.items():
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
-                    np.save(file, value.astype(str) if value.dtype == object else value, allow_pickle=False)
-    except OSError as error:
-        raise click.ClickException(f"Cannot write {path}: {error.strerror}") from None

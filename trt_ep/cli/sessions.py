@@ -18,39 +18,24 @@ from trt_ep.api.arguments import get_available_providers
 from trt_ep.api.device_choice import choose_device
 from trt_ep.api.provider_options import TENSORRT_PROVIDERS
 from trt_ep.api.tool_session import ToolSession
-from trt_ep.cli.output import cache_dir_option, json_option
+from trt_ep.cli.output import FilePath, cache_dir_option, echo, json_option
 from trt_ep.emulator import Emulator
 from trt_ep.host.ort_model import CPU, CUDA
-
-
-def assignments(text: str, value_pattern: str, example: str) -> dict[str, str]:
-    """Reads `name=value,name=value`, where a name may itself hold commas."""
-    entry = rf"\s*(.+?)\s*=\s*({value_pattern})\s*(?:,|$)"
-    found = re.findall(entry, text)
-    if not found or re.sub(entry, "", text) or any("=" in name for name, _ in found):
-        raise click.BadParameter(f"{text!r} is not of the form {example}")
-    return dict(found)
-
-
-SHAPE = r"-?\d+(?:\s*x\s*-?\d+)*"
-
-
-def parse_shape(text: str) -> tuple[int, ...]:
-    return tuple(map(int, text.split("x")))
+from trt_ep.spec.shape_text import named_ranges, parse_shape
 
 
 def _profiles(context: click.Context, parameter: click.Parameter, texts: tuple[str, ...]) -> list[dict[str, Any]]:
-    def bounds(value: str) -> tuple[Any, ...]:
-        shapes = [parse_shape(part) for part in value.split(":")]
+    def bounds(parts: list[str]) -> tuple[Any, ...]:
+        shapes = list(map(parse_shape, parts))
         ranges = zip(*shapes, strict=False)
         if len(set(map(len, shapes))) > 1 or any(list(sizes) != sorted(sizes) for sizes in ranges):
-            raise click.BadParameter(f"{value!r} is not min:opt:max, in that order")
-        return tuple(shape if "x" in value else shape[0] for shape in shapes * (3 // len(shapes)))
+            raise click.BadParameter(f"{':'.join(parts)!r} is not min:opt:max, in that order")
+        return tuple(shape[0] if len(shape) == 1 else shape for shape in shapes * (3 // len(shapes)))
 
-    pattern = rf"{SHAPE}(?:\s*:\s*{SHAPE}\s*:\s*{SHAPE})?"
-    return [
-        {name: bounds(v) for name, v in assignments(text, pattern, "dim=min:opt:max,...").items()} for text in texts
-    ]
+    try:
+        return [{name: bounds(parts) for name, parts in named_ranges(text)} for text in texts]
+    except ValueError as text:
+        raise click.BadParameter(f"{str(text)!r} is not of the form name=min:opt:max,...") from None
 
 
 def _pairs(context: click.Context, parameter: click.Parameter, texts: tuple[str, ...]) -> dict[str, str]:
@@ -92,7 +77,7 @@ _OPTIONS = (
     ),
     click.option(
         "--source",
-        type=click.Path(dir_okay=False, path_type=Path),
+        type=FilePath(),
         metavar="MODEL",
         help="The model that a compiled file came from, for the emulator and for comparisons with ONNX Runtime.",
     ),
@@ -161,7 +146,7 @@ class Opener(Flags):
     def say_if_emulated(self, as_json: bool) -> None:
         if self.emulated:
             notice = f"Using the emulator, not a GPU. {self.why_emulated}TensorRT builds the engines; the CPU computes."
-            click.echo(notice, err=as_json)
+            echo(notice, err=as_json)
 
     @contextmanager
     def open(self, model: Path, **keywords: Any) -> Iterator[ToolSession]:
@@ -199,6 +184,6 @@ class _Progress:
             if activity and sys.stderr.isatty():
                 self._bar = tqdm(desc=activity, bar_format="{desc} [{elapsed}{postfix}]", leave=False)
             elif activity:
-                click.echo(f"{activity}...", err=True)
+                echo(f"{activity}...", err=True)
         if self._bar is not None:
             self._bar.set_postfix_str(phase)

@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeVar
 
-from trt_ep.cache.entry import Header
+from trt_ep.cache.entry import Header, file_name
 from trt_ep.cache.key import FORMAT_VERSION, Key, explain_miss
 from trt_ep.cache.settings import size_limit
 from trt_ep.cache.store import Store
@@ -21,6 +21,7 @@ from trt_ep.compiler import payloads
 from trt_ep.errors import CacheMiss, OptionError, TrtEpError
 from trt_ep.gpu.device import Device
 from trt_ep.host.model_file import ModelFile
+from trt_ep.spec.consistency import MALFORMED, check_profiles
 from trt_ep.spec.digest import Bytes, digest
 from trt_ep.spec.options import BuildOptions, Options, PlacementOptions, Variant
 from trt_ep.spec.partitioning import RULES, Partition, Partitioning, Receipt
@@ -30,6 +31,8 @@ from trt_ep.spec.records import from_json
 log = logging.getLogger("trt_ep")
 
 _NO_GPU = "no GPU"
+
+Record = TypeVar("Record")
 
 
 @dataclass(frozen=True)
@@ -117,14 +120,15 @@ class Artifacts:
         # Only the model says which files it needs, and parsing it takes onnx, so their names are kept too.
         files_key = Key("files", {"model": self._file.digest})
         if files := self._store.get(files_key):
-            for location in files.header.about["locations"]:
+            for location in self._read(files_key, from_json, list[str], files.header.about.get("locations")) or ():
                 self._file.external(location)
         elif locations := self._file.external_locations:  # Once the model has been parsed.
             self._store.put(files_key, self._about | {"locations": locations})
         for rules in (RULES,) if self._may_build else range(RULES, 0, -1):
             usable = [header for header in self._usable(self.partitioning_key(rules)) if self._rank(header)]
             for header in sorted(usable, key=self._rank, reverse=True):
-                if entry := self._store.get(header.key):
+                entry = self._store.get(header.key)
+                if entry and (partitioning := self._read(header.key, payloads.decode, entry.payloads, rules)):
                     self._rules, self._is_mended = rules, self._is_mended or "mended on" in header.key.variant
                     if rules < RULES:
                         log.warning(
@@ -132,7 +136,7 @@ class Artifacts:
                             "Build it again with: trt-ep build",
                             self._file.label,
                         )
-                    return payloads.decode(entry.payloads, rules)
+                    return partitioning
         return None
 
     def save_partitioning(self, partitioning: Partitioning, mended: bool) -> None:
@@ -154,11 +158,16 @@ class Artifacts:
 
     def load_plan(self, partition: Partition, serves: Callable[[Profiles], bool]) -> StoredPlan | None:
         """The newest plan whose profiles will do."""
-        for header in self._usable(self.plan_key(partition)):
+
+        def describe(header: Header) -> tuple[Profiles, Receipt | None]:
             profiles = from_json(Profiles, json.loads(header.key.variant["profiles"]))
-            if self._store and serves(profiles) and (entry := self._store.get(header.key)):
-                receipt = from_json(Receipt | None, header.about.get("receipt"))
-                return StoredPlan(header.key, entry.payloads[0], profiles, receipt)
+            check_profiles(profiles, partition.network)
+            return profiles, from_json(Receipt | None, header.about.get("receipt"))
+
+        for header in self._usable(self.plan_key(partition)):
+            found = self._read(header.key, describe, header)
+            if self._store and found and serves(found[0]) and (entry := self._store.get(header.key)) and entry.payloads:
+                return StoredPlan(header.key, entry.payloads[0], *found)
         return None
 
     def save_plan(self, partition: Partition, stored: StoredPlan) -> None:
@@ -178,8 +187,7 @@ class Artifacts:
 
     def load_refusals(self, partition: Partition) -> Refusals | None:
         """Those that any process has met."""
-        blob = self.load_blob(self._refusals_key(partition))
-        return from_json(Refusals, json.loads(blob)) if blob else None
+        return self._load_record(self._refusals_key(partition), Refusals)
 
     def save_refusals(self, partition: Partition, refusals: Refusals) -> None:
         """Keeps them for later sessions."""
@@ -187,8 +195,7 @@ class Artifacts:
 
     def load_finding(self, plan: Key) -> Finding | None:
         """What `verify` found of a plan on this model of GPU."""
-        blob = self.load_blob(self._finding_key(plan))
-        return from_json(Finding, json.loads(blob)) if blob else None
+        return self._load_record(self._finding_key(plan), Finding)
 
     def save_finding(self, plan: Key, finding: Finding) -> None:
         """Keeps it, so that a warm start checks nothing."""
@@ -209,12 +216,25 @@ class Artifacts:
     def load_blob(self, key: Key) -> bytes:
         """An entry's one payload, or nothing."""
         entry = self._store.get(key) if self._store else None
-        return bytes(entry.payloads[0]) if entry else b""
+        return bytes(entry.payloads[0]) if entry and entry.payloads else b""
 
     def save_blob(self, key: Key, blob: bytes) -> None:
         """Keeps an entry with one payload."""
         if self._store and blob:
             self._store.put(key, self._about, [blob])
+
+    def _load_record(self, key: Key, kind: type[Record]) -> Record | None:
+        blob = self.load_blob(key)
+        return self._read(key, lambda: from_json(kind, json.loads(blob))) if blob else None
+
+    def _read(self, key: Key, reader: Callable[..., Record], *arguments: object) -> Record | None:
+        """Drops an entry that passes its checksum and still makes no sense."""
+        try:
+            return reader(*arguments)
+        except MALFORMED:
+            if self._store:
+                self._store.discard(file_name(key), "is malformed")
+            return None
 
     def _refusals_key(self, partition: Partition) -> Key:
         return Key("refusals", self.plan_key(partition).parts | {"build_timeout": self._placement["build_timeout"]})
@@ -228,11 +248,12 @@ class Artifacts:
         if "mended on" not in variant:
             return 1
         by_gpu = {_NO_GPU: 2, self._gpu_name: 4}.get(variant["mended on"], 0)
-        return by_gpu and {"default": by_gpu, self._tolerance: by_gpu + 1}.get(variant["tolerance"], 0)
+        return by_gpu and {"default": by_gpu, self._tolerance: by_gpu + 1}.get(variant.get("tolerance", ""), 0)
 
     def _usable(self, key: Key) -> Iterator[Header]:
         for header in self._store.family(key) if self._store else ():
-            if header.key.id not in self._refused and self._needed.issubset(header.key.variant["target"].split(",")):
+            targets = header.key.variant.get("target", "").split(",")
+            if header.key.id not in self._refused and self._needed.issubset(targets):
                 yield header
 
 

@@ -7,6 +7,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+from trt_ep.spec.consistency import check_partitioning
 from trt_ep.spec.digest import Bytes
 from trt_ep.spec.partitioning import Partitioning, Subgraph
 from trt_ep.spec.records import from_json
@@ -21,7 +22,7 @@ def encode(partitioning: Partitioning) -> list[Bytes]:
 
 
 def decode(payloads: Sequence[memoryview], rules: int) -> Partitioning:
-    """From the form that this version of the rules wrote."""
+    """From the form that this version of the rules wrote. Raises one of MALFORMED."""
     blobs = iter(payloads)
     fields = json.loads(bytes(next(blobs)))
     fallbacks = {
@@ -29,7 +30,8 @@ def decode(payloads: Sequence[memoryview], rules: int) -> Partitioning:
         for index, weights in fields.pop("fallbacks")
     }
     partitioning: Partitioning = from_json(Partitioning, fields if rules > 1 else _migrate_layout(fields))
-    return dataclasses.replace(partitioning, fallbacks=fallbacks)
+    check_partitioning(partitioning := dataclasses.replace(partitioning, fallbacks=fallbacks))
+    return partitioning
 
 
 def _migrate_layout(layout: dict[str, Any]) -> dict[str, Any]:

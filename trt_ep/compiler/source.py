@@ -33,8 +33,9 @@ class Source:
     def prepared(self, analysed: bool = True, refined: bool = False) -> Prepared:
         """The model as loaded, or also folded and typed, or also with symbolic shapes."""
         from trt_ep.graph.prepared import Prepared
+        from trt_ep.graph.validity import blaming_model
 
-        with self._lock:
+        with self._lock, blaming_model(self.file.label):
             self.file.check_unchanged()
             if analysed not in self._prepared:
                 session_options, fixed = self._options.session_options, self._options.fixed_sizes

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -37,8 +38,8 @@ class Emulator:
         memory_bytes: int | None = None,
         source: Any = None,
     ) -> None:
-        if engine_latency < 0 or devices < 1 or (memory_bytes is not None and not memory_bytes >= 0):
-            raise OptionError("An Emulator needs engine_latency >= 0, devices >= 1 and memory_bytes >= 0")
+        if not all(0 <= number < math.inf for number in (engine_latency, devices - 1, memory_bytes or 0)):
+            raise OptionError("An Emulator needs finite numbers: engine_latency >= 0, devices >= 1, memory_bytes >= 0")
         self._source = None if source is None else ModelFile(source)
         self._settings = engine_latency, devices, exclusive_profiles, memory_bytes
         self._machine = Machine(engine_latency, devices, exclusive_profiles)

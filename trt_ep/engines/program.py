@@ -229,7 +229,7 @@ def _check_demands(partitioning: Partitioning, options: Options) -> None:
     reasons = [item for each in partitions if each.backend == "fallback" for item in each.reasons.items()]
     if options.strict and reasons:
         lines = (f"  {', '.join(nodes[:8])}{', ...' * (len(nodes) > 8)}: {why}" for why, nodes in reasons[:40])
-        raise StrictError("strict=True, and these nodes cannot run on TensorRT:\n" + "\n".join(lines))
+        raise StrictError("strict=True, and these nodes cannot run on TensorRT:", *lines)
     if options.expects_int8 and not any(_QUANTIZED.search(op) for each in partitions for op in each.op_types):
         raise OptionError(
             "trt_int8_enable needs a quantized model, and this one has no quantized operator. "

@@ -13,23 +13,28 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 from onnx_ir.passes import common as passes
 
-from trt_ep.errors import InvalidGraph, InvalidProtobuf
+from trt_ep.errors import InvalidProtobuf
 from trt_ep.graph import efficient_nms
 from trt_ep.graph.limits import check_limits
-from trt_ep.graph.nodes import all_values, attribute, constant, op_of, operands, prune, reads
+from trt_ep.graph.nodes import all_values, attribute, constant, op_of, operands, prune
 from trt_ep.graph.serialize import graphs_in, tensor_from_bytes
 from trt_ep.graph.types import declared_spec, set_type, static_sizes
+from trt_ep.graph.validity import blaming_model, check_graph, check_inputs, mend_text
 from trt_ep.graph.wire import split_weights
 from trt_ep.host.model_file import ModelFile
 from trt_ep.spec.options import FixedSizes
 from trt_ep.spec.partitioning import Signature
 
+_LARGEST_MESSAGE = 2**31 - 1024  # Protobuf's limit, less room for a tensor's other fields.
+
 
 def load(file: ModelFile, overridden: Collection[str], fixed: FixedSizes = ()) -> tuple[ir.Model, Signature]:
     """Initializers that are also inputs become constants, except those named in `overridden`."""
     proto, raw_weights = _parse(file)
+    mend_text(proto)
     check_limits(proto, file.label)
-    try:
+    with blaming_model(file.label):
+        check_inputs(proto.graph)
         _densify(proto)
         _fix_dimensions(proto.graph, fixed)
         signature = _signature(proto)
@@ -48,16 +53,9 @@ def load(file: ModelFile, overridden: Collection[str], fixed: FixedSizes = ()) -
         prune(model.graph)
         efficient_nms.adopt_nodes(model)
         _restate_unbinds(model.graph)
-    except (ValueError, TypeError, LookupError, ir.serde.SerdeError, ir.passes.PassError) as error:
-        cause: BaseException = error
-        while cause.__cause__:
-            cause = cause.__cause__
-        raise InvalidGraph(f"{file.label} is not a valid model: {str(cause)[:300]}") from None
-    for value in (*(value for node in model.graph for value in reads(node)), *model.graph.outputs):
-        if value.producer() is None and not value.is_graph_input() and not value.is_initializer():
-            raise InvalidGraph(f"{file.label} is not a valid model: nothing produces the tensor {value.name!r}")
-    for node in model.graph.all_nodes():
-        node.version = model.opset_imports.get(node.domain)
+        for node in model.graph.all_nodes():
+            node.version = model.opset_imports.get(node.domain)
+        check_graph(model.graph)
     return model, signature
 
 
@@ -135,6 +133,8 @@ def _to_ir(proto: onnx.ModelProto) -> ir.Model:
             for dim in info.type.tensor_type.shape.dim:
                 dim.ClearField("dim_param")
         graph.ClearField("value_info")
+        for node in graph.node:  # Hints for sharding, which nothing here follows.
+            node.ClearField("device_configurations")
     for opset in proto.opset_import:
         opset.domain = "" if opset.domain == "ai.onnx" else opset.domain
     model = ir.from_proto(proto)
@@ -149,9 +149,14 @@ def _to_ir(proto: onnx.ModelProto) -> ir.Model:
 def _densify(proto: onnx.ModelProto) -> None:
     def dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
         values, indices = map(onnx.numpy_helper.to_array, (sparse.values, sparse.indices))
+        name, bounds = sparse.values.name, sparse.dims if indices.ndim == 2 else math.prod(sparse.dims)
+        if math.prod(sparse.dims) * values.itemsize >= _LARGEST_MESSAGE:
+            raise ValueError(f"the sparse tensor {name!r} would take more than 2 GB")
+        if ((indices < 0) | (indices >= np.array(bounds))).any():
+            raise ValueError(f"the sparse tensor {name!r} has an index outside its shape {list(sparse.dims)}")
         array = np.zeros(tuple(sparse.dims), values.dtype)
         array[tuple(indices.T) if indices.ndim == 2 else np.unravel_index(indices, array.shape)] = values
-        return onnx.numpy_helper.from_array(array, sparse.values.name)
+        return onnx.numpy_helper.from_array(array, name)
 
     owners: list[onnx.GraphProto | onnx.FunctionProto] = [proto.graph, *proto.functions]
     for owner in owners:
@@ -195,7 +200,9 @@ def _lift_constants(main: ir.Graph, file: ModelFile) -> None:
                 node.attributes[each.name] = ir.AttrTensor(each.name, _contents(each.value, file))
             if op_of(node) == "Constant" and (graph is main or not node.outputs[0].is_graph_output()):
                 old = node.outputs[0]
-                new = ir.Value(name=old.name, const_value=ir.convenience.get_const_tensor(old))
+                if len(node.attributes) != 1 or (tensor := ir.convenience.get_const_tensor(old)) is None:
+                    raise ValueError(f"the Constant {node.name!r} must have exactly one value")
+                new = ir.Value(name=old.name, const_value=tensor)
                 old.replace_all_uses_with(new, replace_graph_outputs=True)
                 main.register_initializer(new)
                 graph.remove(node, safe=True)
@@ -217,9 +224,11 @@ def _restate_unbinds(graph: ir.Graph) -> None:
 def _contents(tensor: ir.TensorProtocol | None, file: ModelFile, data: memoryview | None = None) -> ir.TensorProtocol:
     """The tensor as an array, checked against its shape. `data` and external data are used where they lie."""
     assert tensor is not None
-    if tensor.dtype == ir.DataType.STRING:
-        return tensor
     shape = tensor.shape.numpy()
+    if tensor.dtype == ir.DataType.STRING:
+        if (count := tensor.numpy().size) != math.prod(shape):
+            raise ValueError(f"the tensor {tensor.name!r} has {count} strings, which does not suit its shape")
+        return tensor
     size = math.ceil(math.prod(shape) * tensor.dtype.itemsize)
     if isinstance(tensor, ir.ExternalTensor):
         start = tensor.offset or 0

@@ -145,7 +145,7 @@ class Prepared:
 
     def _result(self, name: str, guard: Guard) -> ir.Value:
         value = self._values[name]
-        while (node := value.producer()) is not None and node.name in self.opened:
+        while (node := value.producer()) is not None and node.name in self.opened and node.op_type == "If":
             branch = "then_branch" if guard[len(self.guards[node])][1] else "else_branch"
             value = attribute(node, branch).outputs[value.index()]
         return value
@@ -153,7 +153,7 @@ class Prepared:
     def _flatten(self, graph: ir.Graph, guard: Guard) -> Iterator[ir.Node]:
         for node in graph:
             self.guards[node] = guard
-            if node.name not in self.opened or (condition := node.inputs[0]) is None:
+            if node.name not in self.opened or node.op_type != "If" or (condition := node.inputs[0]) is None:
                 yield node
                 continue
             self.readers.setdefault(condition, []).append(node)

@@ -67,6 +67,7 @@ class Thread:
 
     def __init__(self, work: Callable[[], object], name: str) -> None:
         self._ended = Latch()
+        self._named: threading.Thread | None = None
 
         def run() -> None:
             try:
@@ -82,7 +83,6 @@ class Thread:
             except RuntimeError:
                 run()
 
-        self._named: threading.Thread | None = None
         start_bare(launch)
 
     def join(self) -> None:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import io
 import json
 import math
+import reprlib
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +24,12 @@ _DATATYPES = {name: _SPECIAL_NAMES.get(name, name.upper().replace("FLOAT", "FP")
 _ELEMENTS = {datatype: dtypes.BY_NUMPY[name] for name, datatype in _DATATYPES.items()}
 _JSON_TYPES: dict[str, set[type]] = {"b": {bool}, "i": {int}, "u": {int}, "O": {str}}
 _MAX_RANK = 32
+# JSON has no such numbers. These strings are protobuf's for them, and NumPy and JavaScript convert them back.
+_NOT_FINITE = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
+
+
+class _Bare(str):
+    """NaN or an infinity without quotes. That is not JSON, but Python's clients write it and Triton takes it."""
 
 
 @dataclass(frozen=True)
@@ -46,9 +54,11 @@ def describe(args: Sequence[NodeArg]) -> list[dict[str, Any]]:
 def read_request(body: bytes, json_length: str | None) -> InferRequest:
     stream = io.BytesIO(body)
     try:
-        fields = json.loads(stream.read(int(json_length or -1)))
+        fields = json.loads(stream.read(int(json_length or -1)), parse_constant=_Bare, object_pairs_hook=_object)
     except (ValueError, RecursionError, OverflowError) as error:
-        raise InvalidArgument(f"The request is not valid JSON of the stated length: {error}") from None
+        raise InvalidArgument(
+            f"The request is not valid JSON{' of the stated length' * bool(json_length)}: {error}"
+        ) from None
     feeds = {}
     for tensor in _field(fields, "inputs", list, "The request"):
         name = _field(tensor, "name", str, "An input")
@@ -79,12 +89,25 @@ def write_response(model: str, request: InferRequest, outputs: Mapping[str, Any]
             )
             tensor["parameters"] = {"binary_data_size": len(blobs[-1])}
         else:
-            tensor["data"] = value.ravel().tolist()
+            tensor["data"] = _to_json(value)
         described.append(tensor)
     fields = {"model_name": model, "model_version": "1", "outputs": described}
     if request.id:
         fields["id"] = request.id
-    return json.dumps(fields).encode(), b"".join(blobs) if blobs else None
+    return json.dumps(fields, allow_nan=False).encode(), b"".join(blobs) if blobs else None
+
+
+def _to_json(value: Array) -> list[Any]:
+    data: list[Any] = value.ravel().tolist()
+    for at in np.flatnonzero(~np.isfinite(value)) if value.dtype.kind not in _JSON_TYPES else ():
+        data[at] = _NOT_FINITE[str(data[at])]
+    return data
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(fields := dict(pairs)) < len(pairs):
+        raise ValueError(f"an object has {Counter(name for name, _ in pairs).most_common(1)[0][0]!r} twice")
+    return fields
 
 
 def _field(parent: Any, name: str, kind: type, owner: str, default: Any = None) -> Any:
@@ -104,8 +127,10 @@ def _read_tensor(tensor: Any, owner: str, stream: io.BytesIO) -> Array:
     datatype, shape = _field(tensor, "datatype", str, owner), _field(tensor, "shape", list, owner)
     if datatype not in _ELEMENTS:
         raise InvalidArgument(f"{owner} has the unknown datatype {datatype!r}. {suggest(datatype, _ELEMENTS)}")
+    shape = list(map(_whole, shape))
     if len(shape) > _MAX_RANK or not all(type(size) is int and size >= 0 for size in shape):
-        raise InvalidArgument(f"{owner} needs a shape of at most {_MAX_RANK} whole numbers, none negative")
+        wanted = f"a shape of at most {_MAX_RANK} whole numbers, none negative"
+        raise InvalidArgument(f"{owner} needs {wanted}, not {reprlib.repr(shape)}")
     if math.prod(max(size, 1) for size in shape) > LARGEST_SIZE:
         raise InvalidArgument(f"{owner} has a shape that is too large: {shape}")
     dtype, size = _ELEMENTS[datatype].dtype, _parameter(tensor, "binary_data_size", -1, owner)
@@ -123,14 +148,33 @@ def _read_tensor(tensor: Any, owner: str, stream: io.BytesIO) -> Array:
     return flat.reshape(shape)
 
 
+def _whole(item: Any) -> Any:
+    """Many clients write 2 as 2.0. Past 2**53 such a number may have lost digits on its way."""
+    return int(item) if type(item) is float and item.is_integer() and abs(item) < 2**53 else item
+
+
 def _from_json(data: list[Any], dtype: np.dtype[Any]) -> Array:
     while data and all(type(item) is list for item in data):
         data = [item for row in data for item in row]
+    types, spelled = set(map(type, data)), []
+    if float in types and dtype.kind in "iu":
+        types = set(map(type, data := list(map(_whole, data))))
+    if types & {str, _Bare} and dtype.kind not in _JSON_TYPES:
+        spelled = [item for item in data if isinstance(item, str)]
+        if set(spelled).issubset(_NOT_FINITE.values()):
+            data, types = [float(item) if isinstance(item, str) else item for item in data], types - {str, _Bare}
     # NumPy would convert these without a word.
-    if wrong := set(map(type, data)) - _JSON_TYPES.get(dtype.kind, {int, float}):
-        raise ValueError(f"one is a {wrong.pop().__name__}")
-    with np.errstate(over="raise"):
-        return np.array(data, dtype)
+    if wrong := types - _JSON_TYPES.get(dtype.kind, {int, float}):
+        raise ValueError(f"one is a {'float' if _Bare in wrong else wrong.pop().__name__}")
+    if dtype.kind in "iu" and data and not np.iinfo(dtype).min <= min(data) <= max(data) <= np.iinfo(dtype).max:
+        raise ValueError("one is out of range")  # NumPy 1 would wrap it round.
+    if dtype.kind == "O":
+        "".join(data).encode()  # Raises for half a surrogate pair, which JSON can spell and UTF-8 cannot.
+    with np.errstate(over="ignore"):
+        array = np.array(data, dtype) if dtype.kind in _JSON_TYPES else np.array(data, float).astype(dtype)
+    if dtype.kind not in _JSON_TYPES and np.count_nonzero(~np.isfinite(array)) > len(spelled):
+        raise ValueError("one is out of range")
+    return array
 
 
 def _from_binary(data: bytes, dtype: np.dtype[Any]) -> Array:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import math
 import os
 from collections.abc import Mapping, Sequence
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +33,13 @@ class Replica:
         max_request_bytes: int = 64 << 20,
         **session_options: Any,
     ) -> None:
+        for keyword, number, least in (
+            ("max_batch_size", max_batch_size, 0),
+            ("batch_wait_timeout_s", batch_wait_timeout_s, 0),
+            ("max_request_bytes", max_request_bytes, 1),
+        ):
+            if not (isinstance(number, Real) and least <= float(number) < math.inf):
+                raise OptionError(f"{keyword} must be a finite number from {least} up, not {number!r}")
         self.name = name or (Path(model).stem if isinstance(model, str | os.PathLike) else "model")
         self.max_request_bytes = max_request_bytes
         # Not "auto": a replica that has lost its GPU should fail, not serve from the CPU.

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 _ROUTE = re.compile(
     r"/v2(?:/health/(?P<health>live|ready)|/models/(?P<model>[^/]+)(?:/versions/(?P<version>[^/]+))?"
-    r"(?:/(?P<action>ready|infer))?)?/?$"
+    r"(?:/(?P<action>ready|infer))?)?/?"
 )
 _JSON_LENGTH = "Inference-Header-Content-Length"
 
@@ -40,9 +40,10 @@ async def answer(replica: Replica, request: Request) -> Response:
 
 
 async def _route(replica: Replica, request: Request) -> Response:
-    route = _ROUTE.search(request.scope["path"])
+    prefix = request.scope.get("root_path", "").rstrip("/")  # Ray puts the application's route_prefix there.
+    route = _ROUTE.fullmatch(request.scope["path"].removeprefix(prefix))
     if not route:
-        raise _Refusal(404, f"There is no route {request.scope['path']}. Try /v2/models/{replica.name}")
+        raise _Refusal(404, f"There is no route {request.scope['path']}. Try {prefix}/v2/models/{replica.name}")
     if route["model"] not in (None, replica.name) or route["version"] not in (None, "1"):
         raise _Refusal(404, f"This server has only the model {replica.name!r}, in version 1")
     if request.method != (method := "POST" if route["action"] == "infer" else "GET"):

@@ -74,6 +74,10 @@ def read(file: ModelFile, device: Device, source: Source) -> Contents:
     made = {spec.name: spec for partition in engines.values() for spec in partition.outputs}
     for spec in (spec for spec in prepared.signature.outputs if spec.type and spec.name in made):
         _check_type(spec, made[spec.name].type, file.label)
+    ranks = {spec.name: len(spec.shape) for spec in prepared.signature.inputs if spec.shape}
+    for spec in (spec for partition in engines.values() for spec in partition.inputs if spec.name in ranks):
+        if (rank := len(spec.shape or ())) != ranks[spec.name]:
+            raise InvalidGraph(f"{spec.name!r} has rank {ranks[spec.name]} in {file.label}, and {rank} in its engine")
     signature = dataclasses.replace(prepared.signature, overridable=())
     changes: dict[str, Any] = {"signature": signature, "partitions": tuple(partitions), "fallbacks": fallbacks}
     return Contents(dataclasses.replace(partitioning, **changes), found)

@@ -16,6 +16,7 @@ from trt_ep.gpu.device import Device
 from trt_ep.graph import wire
 from trt_ep.graph.wire import Message
 from trt_ep.host.model_file import ModelFile
+from trt_ep.spec.consistency import MALFORMED, check_partitioning, check_profiles
 from trt_ep.spec.digest import Bytes, digest
 from trt_ep.spec.options import BuildOptions, FixedSizes
 from trt_ep.spec.partitioning import Partitioning, Receipt, Subgraph
@@ -64,7 +65,7 @@ def read(file: ModelFile, device: Device) -> Contents | None:
     try:
         manifest = Manifest.from_json(bytes(metadata[layout.MANIFEST_KEY.encode()]))
         contents = _Reader(file, device, model.message(wire.GRAPH), manifest, is_whole).contents()
-    except (ValueError, TypeError, LookupError, RecursionError):
+    except MALFORMED:
         raise damaged(file, "it fails its checksum" if not is_whole else "its manifest does not fit it") from None
     if not is_whole:
         raise damaged(file, "it fails its checksum")
@@ -104,12 +105,14 @@ class _Reader:
             if partition.backend == "fallback":
                 fallbacks[at] = self._fallback(part, nodes)
             else:
+                check_profiles(part.profiles, partition.network)
                 plans[partition.identity] = self._plan(part, attributes_of(nodes[0])), part.profiles, part.receipt
         if manifest.data_file:
             weights = {name: data for each in fallbacks.values() for name, data in each.weights.items()}
             if digest(*weights.values()) != manifest.data_digest:
                 raise damaged(self._file, f"the weights in {manifest.data_file!r} fail their checksum")
         partitioning = dataclasses.replace(manifest.partitioning, fallbacks=fallbacks)
+        check_partitioning(partitioning)
         return Contents(partitioning, plans, manifest.options, manifest.profiles, manifest.fixed_sizes)
 
     def _plan(self, part: Part, attributes: Mapping[str, Message]) -> Bytes:

@@ -1,0 +1,66 @@
+"""What must hold of a partitioning that is read back. A checksum shows only that it is as someone wrote it."""
+
+from __future__ import annotations
+
+import math
+
+from trt_ep.spec import dtypes
+from trt_ep.spec.partitioning import Network, Partition, Partitioning
+from trt_ep.spec.profiles import LARGEST_SIZE, Profiles
+
+MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError, StopIteration)
+"""What reading a stored record can raise."""
+
+_METADATA = {"producer_name", "graph_name", "domain", "description", "graph_description", "version"}
+_LONGEST_SHAPE_TENSOR = 1 << 16
+
+
+def check_partitioning(partitioning: Partitioning) -> None:
+    """Raises ValueError unless its partitions fit each other and the model's signature."""
+    signature = partitioning.signature
+    _require(signature.metadata.keys() == {*_METADATA, "custom_metadata_map"})
+    given = {spec.name: spec.shape for spec in (*signature.overridable, *signature.inputs)}
+    _require(len(given) == len(signature.overridable) + len(signature.inputs))
+    _require(all(0 <= axis < len(given.get(name) or ()) for name, axis in partitioning.symbols.values()))
+    known, from_engines = set(given), set[str]()
+    for index, partition in enumerate(partitioning.partitions):
+        inputs, outputs = partition.boundary
+        _require(known.issuperset([*inputs, *dict(partition.guard)]))
+        _require(0 <= partition.nodes <= LARGEST_SIZE and 0 <= partition.flops < math.inf)
+        for spec in partition.inputs:
+            _require(spec.type in dtypes.BY_NAME or spec.name not in from_engines)
+            _require(not (spec.shape and (declared := given.get(spec.name))) or len(spec.shape) == len(declared))
+        if partition.backend == "tensorrt":
+            _check_engine(partition)
+            from_engines.update(outputs)
+        else:
+            _require(index in partitioning.fallbacks)
+        known.update(outputs)
+    _require(known.issuperset(spec.name for spec in signature.outputs))
+
+
+def check_profiles(profiles: Profiles, network: Network) -> None:
+    """Raises ValueError unless each has a range for every size of every input."""
+    _require(bool(profiles))
+    for profile in profiles:
+        _require([len(spans) for spans in profile] == [len(port.sizes) for port in network.inputs])
+
+
+def _check_engine(partition: Partition) -> None:
+    network = partition.network
+    specs, ports = (*partition.inputs, *partition.outputs), (*network.inputs, *network.outputs)
+    _require(len(partition.inputs) == len(network.inputs) and len({port.name for port in ports}) == len(specs))
+    for spec, port in zip(specs, ports, strict=True):
+        _require(port.dtype in dtypes.BY_TENSORRT and dtypes.tensorrt_name(spec.type) == port.dtype)
+        _require(all(-1 <= size <= LARGEST_SIZE for size in port.shape))
+        if port.is_shape_tensor:
+            _require(-1 not in port.shape and math.prod(port.shape) <= _LONGEST_SHAPE_TENSOR)
+    for spec, port in zip(partition.inputs, network.inputs, strict=True):
+        _require(port.is_shape_tensor or -1 not in port.shape or len(spec.shape or ()) == len(port.shape))
+    for result, source in network.aliases:
+        _require(0 <= result < len(network.outputs) and 0 <= source < len(network.inputs))
+
+
+def _require(holds: bool) -> None:
+    if not holds:
+        raise ValueError("its parts do not fit together")

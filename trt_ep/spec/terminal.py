@@ -1,0 +1,36 @@
+"""Keeps a model's names, and the messages that quote them, from steering the terminal that shows them."""
+
+from __future__ import annotations
+
+import logging
+import re
+
+# Control characters, the marks that reorder or break a line, and the halves of pairs that no encoding can write.
+_UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_LOGGERS = (
+    *("trt_ep", "trt_ep.tensorrt", "trt_ep.emulator"),
+    # These warn of a model's faults, by name, while trt_ep loads it.
+    *("onnx_ir.serde", "onnx_ir._convenience", "onnx_shape_inference._context", "onnx_shape_inference._functions"),
+)
+
+
+def printable(text: str) -> str:
+    """With each character that a terminal would obey written as Python escapes it."""
+    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def one_line(message: str) -> str:
+    """As `printable`, for a message whose own line breaks cannot be told from those in the names that it quotes."""
+    return printable(re.sub(r"\n\s*", " ", message.rstrip("\n")))
+
+
+def guard_logs() -> None:
+    """Makes each record one printable line, whatever handlers the program has."""
+    for name in _LOGGERS:
+        logging.getLogger(name).addFilter(_make_printable)
+
+
+def _make_printable(record: logging.LogRecord) -> bool:
+    if _UNSAFE.search(message := record.getMessage()):
+        record.msg, record.args = one_line(message), ()
+    return True
