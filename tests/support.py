@@ -47,6 +47,15 @@ TWO_ENGINES = make_model(
     axis=[1],
     square=[0, 2, 2],
 )
+WEIGHT_BYTES = 4 << 20
+HEAVY = make_model(
+    "(float[N,512] x) => (float[N,512] y) { a = MatMul(x, w0) b = MatMul(a, w1) c = MatMul(b, w2) y = MatMul(c, w3) }",
+    **{f"w{index}": floats(512, 512, seed=index) / 20 for index in range(4)},
+)
+
+
+def with_budget(budget):
+    return [("NvTensorRTRTXExecutionProvider", {"nv_weight_streaming_budget": budget})]
 
 
 def rows(count, seed=0):
@@ -139,6 +148,18 @@ def fail_builds(monkeypatch, when, error):
         return build(worker, subgraph, profiles, *arguments)
 
     monkeypatch.setattr(Worker, "build", failing)
+
+
+def fail_at(emulator, function, position):
+    """Fails the call of a vendor function that has this many before it."""
+    machine, enter = emulator._machine, emulator._machine.enter
+
+    def fail_one(name, *arguments, **keywords):
+        if name == function and machine.calls[name] == position:
+            machine.fail_next(name, None)
+        return enter(name, *arguments, **keywords)
+
+    machine.enter = fail_one
 
 
 def lower(model, half=False, verdicts=None):

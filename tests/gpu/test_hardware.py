@@ -129,13 +129,15 @@ def test_cuda_goes_on_with_a_stream_whose_capture_failed(gpu):
 
 def test_cuda_reuses_an_exported_tensor_after_its_consumers_stream(open_session, foreign, cudart):
     session, consumer = open_session(STATIC), foreign(0 * Y).synchronized()
-    view = dlpack.borrow(run_bound(session, X), consumer.stream)
+    view, spare = dlpack.borrow(run_bound(session, X), consumer.stream), run_bound(session, X)
+    del spare  # cudaMalloc might wait for the stalled stream.
     with stalled(cudart, consumer.stream):
         address, result = view.address, consumer.queue_read(view.address)
         del view
+        dlpack.borrow(other := run_bound(session, X), consumer.stream)  # This shows that the stream still exists.
         later = run_bound(session, -X)
     consumer.synchronized()
-    assert_same([result.copy(), later.numpy(), later.data_ptr()], [Y, -Y, address])
+    assert_same([result.copy(), later.numpy(), other.numpy(), later.data_ptr()], [Y, -Y, Y, address])
 
 
 def test_cuda_tensors_of_pytorch_and_cupy_are_shared_in_order(library, gpu):

@@ -9,13 +9,25 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import PATIENCE, ROOT, STATIC, assert_runs_right, builder_processes, floats, make_model, rows, run_python
+from support import (
+    PATIENCE,
+    ROOT,
+    STATIC,
+    assert_runs_right,
+    builder_processes,
+    floats,
+    lower,
+    make_model,
+    rows,
+    run_python,
+)
 
 import trt_ep
 from trt_ep.compiler.builder.worker import Worker
 from trt_ep.errors import BuildError, DeviceError
 from trt_ep.host import janitor
 from trt_ep.spec.options import Options, PlacementOptions
+from trt_ep.spec.profiles import exactly
 
 # Each constant is too small to be a weight, so the job itself is larger than a socket's buffer.
 BULKY = make_model(
@@ -83,14 +95,14 @@ def test_pythons_variables_are_not_passed_on(open_session, monkeypatch):
     assert open_session(STATIC).stats().engine_builds == 1
 
 
-def test_a_crash_is_known_for_one_though_the_host_ignores_its_children(open_session):
-    before = signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+def test_a_crash_is_known_for_one_though_the_host_ignores_its_children():
+    before, worker = signal.signal(signal.SIGCHLD, signal.SIG_IGN), Worker("tensorrt_rtx", Options(), None, print)
     try:
-        session = open_session(CRASHING)
-        session.close()
+        with pytest.raises(BuildError, match=r"TensorRT crashed \(SIGSEGV\)"):
+            worker.build(lower(CRASHING).subgraph(), (exactly(((1, 4, 8, 16),)),), ["sm89"], b"")
     finally:
+        worker.stop()
         signal.signal(signal.SIGCHLD, before)
-    assert "TensorRT crashed (SIGSEGV)" in str(session.explain())
 
 
 def test_a_host_that_is_not_python_gets_an_error_or_its_installations_python(open_session, monkeypatch):
@@ -116,7 +128,7 @@ def test_an_address_limit_is_kept_to_or_named(megabytes, outcome):
     start = posix.start_process
     def start_limited(command, environment):  # The host's own needs grow with the machine's cores.
         return start(["sh", "-c", f'ulimit -Sv {sys.argv[1]}000; exec "$@"', "sh", *command], environment)
-    posix.start_process = start_limited
+    posix.start_process, posix.address_limit = start_limited, lambda: int(sys.argv[1]) * 1_024_000
     try:
         print(trt_ep.InferenceSession(STATIC, device="emulator").stats().engine_builds)
     except trt_ep.TrtEpError as error:

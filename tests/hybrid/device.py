@@ -8,7 +8,7 @@ from trt_ep.emulator.machine import Machine
 from trt_ep.errors import DeviceError
 from trt_ep.gpu.cuda import Cuda
 from trt_ep.gpu.device import identify
-from trt_ep.gpu.memory import Pool
+from trt_ep.gpu.pool import Pool
 from trt_ep.host import janitor
 
 

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
-from support import STATIC, TWO_ENGINES, assert_runs_right, assert_same, in_threads, reference, rows
+from support import STATIC, TWO_ENGINES, assert_runs_right, assert_same, fail_at, in_threads, reference, rows
 
 import trt_ep
 from trt_ep.emulator import Emulator
@@ -43,16 +43,7 @@ def test_any_one_failed_call_spoils_one_step_at_most_and_leaks_nothing():
     for function, count in survey.calls.items():
         for position in sorted({0, count // 2, count - 1}):
             device = Emulator()
-            machine, enter = device._machine, device._machine.enter
-
-            def fail_one(
-                name, *arguments, function=function, position=position, machine=machine, enter=enter, **keywords
-            ):
-                if name == function and machine.calls[name] == position:
-                    machine.fail_next(name, None)
-                return enter(name, *arguments, **keywords)
-
-            machine.enter = fail_one
+            fail_at(device, function, position)
             errors = life(device, attempts=2)  # Kept, since a traceback must not hold device memory either.
             assert (errors[1:], device.violations, device.allocated_bytes) == ([], [], 0), (function, position)
 

@@ -110,7 +110,7 @@ def test_exported_outputs_are_reused_after_the_consumers_stream(open_emulated, e
             consumer,
         )
         del view
-    assert (allocations(emulator), emulator.calls["cudaFree"]) == (1, 0)
+    assert (allocations(emulator), emulator.calls["cudaFree"]) == (2, 0)
     call(api.cudaStreamSynchronize, consumer)
     expected = [session.run(None, rows(2, seed))[0] for seed in range(100)]
     assert_same(list(results), expected)

@@ -1,23 +1,14 @@
 """Weights that are larger than the GPU."""
 
 import pytest
-from support import assert_runs_right, engines, floats, make_model
+from support import HEAVY, WEIGHT_BYTES, assert_runs_right, engines, floats, with_budget
 
 import trt_ep
 from trt_ep.emulator import Emulator
 from trt_ep.errors import OptionError, OutOfMemory
 from trt_ep.spec.budget import Budget, parse_budget
 
-WEIGHT_BYTES = 4 << 20
-HEAVY = make_model(
-    "(float[N,512] x) => (float[N,512] y) { a = MatMul(x, w0) b = MatMul(a, w1) c = MatMul(b, w2) y = MatMul(c, w3) }",
-    **{f"w{index}": floats(512, 512, seed=index) / 20 for index in range(4)},
-)
 FEED = {"x": floats(2, 512)}
-
-
-def with_budget(budget):
-    return [("NvTensorRTRTXExecutionProvider", {"nv_weight_streaming_budget": budget})]
 
 
 @pytest.fixture
@@ -81,3 +72,10 @@ def test_a_compiled_file_takes_its_budget_when_it_is_opened(small, open_session,
 
 def test_on_the_device_a_streamed_engine_gives_the_same_answers(open_session):
     assert_runs_right(open_session(HEAVY, None, with_budget("50%"), contexts=2), HEAVY, FEED, FEED)
+
+
+def test_an_automatic_budget_does_not_shrink_for_the_engine_that_is_being_replaced(open_emulated, emulator):
+    emulator._machine.memory.limit = int(2.5 * WEIGHT_BYTES)
+    session = open_emulated(HEAVY, None, with_budget("-1"), profiles=[{"N": (1, 2, 2)}], cuda_graph=True)
+    assert_runs_right(session, HEAVY, FEED, {"x": floats(3, 512)})
+    assert (session.stats().engine_builds, engines(session)[0].notes) == (2, ["CUDA graphs are on"])

@@ -48,9 +48,8 @@ class IOBinding(onnxruntime.IOBinding):
         self._stale_inputs: set[str] = set()
         self._stale_outputs: set[str] = set()
         self._arrangement: Arrangement | None = None
-        self._watched: dict[
-            object, DeviceTensor
-        ] = {}  # Those of bound OrtValues, whose versions add up to `_versions`.
+        # The tensors of bound OrtValues, whose versions add up to `_versions`.
+        self._watched: dict[object, DeviceTensor] = {}
         self._versions = 0
         self._last_checked: object = None
         self._has_pointers = False
@@ -73,7 +72,7 @@ class IOBinding(onnxruntime.IOBinding):
         earlier, kind, feeds = self._inputs.get(name), type(ortvalue), self._core.feeds
         if kind is np.ndarray or kind is DeviceTensor:
             converted = feeds.convert(name, ortvalue)  # To fail here, as ONNX Runtime does.
-            if converted is ortvalue and kind is np.ndarray and type(earlier) is np.ndarray:
+            if converted is ortvalue and kind is np.ndarray is type(earlier) and name not in self._stale_inputs:
                 self._inputs[name] = self._feeds[name] = ortvalue
                 return
         elif kind is OrtValue and ortvalue._gpu is self._gpu and (watched := self._watched.get(name)) is not None:
@@ -156,11 +155,13 @@ class IOBinding(onnxruntime.IOBinding):
     def clear_binding_inputs(self) -> None:
         self._inputs, self._feeds, self._stale_inputs, self._watched = {}, {}, set(), {}
         self._arrangement, self._is_complete = None, False
+        self._stale_outputs.update(self._outputs)  # Nothing watches them now.
 
     def clear_binding_outputs(self) -> None:
         self._outputs, self._targets, self._stale_outputs = {}, {}, set()
         self._arrangement = self._results = None
         self._watched, self._is_complete = {}, False
+        self._stale_inputs.update(self._inputs)  # Nothing watches them now.
 
     def _bind_output(self, name: str, target: Any) -> None:
         if self._outputs.get(name) is target:

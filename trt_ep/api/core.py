@@ -102,7 +102,7 @@ class Core:
         except BaseException as error:
             self._active.pop(run, None)
             release_after_interrupt(error)
-            traceback.clear_frames(error.__traceback__)  # Or whoever keeps the error keeps the run's device memory.
+            _clear_frames(error)
             raise
         finally:
             if gpu and previous is not None:
@@ -243,6 +243,13 @@ class Core:
             finally:
                 self._being_opened = None
             return program
+
+
+def _clear_frames(error: BaseException | None) -> None:
+    """Or whoever keeps a run's error keeps its device memory."""
+    while error:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__cause__
 
 
 def _tick(reference: weakref.ref[Core], count: int) -> None:

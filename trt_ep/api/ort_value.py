@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -14,7 +15,7 @@ from trt_ep.gpu import dlpack
 from trt_ep.gpu.adopt import Waits, adopt, is_on_host
 from trt_ep.gpu.cuda import LEGACY_STREAM
 from trt_ep.gpu.device import Device
-from trt_ep.gpu.memory import UNKNOWN_STREAM, Buffer
+from trt_ep.gpu.pool import UNKNOWN_STREAM, Buffer
 from trt_ep.gpu.tensors import DeviceTensor, Gpu
 from trt_ep.host.ort_model import unwrap, wrap
 from trt_ep.spec import dtypes
@@ -200,8 +201,9 @@ class OrtValue(onnxruntime.OrtValue):
     def _export(self, consumer: int) -> int | None:
         """Returns the stream that may still be writing it."""
         tensor = self._value
-        if isinstance(tensor.owner, Buffer) and consumer not in tensor.owner.consumers:
-            tensor.owner.consumers += (consumer,)
+        if isinstance(buffer := tensor.owner, Buffer):
+            buffer.pool.meet(consumer)
+            buffer.consumers += (consumer,) * (consumer not in buffer.consumers)
             tensor.version += 1
         return tensor.user.user_stream if tensor.user else None
 
@@ -221,7 +223,8 @@ class OrtValue(onnxruntime.OrtValue):
         if self._producer is not None:
             return adopt(self._producer, waits, name)  # It may have been written to since.
         if consumers := self._consumers:
-            waits.after(*(LEGACY_STREAM if stream == UNKNOWN_STREAM else stream for stream in consumers))
+            may_be_gone = "cupy" in sys.modules  # CuPy destroys a stream when its object dies.
+            waits.after(*(LEGACY_STREAM if may_be_gone or each == UNKNOWN_STREAM else each for each in consumers))
         return tensor
 
     def _element(self) -> dtypes.ElementType:

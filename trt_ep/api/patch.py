@@ -37,7 +37,8 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _OWN_FOLDERS = (_PACKAGE, os.path.dirname(onnxruntime.__file__) + os.sep)
 # These call the program's own code, such as the callback of `run_async`.
 _CALLING_BACK = {
-    os.path.normpath(_PACKAGE + name) for name in ("api/session.py", "api/patched_session.py", "runtime/dispatch.py")
+    os.path.normpath(_PACKAGE + name)
+    for name in ("api/session.py", "api/patched_session.py", "runtime/dispatch.py", "host/threads.py")
 }
 
 _changing = new_lock()

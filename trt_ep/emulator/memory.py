@@ -49,9 +49,8 @@ class Memory:
 
     def __init__(self, violation: Callable[[str], None]) -> None:
         self.limit = 1 << 36  # Of each device.
-        self.held: dict[
-            int, tuple[int, int]
-        ] = {}  # Device and size, by engines and contexts. Destructors take no lock.
+        # Device and size, by engines and contexts, whose destructors take no lock.
+        self.held: dict[int, tuple[int, int]] = {}
         self._violation = violation
         self._addresses: list[int] = []
         self._blocks: dict[int, Block] = {}

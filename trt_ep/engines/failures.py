@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from enum import Enum, auto
 
-from trt_ep.errors import BuildError, CacheMiss, OutOfMemory
+from trt_ep.errors import BuildError, CacheMiss, DeviceError, DeviceLost, OutOfMemory
 from trt_ep.runtime.context import ShapesRefused
 from trt_ep.runtime.engine import ContextRefused, PlanRefused
 from trt_ep.spec.options import Options
@@ -17,7 +17,7 @@ class Action(Enum):
 
     RETRY = auto()
     REBUILD = auto()  # Passes over the cached plan.
-    MAKE_ROOM = auto()  # Frees the old engine, and loads the same plan again.
+    MAKE_ROOM = auto()  # Frees the old engine, or else those of other variants, and loads the same plan again.
     SPLIT = auto()  # Looks for the nodes at fault.
     FALL_BACK = auto()  # For this run.
     GIVE_UP = auto()  # Falls back, for these shapes from now on.
@@ -34,13 +34,19 @@ def after_build(error: BuildError, options: Options, shapes_at_fault: bool) -> A
     return after_all(error, options) if shapes_at_fault else Action.SPLIT
 
 
-def after_load(error: Exception, options: Options, failures: int, cached: bool, replacing: bool) -> Action:
-    """For a plan that did not become an engine. `replacing` says that an older engine still holds its memory."""
+def after_load(error: Exception, options: Options, failures: int, cached: bool, can_make_room: bool) -> Action:
+    """For a plan that did not become an engine. Room can be made while another engine has the same weights."""
     if isinstance(error, OutOfMemory):
-        return Action.MAKE_ROOM if replacing else Action.FAIL
+        return Action.MAKE_ROOM if can_make_room else Action.FAIL
     if isinstance(error, PlanRefused) and cached and options.build:
         return Action.REBUILD
     return Action.RETRY if isinstance(error, PlanRefused) and failures < _MOST_TRIES else Action.FAIL
+
+
+def after_mend(error: Exception, failures: int) -> Action:
+    """For a mend that did not finish. A fault of the GPU in one of its trials says nothing about the next."""
+    is_transient = isinstance(error, DeviceError) and not isinstance(error, DeviceLost)
+    return Action.RETRY if is_transient and failures < _MOST_TRIES else Action.FAIL
 
 
 def after_all(error: BaseException, options: Options) -> Action:

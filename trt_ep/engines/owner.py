@@ -39,6 +39,7 @@ class EngineOwner:
     ) -> None:
         self.partition = partition
         self.step = EngineStep(partition, gpu, program.options, self)
+        self.step.manager.variant = program.source.variant
         self.supplier = Supplier(program, compiler, gpu, partitioning, self.step)
         self.verifier = self.step.verifier = Verifier(program, self, gpu) if program.options.verify else None
         self.standby_reason: str | None = None  # Why the fallback last answered in this engine's place.

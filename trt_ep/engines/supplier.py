@@ -16,7 +16,7 @@ from trt_ep.engines import failures
 from trt_ep.engines.failures import Action
 from trt_ep.engines.ranges import Ranges
 from trt_ep.engines.search import RangeSearch
-from trt_ep.errors import BuildError, DeviceError, NoKernel, OptionError
+from trt_ep.errors import BuildError, DeviceError, NoKernel, OptionError, OutOfMemory
 from trt_ep.gpu.device import EngineOrigin
 from trt_ep.gpu.tensors import Gpu
 from trt_ep.runtime.engine import Engine, PlanRefused
@@ -116,6 +116,11 @@ class Supplier:
             if finding.status != "unjudged":
                 self._artifacts.save_finding(key, finding)
 
+    def retract(self) -> None:
+        """Keeps a later session from trusting an engine that has passed on one input, and is off on another."""
+        if (key := self._key) and self.finding:
+            self._artifacts.save_finding(key, Finding("unjudged", 0.0, 0.0, "it has been off on an earlier input"))
+
     def close(self) -> None:
         """Lets go of a plan that never loaded."""
         self._unloaded = self.stored = None
@@ -172,18 +177,23 @@ class Supplier:
             try:
                 with self._gpu.cuda.current():
                     engine = self._engine(stored)
+                    if engine.is_cramped and (manager.engine or manager.rivals()):
+                        engine.close()
+                        raise OutOfMemory("Another engine holds the room for this one's weights")
                     self._key = self.finding = None  # First, so that no run takes the new engine for verified.
                     manager.publish(engine)
                 break
             except DeviceError as error:
                 self._key, self.finding = judged
-                action = failures.after_load(error, self._options, failed, cached, replacing=bool(manager.engine))
+                can_make_room = bool(manager.engine or manager.rivals())
+                action = failures.after_load(error, self._options, failed, cached, can_make_room)
                 if action is Action.REBUILD:
                     log.warning("The cached engine %s cannot be used, and is built again: %s", name, error)
                     self._artifacts.pass_over(stored)
                     return False
                 if action is Action.MAKE_ROOM:
-                    manager.drain()
+                    if manager.engine or not manager.evict_rivals():
+                        manager.drain()
                 elif action is Action.FAIL and cached and type(error) is PlanRefused:
                     raise self._artifacts.refusal(stored, error) from None
                 elif action is Action.FAIL:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import itertools
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from trt_ep.compiler.artifacts import Finding
+from trt_ep.engines import failures
 from trt_ep.engines.build_queue import Build
 from trt_ep.engines.judge import judge
 from trt_ep.errors import NoKernel, WrongAnswer
@@ -93,6 +95,7 @@ class Verifier:
             self._note_what_is_not_finite(expected)
         if finding.status == "off":
             self._fault = finding
+            supplier.retract()
             return self._after_fault(finding, feeds, values, run)
         with self._lock:
             supplier.record(engine, _combined(supplier.finding, dataclasses.replace(finding, feeds=(name,))))
@@ -137,12 +140,16 @@ class Verifier:
         def work() -> None:
             from trt_ep.engines.mend import mend
 
-            try:
-                if self._owner in self._program.owners:
-                    mend(self._program, self._gpu, self._owner.partition, fault, inputs, feeds)
-            except Exception as error:
-                self._mend_error = error
-                raise
+            self._step.manager.drain()  # No run uses this engine again, and the trials may need its room.
+            for failed in itertools.count(1):
+                try:
+                    if self._owner in self._program.owners:
+                        mend(self._program, self._gpu, self._owner.partition, fault, inputs, feeds)
+                    return
+                except Exception as error:
+                    if failures.after_mend(error, failed) is failures.Action.FAIL:
+                        self._mend_error = error
+                        raise
 
         return self._program.builds.request(self._owner, Build(run if waits and self._options.strict else None, work))
 

@@ -111,12 +111,21 @@ class Cuda:
     def new_event(self) -> int:
         return int(self._native(self.call("cudaEventCreateWithFlags", self.api.cudaEventDisableTiming)))
 
+    def mark(self, stream: int) -> int:
+        """A new event that follows what is now queued on the stream. The caller destroys it."""
+        event = self.new_event()
+        try:
+            self.call("cudaEventRecord", event, stream)
+        except BaseException:
+            self.clean_up("cudaEventDestroy", event)
+            raise
+        return event
+
     def order(self, later: int, earlier: int) -> None:
         """Makes future work on one stream wait for what is now queued on another."""
         if later != earlier:
-            event = self.new_event()
+            event = self.mark(earlier)
             try:
-                self.call("cudaEventRecord", event, earlier)
                 self.call("cudaStreamWaitEvent", later, event, 0)
             finally:
                 self.clean_up("cudaEventDestroy", event)

@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from trt_ep.gpu.cuda import Cuda
-from trt_ep.gpu.memory import Pool, host_bytes
+from trt_ep.gpu.memory import host_bytes
+from trt_ep.gpu.pool import Pool
 from trt_ep.spec.dtypes import Array
 
 LARGE_BYTES = 1 << 20

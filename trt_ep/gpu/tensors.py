@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from trt_ep.errors import InvalidArgument
 from trt_ep.gpu import relay
 from trt_ep.gpu.cuda import Cuda, aligned
 from trt_ep.gpu.device import Device
-from trt_ep.gpu.memory import Pool
+from trt_ep.gpu.pool import Pool
 from trt_ep.spec.dtypes import Array
 from trt_ep.spec.profiles import Shape
 
@@ -56,7 +56,10 @@ class Gpu:
         self._pinned = Pool(self.cuda, pinned=True)
         self.user_stream = user_stream
         self.managers: list[Any] = []  # Of the session's engines, which make room for each other.
+        self.transferring: set[object] = set()  # The runs that hold large host tensors here, and no slot for them.
+        self.crowded_until = 0.0
         self._idle_streams: deque[int] = deque()
+        self._queued_copies: deque[tuple[int, DeviceTensor, DeviceTensor]] = deque()  # With the event after each.
         self._closed = False
 
     def empty(self, shape: Shape, dtype: np.dtype[Any], stream: int | None = None) -> DeviceTensor:
@@ -107,6 +110,8 @@ class Gpu:
         """Copies between tensors of one size. A host source is the caller's again on return."""
         if isinstance(source, DeviceTensor):
             self._copy(target.address, source.address, target.nbytes, self.cuda.within_device)
+            if self.user_stream is not None:
+                self._keep_until_copied(target, source)
             return
         dense = np.asarray(source, order="C")
         if target.nbytes >= relay.LARGE_BYTES and not self._closed and not self._is_pinned(dense):
@@ -123,6 +128,9 @@ class Gpu:
 
     def review(self) -> None:
         """Gives back the memory that traffic has not needed for a while."""
+        if self._queued_copies:
+            with self.cuda.current():
+                self._forget_finished_copies()
         self.pool.review()
         self._pinned.review()
 
@@ -142,7 +150,11 @@ class Gpu:
     def stream(self) -> Iterator[int]:
         """The user's stream if there is one. Otherwise a non-blocking stream, which is drained as the block ends."""
         if self.user_stream is not None:
-            yield self.user_stream
+            try:
+                yield self.user_stream
+            except BaseException:  # The memory of a copy that is still queued is about to go.
+                self.cuda.clean_up("cudaStreamSynchronize", self.user_stream)
+                raise
             return
         try:
             stream = self._idle_streams.pop()
@@ -166,6 +178,8 @@ class Gpu:
             if self.user_stream is not None:
                 self.cuda.clean_up("cudaStreamSynchronize", self.user_stream)
                 self.user_stream = None  # The user is now free to destroy it.
+            while self._queued_copies:
+                self.cuda.clean_up("cudaEventDestroy", self._queued_copies.pop()[0])
             self._destroy_streams()
         self.pool.close()
         self._pinned.close()
@@ -180,8 +194,23 @@ class Gpu:
             return
         with self.stream() as stream:
             self.cuda.call("cudaMemcpyAsync", target, source, size, kind, stream)
-        if kind is not self.cuda.within_device:
-            self.synchronize()  # Host memory is the caller's again on return.
+            if kind is not self.cuda.within_device:
+                self.synchronize()  # Host memory is the caller's again on return.
+
+    def _keep_until_copied(self, target: DeviceTensor, source: DeviceTensor) -> None:
+        """A copy on the user's stream is only queued, and the caller may drop either tensor at once."""
+        with self.stream() as stream:
+            self._forget_finished_copies()
+            self._queued_copies.append((self.cuda.mark(stream), target, source))
+
+    def _forget_finished_copies(self) -> None:
+        with suppress(IndexError):
+            while True:
+                copy = self._queued_copies.popleft()
+                if self.cuda.api.cudaEventQuery(copy[0])[0]:
+                    self._queued_copies.appendleft(copy)
+                    return
+                self.cuda.clean_up("cudaEventDestroy", copy[0])
 
     def _destroy_streams(self) -> None:
         try:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from trt_ep.errors import DeviceError
-from trt_ep.gpu.memory import Buffer, Pool
+from trt_ep.gpu.pool import Buffer, Pool
 from trt_ep.gpu.tensors import DeviceTensor
 from trt_ep.runtime.engine import Engine
 from trt_ep.spec.profiles import Shape

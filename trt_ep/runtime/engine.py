@@ -92,6 +92,8 @@ class Engine:
             self.has_profiles = origin.network.is_dynamic
             self.lanes = max(self._engine.num_optimization_profiles // len(self.profiles), 1)
             streams_weights = options.weight_budget is not None and self._set_budget(options.weight_budget)
+            # An automatic budget goes by the memory that is free now, and holds for the engine's life.
+            self.is_cramped = streams_weights and options.weight_budget == Budget("automatic")
             if options.cuda_graph and streams_weights:
                 self.graph_problem = "its weights are streamed"
             self._configure(options.cuda_graph and not streams_weights)

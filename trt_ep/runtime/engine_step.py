@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import logging
 import traceback
-from contextlib import suppress
 from typing import Any, Protocol
 
 import numpy as np
 
 from trt_ep.errors import DeviceLost, OutOfMemory, TrtEpError
-from trt_ep.gpu.tensors import DeviceTensor, Gpu
+from trt_ep.gpu.tensors import Gpu
+from trt_ep.runtime import transfers
 from trt_ep.runtime.context import ShapesRefused
 from trt_ep.runtime.engine import ContextRefused, Engine
 from trt_ep.runtime.fallback_step import FallbackStep
 from trt_ep.runtime.profile_manager import ProfileManager
-from trt_ep.runtime.run import DEVICE, HOST, InPlace, Places, Run, Task
+from trt_ep.runtime.run import InPlace, Run, Task
 from trt_ep.runtime.slot import Slot
 from trt_ep.runtime.view import Usage, View
 from trt_ep.spec.options import Options
@@ -79,28 +79,34 @@ class EngineStep:
             shapes = self._read_shape_tensors(view, inputs, shapes)
         usage = view.usages.get(shapes) or view.add(shapes)
         run.usages.append(usage)
-        if usage.large and self.manager.engine:
-            self._upload(usage, inputs, run)
         if run.warming is not None and not view.carried:
             run.warming.setdefault(self, []).append((usage, inputs, task))
-        manager, standby = self.manager, None
+        manager, gpu, standby, given, has_retried = self.manager, self._gpu, None, inputs, False
         try:
+            if usage.large and manager.engine:
+                inputs = transfers.upload(gpu, usage, given, run)
             while not standby:
                 slot = manager.acquire(usage, run)
                 if slot is None:
+                    inputs = given  # A build may need their room, and no run should wait as long for it.
+                    gpu.transferring.discard(run)
                     standby = self._owner.on_miss(view.whole(shapes), run)
-                    if verifier and not standby and verifier.is_due(run):
-                        self._check(verifier, values, task, run)
-                        return None
                     continue
+                if verifier and verifier.is_due(run):  # The engine has been replaced since the run began.
+                    manager.release(slot, ran=False)
+                    break
                 if run.laps:
                     run.laps.lap("wait", "wait for a context")
                 try:
                     outputs = slot.compute(usage, inputs, task, run)
                 except OutOfMemory as error:
                     traceback.clear_frames(error.__traceback__)
+                    may_clear = bool(gpu.transferring) or (gpu.pool.has_idle and not has_retried)
                     if not manager.shed(slot):
-                        raise
+                        if not may_clear:
+                            raise
+                        inputs, has_retried = given, True
+                        transfers.make_way(gpu, run)
                 except ShapesRefused as error:
                     manager.release(slot, ran=False)
                     standby = self._owner.on_refusal(error)
@@ -108,19 +114,28 @@ class EngineStep:
                     manager.abandon(run)
                     standby = self._owner.on_refusal(error)
                 else:
-                    has_large_outputs = slot.has_large_outputs
-                    manager.release(slot)
-                    if has_large_outputs:
-                        self._download(view, outputs, task.places, run)
+                    if slot.has_large_outputs:
+                        gpu.transferring.add(run)
+                        manager.release(slot)
+                        transfers.download(gpu, view, outputs, task.places, run)
+                    else:
+                        manager.release(slot)
                     values.update(zip(view.outputs, outputs, strict=False))
                     if verifier and verifier.is_suspect(values):
-                        self._check(verifier, values, task, run)
-                        return None
+                        break
                     return slot.generation.engine
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)  # Or they would keep the context alive past its engine.
             manager.abandon(run)
             raise
+        finally:
+            if gpu.transferring:
+                del inputs  # First, since whoever waits for this run's transfers is waiting for their memory.
+                gpu.transferring.discard(run)
+        if not standby:
+            assert verifier
+            self._check(verifier, values, task, run)
+            return None
         standby.run(values, task, run)  # If the shapes are wrong for the model, this says how.
         self._update_caches(values, task)
         return None
@@ -141,7 +156,8 @@ class EngineStep:
                     continue
                 if choice in real and real[choice][0].generation is slot.generation:
                     slot.compute(*real[choice], run)
-                elif "Loop" not in self.partition.op_types:  # On sample data a loop might never end.
+                # On sample data a loop might never end, and a cache might be written past its end.
+                elif "Loop" not in self.partition.op_types and not self.partition.network.aliases:
                     self._run_sample(slot, opt_shapes(profile), run)
 
         self.manager.for_each_slot(exercise, fill=True)
@@ -186,19 +202,3 @@ class EngineStep:
             inputs[index] = self._gpu.to_host(inputs[index])
             sizes[index] = tuple(inputs[index].ravel().tolist())
         return tuple(sizes)
-
-    def _upload(self, usage: Usage, inputs: list[Any], run: Run) -> None:
-        with suppress(OutOfMemory):  # What stays on the host is staged by the slot, which can wait for room.
-            for index in usage.large:
-                if type(inputs[index]) is not DeviceTensor:
-                    inputs[index] = self._gpu.clone(inputs[index])
-        if run.laps:
-            run.laps.lap("copy", "copy large inputs")
-
-    def _download(self, view: View, outputs: list[Any], places: Places, run: Run) -> None:
-        for index, (position, value) in enumerate(zip(view.output_positions, outputs, strict=True)):
-            if places[position] & HOST and type(value) is DeviceTensor and value.host is None:
-                on_host = self._gpu.to_host(value)
-                outputs[index] = value.with_host_copy(on_host) if places[position] & DEVICE else on_host
-        if run.laps:
-            run.laps.lap("copy", "copy large outputs")

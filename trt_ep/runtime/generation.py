@@ -11,7 +11,11 @@ from trt_ep.runtime.slot import ANY_THREAD, Slot
 CLOSING = object()
 """The holder of a slot that is being destroyed."""
 
-_SHORTAGE_SECONDS = 30  # How long after running out of memory no context is added.
+RELEASED = object()
+"""The holder of an unwanted slot whose last run has ended, until someone comes to destroy it."""
+
+SHORTAGE_SECONDS = 30
+"""How long after running out of memory no context is added, and no input is uploaded ahead."""
 
 
 class Generation:
@@ -33,7 +37,7 @@ class Generation:
     def note_shortage(self) -> None:
         """Holds the pool at one slot for a while."""
         self.shortages += 1
-        self.short_until = time.monotonic() + _SHORTAGE_SECONDS
+        self.short_until = time.monotonic() + SHORTAGE_SECONDS
 
     def add(self) -> Slot:
         """A new slot, whose context is created later, by its holder."""
@@ -43,6 +47,8 @@ class Generation:
 
     def next_best(self, thread: int) -> Slot | None:
         """For when no idle slot is this thread's."""
+        if any(slot.is_under_review and slot.thread == thread for slot in self.slots):
+            return None  # That is over sooner than a context is made.
         idle = [slot for slot in self.slots if slot.holder is None]
         spare = [slot for slot in idle if thread != ANY_THREAD and slot.thread == ANY_THREAD]
         if spare or self.has_room:
@@ -57,7 +63,7 @@ class Generation:
 
 def give_up(slots: Sequence[Slot]) -> list[Slot]:
     """Marks slots to be destroyed, and returns the idle ones, which the caller must dispose of."""
-    idle = [slot for slot in slots if slot.holder is None]
+    idle = [slot for slot in slots if slot.holder is None or slot.holder is RELEASED]
     for slot in slots:
         slot.unwanted = True
     for slot in idle:

@@ -22,10 +22,11 @@ from trt_ep.gpu.tensors import Gpu
 from trt_ep.host import janitor
 from trt_ep.host.locks import new_lock
 from trt_ep.runtime.engine import ContextRefused, Engine
-from trt_ep.runtime.generation import CLOSING, Generation, give_up
+from trt_ep.runtime.generation import RELEASED, Generation, give_up
 from trt_ep.runtime.run import Run
 from trt_ep.runtime.slot import ANY_THREAD, Slot
 from trt_ep.runtime.view import Usage
+from trt_ep.spec.options import Variant
 
 _POLL_SECONDS = 0.05  # How soon a waiting run notices `RunOptions.terminate`.
 
@@ -34,6 +35,7 @@ class ProfileManager:
     """One for each engine."""
 
     def __init__(self, gpu: Gpu, capacity: int, per_thread: bool) -> None:
+        self.variant: Variant | None = None  # Of the model. With none, its engine cannot be loaded again.
         self._gpu = gpu
         self._capacity = capacity
         self._threads = threading.local() if per_thread else None
@@ -86,8 +88,8 @@ class ProfileManager:
         with self._lock:
             self.runs += ran
             if slot.unwanted:
-                janitor.defer(partial(self._dispose, slot))  # Freeing can stall, and the caller has its answer.
-            slot.holder = CLOSING if slot.unwanted else None
+                janitor.defer(partial(self._dispose_idle, [slot]))  # Freeing can stall, and the caller has its answer.
+            slot.holder, slot.is_under_review = RELEASED if slot.unwanted else None, False
             if self._waiting:
                 self._wake_first()
 
@@ -110,7 +112,7 @@ class ProfileManager:
         self._gpu.pool.trim()
         if crowded or had_others or generation.shortages != slot.shortages_before or generation is not self._current:
             return True
-        if sum(peer._make_room() for peer in peers):
+        if sum(peer._make_room() for peer in peers) or self.evict_rivals():
             return True
         for peer in peers:  # The run is too large by itself, so other runs need not be held back.
             if peer._current:
@@ -128,6 +130,7 @@ class ProfileManager:
         for slot in idle:
             self._dispose(slot)
         while any(slot in slot.generation.slots for slot in surplus) or not all(each.freed for each in old):
+            self._dispose_idle(surplus)  # The clean-up thread may be waiting for this one.
             time.sleep(0.001)
         return bool(surplus or old)
 
@@ -153,6 +156,17 @@ class ProfileManager:
         self._make_room()
         self._gpu.pool.trim()
 
+    def evict_rivals(self) -> bool:
+        """Frees the engines of the session's other variants, which repeat the weights. False if there were none."""
+        rivals = self.rivals()
+        for rival in rivals:
+            rival.drain()
+        return bool(rivals)
+
+    def rivals(self) -> list[ProfileManager]:
+        """Those that `evict_rivals` would drain."""
+        return [peer for peer in list(self._gpu.managers) if peer.engine and peer.variant not in (None, self.variant)]
+
     def for_each_slot(self, action: Callable[[Slot], None], fill: bool = False) -> None:
         """Leases each idle slot in turn. `fill` also adds slots: the whole pool, or in per-thread mode one."""
         run, done = Run(), set()
@@ -166,7 +180,7 @@ class ProfileManager:
                         slot = generation.add()
                     if not slot:
                         return None
-                    slot.holder = run
+                    slot.holder, slot.is_under_review = run, not fill
                 done.add(slot)
                 try:
                     action(slot)
@@ -220,6 +234,13 @@ class ProfileManager:
             self._wake_first()
         self._close_if_drained(generation)
 
+    def _dispose_idle(self, slots: list[Slot]) -> None:
+        """Those that a run holds go when it releases them."""
+        with self._lock:
+            idle = give_up(slots)
+        for slot in idle:
+            self._dispose(slot)
+
     def _close_if_drained(self, generation: Generation) -> None:
         with self._lock:
             if generation is self._current or generation.slots or generation not in self._generations:
@@ -239,6 +260,7 @@ class ProfileManager:
         return mark.id
 
     def reclaim(self, thread: int) -> None:
+        """Destroys the slots of a thread that has ended."""
         with self._lock:
             idle = give_up([slot for slot in self._slots() if slot.thread == thread])
         for slot in idle:

@@ -35,7 +35,7 @@ class Slot:
         self.thread = ANY_THREAD
         self.choice = 0  # The profile for its holder's shapes.
         self.shortages_before = generation.shortages
-        self.unwanted = False
+        self.unwanted = self.is_under_review = False
 
         self.contexts: dict[int, Context] = {}  # They run one at a time, and so share the memory below.
         self.has_large_outputs = False  # The last run left some that the host wants on the device.

@@ -53,9 +53,7 @@ class Variant(NamedTuple):
     """What a run can ask for that changes the graph itself. Each variant is compiled as a program of its own."""
 
     overridden: tuple[str, ...] = ()  # Initializers that are fed.
-    in_place: tuple[
-        tuple[str, tuple[int, ...]], ...
-    ] = ()  # Caches that are updated in place, and their shapes but the batch.
+    in_place: tuple[tuple[str, tuple[int, ...]], ...] = ()  # Caches, and their shapes but for the batch.
 
 
 @dataclass(frozen=True)

@@ -159,9 +159,7 @@ class Partitioning:
     verdicts: Verdicts = field(default_factory=Verdicts)
     refined: bool = False  # Whether it was made from the graph with symbolic shapes.
     broadcasts: tuple[tuple[str, str], ...] = ()  # A formula that inference kept, and one that it was broadcast with.
-    caches: Mapping[str, str] = field(
-        default_factory=dict
-    )  # Inputs that could be updated in place, with their outputs.
+    caches: Mapping[str, str] = field(default_factory=dict)  # Inputs that an output could update in place.
     rules: int = RULES
     fallbacks: Mapping[int, Subgraph] = field(default_factory=dict)  # By the partition's position.
 

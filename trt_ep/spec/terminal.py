@@ -33,4 +33,6 @@ def guard_logs() -> None:
 def _make_printable(record: logging.LogRecord) -> bool:
     if _UNSAFE.search(message := record.getMessage()):
         record.msg, record.args = one_line(message), ()
+    elif isinstance(record.args, tuple):  # A handler may keep the record, and an error's traceback holds GPU memory.
+        record.args = tuple(str(each) if isinstance(each, BaseException) else each for each in record.args)
     return True

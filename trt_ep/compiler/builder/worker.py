@@ -9,6 +9,7 @@ import re
 import subprocess
 import time
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import IO
 
@@ -28,11 +29,12 @@ _TICK_SECONDS = 0.2
 _LEAST_PARSER_SECONDS = 10
 _LACK_OF_RESOURCES = re.compile(
     r"out ?of ?memory|bad_alloc|MemoryError|cannot allocate|insufficient memory|no space left|too many open files"
-    r"|can't start new thread",
+    r"|can't start new thread|resource temporarily unavailable",
     re.I,
 )
 _CRASH_REPORT, _TRACEBACK = "Fatal Python error: ", "Traceback (most recent call last)"
 _MOST_LAST_BYTES = 1 << 14
+_LAST_WORDS_SECONDS = 1
 
 # Builds that share a GPU spoil each other's timings, and some versions crash.
 _one_build_at_a_time = new_lock()
@@ -132,8 +134,10 @@ class Worker:
             log.log(min(level, logging.INFO) if not job.verbose else logging.INFO, "%s", message)
         if outcome.bad_option:
             raise OptionError(outcome.error)
+        if outcome.error and _LACK_OF_RESOURCES.search(outcome.error):
+            raise BuildError(_naming_limit(outcome.error), transient=True)
         if outcome.error:
-            raise BuildError(outcome.error, transient=bool(_LACK_OF_RESOURCES.search(outcome.error)))
+            raise BuildError(outcome.error)
         return outcome
 
     def _await_outcome(self, who: str) -> Outcome:
@@ -154,6 +158,9 @@ class Worker:
 
     def _explain_death(self) -> Exception:
         try:
+            with suppress(subprocess.TimeoutExpired):  # The channel may close before the process has said why.
+                if self._process:
+                    self._process.wait(_LAST_WORDS_SECONDS)
             self._stderr.seek(max(self._stderr_start, self._stderr.seek(0, os.SEEK_END) - _MOST_LAST_BYTES))
             written, _, report = self._stderr.read().decode(errors="replace").partition(_CRASH_REPORT)
         finally:
@@ -162,12 +169,20 @@ class Worker:
         _, raised, frames = written.rpartition(_TRACEBACK)
         last_words = (re.sub(r"(?m)^(:| .*)$", "", frames) if raised else written).strip()[-500:]
         if _LACK_OF_RESOURCES.search(last_words):
-            return BuildError(f"the builder ran out of resources: {last_words}", transient=True)
+            return BuildError(_naming_limit(f"the builder ran out of resources: {last_words}"), transient=True)
         if crash := posix.crash_name(status, report):
             return BuildError(f"TensorRT crashed ({crash})")
         if status > 0 or raised:
-            return DeviceError(f"TensorRT's builder does not start: {last_words or report[:500]}")
-        return BuildError("the builder process was killed, perhaps for lack of memory", transient=True)
+            return DeviceError(
+                _naming_limit(f"TensorRT's builder does not start: {last_words or report[:500] or 'it exits'}")
+            )
+        return BuildError(_naming_limit("the builder process was killed, perhaps for lack of memory"), transient=True)
+
+
+def _naming_limit(message: str) -> str:
+    if (limit := posix.address_limit()) and "ulimit" not in message:
+        return f"{message} (its address space is limited to {limit / 1e9:.1f} GB: raise ulimit -v)"
+    return message
 
 
 def _reap_when_ended(process: subprocess.Popen[bytes]) -> None:

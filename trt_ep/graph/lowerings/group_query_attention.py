@@ -220,7 +220,7 @@ class _Layer:
     def _append(self, past: ir.Value | None, new: ir.Value, head_size: Size) -> ir.Value:
         op, lengths = self._op, self._lengths
         if past is not None and self._in_place:
-            (offsets,) = self._once("offsets", lambda: [op.Cast(op.Squeeze(lengths.kept, [1, 2, 3]), to=_INT64)])
+            (offsets,) = self._once("offsets", self._offsets)
             return kv_cache.write_in_place(op, past, new, offsets)
         layout = self._once(
             "appending",
@@ -228,6 +228,12 @@ class _Layer:
         )
         entries = new if past is None else op.Concat(new, op.cast(past, new.dtype), axis=2)
         return kv_cache.take(op, entries, layout, self._kv_heads, self._slots, head_size)
+
+    def _offsets(self) -> list[ir.Value]:
+        offsets = self._op.Cast(self._op.Squeeze(self._lengths.kept, [1, 2, 3]), to=_INT64)
+        if not _follows_from_shapes(self._total):  # As a shape tensor, it would end the replay of CUDA graphs.
+            return [offsets]
+        return [kv_cache.refusing_overflow(self._op, offsets, self._slots, self._total_length())]
 
     def _evict(self, cache: ir.Value, head_size: Size) -> ir.Value:
         assert self._past_key is not None
@@ -265,3 +271,9 @@ class _Layer:
         bias = op.Expand(bias, op.Shape(dropped))
         columns = op.Expand(op.Min(op.Add(slot, dropped), last), shape_from(op, op.Shape(bias, end=3), 1))
         return op.GatherElements(bias, columns, axis=3)
+
+
+def _follows_from_shapes(value: ir.Value) -> bool:
+    if (node := value.producer()) is None:
+        return value.const_value is not None
+    return node.op_type == "Shape" or all(map(_follows_from_shapes, filter(None, node.inputs)))

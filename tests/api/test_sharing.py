@@ -1,0 +1,132 @@
+"""Memory that other streams still use: a DLPack consumer's, and the user's own."""
+
+import numpy as np
+import pytest
+from support import STATIC, assert_same, call, floats, make_model, reference, rows
+
+import trt_ep
+from trt_ep.emulator.streams import native
+from trt_ep.errors import DeviceError
+from trt_ep.gpu import dlpack
+
+X = rows(2)["x"]
+(Y,) = reference(STATIC).run(None, rows(2))
+FOUR_ALIKE = make_model(
+    """(float[2,8] x) => (float[2,8] a, float[2,8] b, float[2,8] c, float[2,8] d) {
+    a = Neg(x) b = Abs(x) c = Sin(x) d = Cos(x) }"""
+)
+
+
+class Consumer:
+    """Another library, whose copies stay queued on its stream until someone waits for them."""
+
+    def __init__(self, emulator):
+        self.api, self.arrays = emulator.cudart, []
+        self.stream = native(call(self.api.cudaStreamCreateWithFlags, self.api.cudaStreamNonBlocking))
+
+    def read(self, value):
+        self.arrays.append(np.zeros(value.shape(), np.float32))
+        self._copy(self.arrays[-1], dlpack.borrow(value, self.stream).address)
+        return self.arrays[-1]
+
+    def write(self, value, array):
+        self.arrays.append(array.copy())
+        self._copy(dlpack.borrow(value, self.stream).address, self.arrays[-1])
+
+    def finish(self):
+        call(self.api.cudaStreamSynchronize, self.stream)
+        call(self.api.cudaStreamDestroy, self.stream)
+
+    def _copy(self, target, source):
+        size, kind = self.arrays[-1].nbytes, self.api.cudaMemcpyKind.cudaMemcpyDefault
+        call(self.api.cudaMemcpyAsync, target, source, size, kind, self.stream)
+
+
+def run(session, binding, x, *outputs):
+    binding.bind_ortvalue_input("x", x)
+    for name in outputs:
+        binding.bind_output(name, "cuda")
+    session.run_with_iobinding(binding)
+    return binding.get_outputs()
+
+
+def test_a_consumer_may_destroy_its_stream_once_the_tensor_is_gone(open_emulated, emulator):
+    session, sizes = open_emulated(STATIC), []
+    for _ in range(40):
+        consumer = Consumer(emulator)
+        result = consumer.read(*run(session, session.io_binding(), X, "y"))
+        consumer.finish()
+        assert_same(result, Y)
+        sizes.append(emulator.allocated_bytes)
+    assert max(sizes) == max(sizes[:20])
+    session.close()
+    assert emulator.cudart._objects == {}
+
+
+def test_memory_that_two_consumers_read_is_reused_after_both(open_emulated, emulator):
+    session, consumers, results = open_emulated(STATIC), [Consumer(emulator), Consumer(emulator)], []
+    for turn in range(12):
+        (value,) = run(session, session.io_binding(), X * (-1) ** (turn // 2), "y")
+        results += [(consumer.read(value), Y * (-1) ** (turn // 2)) for consumer in consumers[turn % 3 == 2 :]]
+        del value
+    for consumer in consumers:
+        consumer.finish()
+    assert_same(*zip(*results, strict=True))
+    assert emulator.calls["cudaMalloc"] <= 6
+
+
+def test_a_write_to_the_second_of_outputs_that_share_a_block_is_waited_for(open_emulated, emulator):
+    session, consumer = open_emulated(FOUR_ALIKE), Consumer(emulator)
+    binding = session.io_binding()
+    a, b, _, _ = run(session, binding, trt_ep.OrtValue.ortvalue_from_numpy(X, emulator), *"abcd")
+    consumer.read(a)
+    consumer.write(b, Y)
+    assert_same(run(session, binding, b)[0].numpy(), -Y)
+    consumer.finish()
+
+
+@pytest.mark.parametrize("cleared", ["inputs", "outputs"])
+def test_clearing_one_side_of_a_binding_does_not_hide_an_export_from_the_other(open_emulated, emulator, cleared):
+    session, consumer = open_emulated(STATIC), Consumer(emulator)
+    binding, (x, y) = session.io_binding(), (trt_ep.OrtValue.ortvalue_from_numpy(X, emulator) for _ in range(2))
+    binding.bind_ortvalue_output("y", y)
+    run(session, binding, x)
+    if cleared == "inputs":
+        first = consumer.read(y)
+        binding.clear_binding_inputs()
+        run(session, binding, -X)
+        consumer.finish()
+        assert_same(first, Y)
+    else:
+        consumer.write(x, -X)
+        binding.clear_binding_outputs()
+        assert_same(run(session, binding, x, "y")[0].numpy(), -Y)
+        consumer.finish()
+
+
+@pytest.fixture
+def open_on_a_stream(open_emulated, emulator):
+    given = {"user_compute_stream": Consumer(emulator).stream}
+    return lambda model: open_emulated(model, providers=[("TensorrtExecutionProvider", given)])
+
+
+def test_a_tensor_is_not_freed_while_a_copy_to_it_is_queued_on_the_users_stream(open_on_a_stream, emulator):
+    session = open_on_a_stream(make_model("(float[2,8] x) => (float[2,8] y, float[2,8] x) { y = Neg(x) }"))
+    binding = session.io_binding()
+    binding.bind_ortvalue_output("x", trt_ep.OrtValue.ortvalue_from_numpy(Y, emulator))
+    run(session, binding, trt_ep.OrtValue.ortvalue_from_numpy(X, emulator))
+    del binding
+    assert emulator.allocated_bytes  # This waits for the clean-up thread.
+    session._core.gpu.pool.trim()
+    session.close()
+    assert (emulator.violations, emulator.cudart._objects) == ([], {})
+
+
+@pytest.mark.parametrize("size", [8, 1 << 19])
+def test_a_copy_that_fails_on_the_users_stream_leaves_nothing_queued(open_on_a_stream, emulator, size):
+    session = open_on_a_stream(make_model("(float[N] x) => (float[N] y) { y = Neg(x) }"))
+    (value,) = run(session, session.io_binding(), floats(size), "y")
+    emulator.fail_next("cudaStreamSynchronize")
+    with pytest.raises(DeviceError, match="cudaStreamSynchronize"):
+        value.numpy()
+    assert not any(stream.mark().is_pending() for stream in emulator._machine.streams.values())

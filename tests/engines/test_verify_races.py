@@ -1,0 +1,89 @@
+"""verify beside other runs, rebuilds, faults and a full GPU."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from support import (
+    PATIENCE,
+    Gate,
+    assert_runs_right,
+    assert_same,
+    floats,
+    make_model,
+    ops_on,
+    reference,
+    rows,
+)
+from tampering import tampered, wrong
+
+import trt_ep
+from trt_ep.engines import mend
+from trt_ep.runtime.profile_manager import ProfileManager
+
+THREE = make_model("(float[N,8] x) => (float[N,8] y) { a = Sin(x) b = Atan(a) y = Neg(b) }")
+
+
+@pytest.fixture
+def emulator():
+    device = tampered(wrong("Atan"))
+    yield device
+    assert (device.violations, device.allocated_bytes) == ([], 0)
+
+
+def test_a_run_that_waited_while_its_engine_was_replaced_is_checked(open_emulated, emulator, monkeypatch):
+    fault, emulator._machine.tamper = emulator._machine.tamper, None
+    session = open_emulated(THREE, verify=True, profiles=[{"N": (1, 2, 2)}], on_new_shape="background")
+    assert_runs_right(session, THREE, rows(2))
+    owner, acquire = session._core.program.owners[0], ProfileManager.acquire
+    arrived, resume = threading.Event(), threading.Event()
+
+    def hold_the_first(*arguments):
+        if not arrived.is_set():
+            arrived.set()
+            resume.wait(PATIENCE)
+        return acquire(*arguments)
+
+    monkeypatch.setattr(ProfileManager, "acquire", hold_the_first)
+    with ThreadPoolExecutor(1) as pool:
+        held = pool.submit(session.run, None, rows(2))
+        arrived.wait(PATIENCE)
+        emulator._machine.tamper = fault
+        session.run(None, rows(9))
+        if build := session._core.program.builds.pending(owner):
+            build.done.wait()
+        resume.set()
+    assert_same(held.result(), reference(THREE).run(None, rows(2)))
+
+
+def test_an_engine_that_passed_once_and_was_then_off_is_checked_again_by_the_next_session(open_emulated):
+    with pytest.raises(trt_ep.TrtEpError, match="disagrees"):
+        open_emulated(THREE, verify=True, strict=True).warmup({"x": np.zeros((2, 8), np.float32)}, rows(2))
+    assert_runs_right(open_emulated(THREE, verify=True), THREE, rows(2))
+
+
+def test_a_transient_fault_does_not_end_mending_for_good(open_emulated, emulator, monkeypatch):
+    session = open_emulated(THREE, verify=True)
+    with ThreadPoolExecutor(1) as pool:
+        with Gate(monkeypatch, mend, "mend") as gate:
+            run = pool.submit(assert_runs_right, session, THREE, rows(2))
+            gate.await_arrivals()
+            emulator.fail_next("execute_async_v3")
+        run.result()
+    assert ops_on(session, "fallback") == {"Atan"}
+
+
+def test_mending_needs_no_room_beside_the_engine_that_is_off(open_emulated, emulator):
+    graph = "(float[N,512] x) => (float[N,512] y) { a = MatMul(x, w0) b = MatMul(a, w1) y = Atan(b) }"
+    model = make_model(graph, **{f"w{index}": floats(512, 512, seed=index) / 20 for index in range(2)})
+    emulator._machine.memory.limit = 5 << 19
+    session = open_emulated(model, verify=True)
+    assert_runs_right(session, model, {"x": floats(2, 512)})
+    assert (ops_on(session, "tensorrt"), ops_on(session, "fallback")) == ({"MatMul"}, {"Atan"})
+
+
+def test_mending_with_exclusive_profiles(open_emulated):
+    session = open_emulated(THREE, verify=True, contexts=2, exclusive_profiles=True)
+    assert_runs_right(session, THREE, rows(2))
+    assert ops_on(session, "fallback") == {"Atan"}

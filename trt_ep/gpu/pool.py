@@ -1,0 +1,201 @@
+"""Blocks for tensors that outlive a step, and their way back from the other libraries that were given them.
+
+A consumer may destroy its stream at any time, and CUDA does not survive the use of such a handle. So a block that comes
+back waits until its consumer names that stream again, and is freed if that never happens.
+"""
+
+from __future__ import annotations
+
+import os
+from collections import deque
+from contextlib import suppress
+from functools import partial
+from heapq import heappop, heappush
+
+from trt_ep.errors import OutOfMemory
+from trt_ep.gpu.cuda import LEGACY_STREAM, Cuda
+from trt_ep.gpu.memory import MOST_PATIENCE, MOST_WASTE, WORTH_FREEING, allocate, rounded
+from trt_ep.host import janitor
+
+UNKNOWN_STREAM = -1
+"""For a consumer that did not say where it works."""
+
+_MOST_AWAITED_STREAMS = 8
+
+
+class _Event(int):
+    """In place of a consumer's stream, an event that follows its use of the block."""
+
+
+_Block = tuple[int, int, int, tuple[int, ...]]  # Address, size, the review after which it came back, and consumers.
+
+
+class Buffer:
+    """A block on loan from a pool, until the last reference to this object goes."""
+
+    __slots__ = ("address", "consumers", "pool", "size")
+
+    def __init__(self, address: int, size: int, pool: Pool) -> None:
+        self.address = address
+        self.size = size
+        self.consumers: tuple[int, ...] = ()  # Other libraries' streams, which may still use it when it comes back.
+        self.pool = pool
+
+    def __del__(self) -> None:
+        try:
+            pool = self.pool
+        except AttributeError:  # A Ctrl-C came before it was made.
+            return
+        block = (self.address, self.size, pool.reviews, self.consumers)
+        if self.consumers or pool.closed:
+            pool.give_back_slowly(block)
+        else:
+            heappush(pool.idle[self.size], block)
+            if pool.closed:  # It closed meanwhile.
+                pool.give_back_slowly(None)
+
+
+class Pool:
+    """Memory for tensors that outlive one step. It takes no lock: each heap operation is atomic under the GIL."""
+
+    def __init__(self, cuda: Cuda, pinned: bool = False) -> None:
+        self.idle: dict[int, list[_Block]] = {}  # By size. Heaps, so that equal runs get equal addresses.
+        self.reviews = 0
+        self.closed = False
+        self._cuda = cuda
+        self._pinned = pinned
+        self._patience = 1
+        self._given_back: set[int] = set()
+        self._awaiting: deque[_Block] = deque()
+
+    @property
+    def has_idle(self) -> bool:
+        """Whether `trim` would free anything."""
+        return bool(self._awaiting) or any(list(self.idle.values()))
+
+    def take(self, size: int, stream: int | None = None) -> Buffer:
+        """A block that is ready for work queued on `stream`, or on any if that is None."""
+        try:
+            address, size, _, consumers = heappop(self.idle[rounded(size)])
+        except LookupError:
+            address, size, _, consumers = self._find(size)
+        buffer = Buffer(address, size, self)
+        if consumers:
+            self._follow(buffer, consumers, stream)
+        return buffer
+
+    def meet(self, consumer: int) -> None:
+        """For a stream that has just been named, and so exists. The blocks that await it can then be reused."""
+        if consumer in (UNKNOWN_STREAM, LEGACY_STREAM) or not self._awaiting:
+            return
+        with self._cuda.current():
+            for _ in range(len(self._awaiting)):
+                with suppress(IndexError):
+                    address, size, review, after = self._awaiting.popleft()
+                    try:
+                        if consumer in _awaited(after):
+                            event = _Event(self._cuda.mark(consumer))
+                            after = (event, *(each for each in after if type(each) is _Event or each != consumer))
+                    finally:
+                        self.give_back_slowly((address, size, review, after))
+        with suppress(IndexError):  # A program that makes a stream for each request never names one again.
+            while len({_awaited(block[3])[0] for block in self._awaiting.copy()}) > _MOST_AWAITED_STREAMS:
+                janitor.defer(partial(self._free, [self._awaiting.popleft()]))
+
+    def review(self) -> None:
+        """Frees what has long been idle, unless that is too little to matter."""
+        self.reviews += 1
+        blocks = self._take_all()
+        stale = {block for block in blocks if self.reviews - block[2] > self._patience}
+        if sum(block[1] for block in stale) <= WORTH_FREEING:
+            stale.clear()
+        for block in (block for block in blocks if block not in stale):
+            self.give_back_slowly(block)
+        self._given_back |= {block[1] for block in stale}
+        self._free(list(stale))
+
+    def trim(self) -> None:
+        """Frees every idle block."""
+        self._free(self._take_all())
+
+    def close(self) -> None:
+        """Blocks still on loan are freed as they come back."""
+        self.closed = True
+        self.trim()
+
+    def give_back_slowly(self, block: _Block | None) -> None:
+        """Called by finalizers, so it only queues."""
+        if self._cuda.pid != os.getpid():
+            return
+        if block and UNKNOWN_STREAM in block[3]:  # Nothing can be ordered after that, but cudaFree waits for the GPU.
+            janitor.defer(partial(self._free, [block]))
+        elif block and _awaited(block[3]):
+            self._awaiting.append(block)
+        elif block:
+            heappush(self.idle[block[1]], block)
+        if self.closed:
+            janitor.defer(self.trim)
+
+    def _find(self, size: int) -> _Block:
+        """A somewhat larger block, or else a new one, which replaces one that it has just outgrown."""
+        sizes = sorted(self.idle)
+        for larger in (each for each in sizes if size <= each <= MOST_WASTE * rounded(size)):
+            with suppress(IndexError):
+                return heappop(self.idle[larger])
+        for smaller in (each for each in sizes if size > each >= rounded(size) // 2):
+            with suppress(IndexError):
+                self._free([heappop(self.idle[smaller])])
+                break
+        if rounded(size) in self._given_back:
+            self._patience, self._given_back = min(2 * self._patience, MOST_PATIENCE), set()
+        try:
+            address, size = allocate(self._cuda, size, self._pinned)
+        except OutOfMemory:
+            self.trim()
+            address, size = allocate(self._cuda, size, self._pinned)
+        self.idle.setdefault(size, [])
+        return address, size, 0, ()
+
+    def _take_all(self) -> list[_Block]:
+        blocks = []
+        for heap in (*list(self.idle.values()), self._awaiting):
+            with suppress(IndexError):
+                while True:
+                    blocks.append(heap.pop())
+        return blocks
+
+    def _follow(self, buffer: Buffer, after: tuple[int, ...], stream: int | None) -> None:
+        """`after` has events, and perhaps the default stream."""
+        buffer.consumers = (UNKNOWN_STREAM, *after)  # So that a failure here leaves the block to be freed.
+        for each in after:
+            if type(each) is not _Event:
+                self._cuda.call("cudaStreamSynchronize", each) if stream is None else self._cuda.order(stream, each)
+            elif stream is None:
+                self._cuda.call("cudaEventSynchronize", int(each))
+            else:
+                self._cuda.call("cudaStreamWaitEvent", stream, int(each), 0)
+        buffer.consumers = ()
+        for event in _events(after):
+            self._cuda.clean_up("cudaEventDestroy", event)
+
+    def _free(self, blocks: list[_Block]) -> None:
+        if not blocks:
+            return
+        with self._cuda.current_to_free():
+            after = tuple(each for block in blocks for each in block[3])
+            if len(events := _events(after)) < len(after):  # For any other stream, only cudaFree's own wait is left.
+                self._cuda.clean_up("cudaStreamSynchronize", LEGACY_STREAM)
+            for event in events:
+                self._cuda.clean_up("cudaEventSynchronize", event)
+                self._cuda.clean_up("cudaEventDestroy", event)
+            for block in blocks:
+                self._cuda.clean_up("cudaFreeHost" if self._pinned else "cudaFree", block[0])
+
+
+def _events(after: tuple[int, ...]) -> list[int]:
+    return [int(each) for each in after if type(each) is _Event]
+
+
+def _awaited(after: tuple[int, ...]) -> list[int]:
+    """The streams that may no longer exist."""
+    return [each for each in after if type(each) is not _Event and each != LEGACY_STREAM]
