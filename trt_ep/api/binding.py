@@ -57,11 +57,13 @@ class IOBinding(onnxruntime.IOBinding):
         self._results: dict[str, Any] | None = None
 
     def bind_cpu_input(self, name: str, arr_on_cpu: Any) -> None:
+        """Binds an array by reference: each run reads what it holds then."""
         self.bind_ortvalue_input(name, arr_on_cpu)
 
     def bind_input(
         self, name: str, device_type: str, device_id: int, element_type: Any, shape: Sequence[int], buffer_ptr: int
     ) -> None:
+        """Binds a bare pointer, whose memory the caller keeps alive."""
         earlier = self._inputs.get(name)
         self.bind_ortvalue_input(
             name, self._wrap(name, earlier, device_type, device_id, element_type, shape, buffer_ptr)
@@ -102,6 +104,7 @@ class IOBinding(onnxruntime.IOBinding):
         shape: Sequence[int] | None = None,
         buffer_ptr: int | None = None,
     ) -> None:
+        """With no `buffer_ptr`, each run allocates the output on that device."""
         if buffer_ptr is None:
             if self._outputs.get(name) is device_type and device_id == self._ordinal:
                 return
@@ -125,6 +128,7 @@ class IOBinding(onnxruntime.IOBinding):
                 gpu.cuda.call("cudaDeviceSynchronize")
 
     def synchronize_outputs(self) -> None:
+        """Waits for `user_compute_stream`. Without one, a run's outputs are ready when it returns."""
         if gpu := self._gpu:
             with gpu.cuda.current():
                 gpu.synchronize()
@@ -143,6 +147,7 @@ class IOBinding(onnxruntime.IOBinding):
         return outputs
 
     def get_outputs_as_ortvaluevector(self) -> Any:
+        """The last run's outputs in ONNX Runtime's C container, valid until the next such call."""
         vector = onnxruntime.capi._pybind_state.OrtValueVector()
         self._lent = self.get_outputs()  # The vector shares their memory, but does not keep it alive.
         for value in self._lent:
@@ -150,14 +155,17 @@ class IOBinding(onnxruntime.IOBinding):
         return vector
 
     def copy_outputs_to_cpu(self) -> list[Any]:
+        """The last run's outputs, as arrays that belong to the caller."""
         return [value.numpy() if value._gpu else copy.deepcopy(value.numpy()) for value in self.get_outputs()]
 
     def clear_binding_inputs(self) -> None:
+        """Unbinds every input."""
         self._inputs, self._feeds, self._stale_inputs, self._watched = {}, {}, set(), {}
         self._arrangement, self._is_complete = None, False
         self._stale_outputs.update(self._outputs)  # Nothing watches them now.
 
     def clear_binding_outputs(self) -> None:
+        """Unbinds every output, and forgets the last run's results."""
         self._outputs, self._targets, self._stale_outputs = {}, {}, set()
         self._arrangement = self._results = None
         self._watched, self._is_complete = {}, False
@@ -218,9 +226,12 @@ class IOBinding(onnxruntime.IOBinding):
             arrangement.in_place,
         )
         results = core.execute(run, arrangement.names, self._feeds, arrangement.program)
-        delivered = {name: OrtValue(result, gpu) for name, result in zip(run.delivered, results, strict=False)}
-        for name in delivered.keys() & arrangement.targeted:
-            target, result = self._targets[name], delivered[name]._value
+        delivered, targeted = {}, arrangement.targeted
+        for name, result in zip(run.delivered, results, strict=False):
+            if name not in targeted:
+                delivered[name] = OrtValue(result, gpu)
+                continue
+            target = self._targets[name]
             if gpu and type(target) is DeviceTensor:
                 gpu.overwrite(target, result, name)
             else:

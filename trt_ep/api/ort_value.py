@@ -50,6 +50,7 @@ class OrtValue(onnxruntime.OrtValue):
 
     @classmethod
     def ortvalue_from_numpy_with_onnx_type(cls, data: Array, /, onnx_element_type: int) -> OrtValue:
+        """Reads the array's bytes as an ONNX type that NumPy lacks, such as bfloat16."""
         return cls.ortvalue_from_numpy(data.view(element_dtype(onnx_element_type)))
 
     @classmethod
@@ -62,6 +63,7 @@ class OrtValue(onnxruntime.OrtValue):
         vendor_id: int = -1,
         memory_info: Any = None,
     ) -> OrtValue:
+        """A new tensor. On a GPU it starts as zeros."""
         if memory_info is not None:
             device_type, device_id = place_of(memory_info)
         if device_type == "cpu":
@@ -78,6 +80,7 @@ class OrtValue(onnxruntime.OrtValue):
 
     @classmethod
     def from_dlpack(cls, data: Any, /) -> OrtValue:
+        """Shares the memory of another library's tensor."""
         if is_on_host(data):
             return cls(adopt(data, Waits(None), "OrtValue"))
         gpu = _sessionless_gpu(device_for_tensors("cuda", data.__dlpack_device__()[1]))
@@ -87,18 +90,23 @@ class OrtValue(onnxruntime.OrtValue):
         return value
 
     def data_ptr(self) -> int:
+        """The address of its first element, on its own device."""
         return int(self._value.address if self._gpu else self._value.ctypes.data)
 
     def device_name(self) -> str:
+        """Either "cpu" or "cuda", even on the emulator."""
         return "cuda" if self._gpu else "cpu"
 
     def shape(self) -> list[int]:
+        """Its sizes."""
         return list(self._value.shape)
 
     def data_type(self) -> str:
+        """Its type as ONNX writes it, such as `tensor(float)`."""
         return self._element().name if self.is_tensor() else f"seq({OrtValue(self._value[0]).data_type()})"
 
     def element_type(self) -> int:
+        """ONNX's number for the type of its elements."""
         return self._element().onnx
 
     def tensor_size_in_bytes(self) -> int:

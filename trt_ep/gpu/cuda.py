@@ -21,6 +21,8 @@ STICKY_ERRORS = frozenset({226, 700, 702, 710, *range(714, 720), 721, 810, 911, 
 
 
 class Cuda:
+    """One device's CUDA runtime, with each failure raised as a DeviceError."""
+
     def __init__(self, device: Device) -> None:
         from cuda.bindings.utils import get_cuda_native_handle
 
@@ -67,12 +69,14 @@ class Cuda:
         return None if previous == self._own_context or not (previous or self.ordinal) else previous
 
     def leave(self, previous: int | None) -> None:
+        """Undoes `enter`, given what that returned."""
         # A second try, as in `clean_up`.
         if previous is not None and all(self._driver.cuCtxSetCurrent(previous)[0] for _ in range(2)):
             log.warning("The thread's CUDA context could not be put back")
 
     @contextmanager
     def current(self) -> Iterator[None]:
+        """A block in which this GPU is the thread's current one."""
         previous = self.enter()
         try:
             yield
@@ -106,9 +110,11 @@ class Cuda:
         return bool(status) or free >= size
 
     def new_stream(self) -> int:
+        """A stream that does not wait for the default one. The caller destroys it."""
         return int(self._native(self.call("cudaStreamCreateWithFlags", self.api.cudaStreamNonBlocking)))
 
     def new_event(self) -> int:
+        """An event for ordering, not timing. The caller destroys it."""
         return int(self._native(self.call("cudaEventCreateWithFlags", self.api.cudaEventDisableTiming)))
 
     def mark(self, stream: int) -> int:

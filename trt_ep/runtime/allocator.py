@@ -30,6 +30,7 @@ class OutputAllocator:
         return DeviceTensor(address, self.callbacks.shapes[name], dtype, buffer)
 
     def raise_any_error(self) -> None:
+        """Raises what went wrong in a callback, which TensorRT would have swallowed."""
         if self.callbacks.errors:
             raise self.callbacks.errors.pop()
 

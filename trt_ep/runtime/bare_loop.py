@@ -37,6 +37,7 @@ class BareLoop:
         context.set_device_memory(self._allocate(size), size)
 
     def run(self, feed: Mapping[str, Any]) -> list[Any]:
+        """One inference, with nothing but the vendor's calls and the checks that any program needs."""
         cuda, api, stream, results = self._cuda, self._cuda.api, self._stream, []
         with self._lock:
             for name, dtype, shape, address, size in self._inputs:
@@ -56,6 +57,7 @@ class BareLoop:
         return results
 
     def close(self) -> None:
+        """Frees its context, stream and memory."""
         self._cuda.clean_up("cudaStreamSynchronize", self._stream)
         self._context = None
         for arena in self._arenas:

@@ -43,6 +43,7 @@ class CudaGraph:
         return True
 
     def discard(self) -> None:
+        """Destroys the captured graph, if there is one."""
         executable, self._executable = self._executable, None
         if executable is not None:
             self._cuda.clean_up("cudaGraphExecDestroy", executable)

@@ -48,11 +48,13 @@ class ProfileManager:
 
     @property
     def engine(self) -> Engine | None:
+        """The one that new runs get, if any is loaded."""
         generation = self._current
         return generation.engine if generation else None
 
     @property
     def contexts(self) -> int:
+        """How many exist now, those of draining engines included."""
         with self._lock:
             return sum(len(slot.contexts) for slot in self._slots())
 
@@ -85,6 +87,7 @@ class ProfileManager:
             run.check_terminate()
 
     def release(self, slot: Slot, ran: bool = True) -> None:
+        """Ends a lease. `ran` says whether it counts as a run."""
         with self._lock:
             self.runs += ran
             if slot.unwanted:

@@ -12,6 +12,8 @@ _MOST_EVENTS = 1_000_000
 
 
 class Trace:
+    """A session's timed spans, from all its threads."""
+
     def __init__(self, prefix: str) -> None:
         self.started_ns = time.time_ns()
         self._prefix = prefix
@@ -25,6 +27,7 @@ class Trace:
         return end
 
     def write(self) -> str:
+        """Saves the spans in Chrome's format, and returns the file's path."""
         spans, pid = list(self._spans), os.getpid()
         events: list[dict[str, object]] = [
             {"ph": "X", "cat": category, "name": name, "pid": pid, "tid": thread}
@@ -50,7 +53,9 @@ class Laps:
         self._first = self._last = time.perf_counter_ns()
 
     def lap(self, category: str, name: str) -> None:
+        """Records a span from the last lap until now."""
         self._last = self._trace.add(category, name, self._last)
 
     def finish(self, category: str, name: str) -> None:
+        """Records a span over the whole of this timer's life."""
         self._trace.add(category, name, self._first)

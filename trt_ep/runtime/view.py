@@ -14,10 +14,14 @@ import numpy as np
 from trt_ep.gpu.relay import LARGE_BYTES
 from trt_ep.spec import dtypes
 from trt_ep.spec.partitioning import Partition
-from trt_ep.spec.profiles import Profiles, Shape, Shapes, holds, nearest
+from trt_ep.spec.profiles import Profiles, Shape, Shapes, Span, holds, nearest
 
 _MOST_REMEMBERED_SHAPES = 16384  # A decoder meets the same few thousand lengths in every conversation.
 _BATCH = 32
+
+
+# A profile's index, its distinct least and greatest shapes, and which of those each input has. Caches share one.
+_Bounds = tuple[int, list[tuple[Shape, Shape]], list[int]]
 
 
 class Usage:
@@ -61,11 +65,12 @@ class View:
             math.inf if port.is_shape_tensor else LARGE_BYTES / dtypes.BY_TENSORRT[port.dtype].dtype.itemsize
             for port in ports
         ]
+        self._least_of_large = min(self._least_large, default=math.inf)
         self._evicted: list[Usage] = []
         self._summary: deque[Usage] = deque(maxlen=_BATCH)
         self._extremes: list[Shapes] = []  # Of the usages that have been forgotten.
         self._profiles: Profiles | None = None
-        self._bounds: list[tuple[int, list[int], list[int]]] = []
+        self._bounds: list[_Bounds] = []
 
     def add(self, shapes: Shapes) -> Usage:
         """For shapes that `usages` lacks."""
@@ -74,7 +79,9 @@ class View:
                 self._evicted.append(self.usages.popitem(last=False)[1])
             if len(self._evicted) >= _BATCH:
                 self._summarize()
-        large = [*compress(count(), map(le, self._least_large, map(math.prod, shapes)))]
+        large = []
+        if max(map(math.prod, set(shapes)), default=0) >= self._least_of_large:
+            large = [*compress(count(), map(le, self._least_large, map(math.prod, shapes)))]
         return self.usages.setdefault(shapes, Usage(self, shapes, large))
 
     def whole(self, shapes: Shapes) -> Shapes:
@@ -88,13 +95,16 @@ class View:
             self._profiles, self._bounds = profiles, []
             for index, profile in enumerate(profiles):
                 if holds(tuple(profile[at] for at in self.carried), tuple(self.carried.values())):
-                    spans = [span for at in self.positions for span in profile[at]]
-                    self._bounds.append((index, [span.min for span in spans], [span.max for span in spans]))
-        if list(map(len, shapes)) != self._ranks:
-            return None
-        sizes, found = list(chain.from_iterable(shapes)), None
-        for index, least, most in self._bounds:
-            if all(map(le, least, sizes)) and all(map(le, sizes, most)):
+                    boxes = [_corners(profile[at]) for at in self.positions]
+                    distinct = list(dict.fromkeys(boxes))
+                    self._bounds.append((index, distinct, list(map(distinct.index, boxes))))
+        found = None
+        for index, boxes, kinds in self._bounds:
+            for kind, shape in set(zip(kinds, shapes, strict=False)):
+                least, most = boxes[kind]
+                if len(shape) != len(least) or not (all(map(le, least, shape)) and all(map(le, shape, most))):
+                    break
+            else:
                 if found is not None:
                     return nearest(profiles, self.whole(shapes))
                 found = index
@@ -120,6 +130,10 @@ class View:
             usual = max(batch, key=lambda usage: usage.runs)
             usual.runs = sum(usage.runs for usage in batch)
             self._summary.append(usual)
+
+
+def _corners(spans: Sequence[Span]) -> tuple[Shape, Shape]:
+    return tuple(span.min for span in spans), tuple(span.max for span in spans)
 
 
 def usual_shapes(history: Sequence[tuple[Shapes, int]]) -> Shapes | None:
