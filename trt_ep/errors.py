@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import difflib
+import inspect
+import warnings
 from collections.abc import Iterable
 
 from trt_ep.spec.terminal import one_line
@@ -113,3 +115,11 @@ def suggest(name: object, valid: Iterable[str]) -> str:
         return f"Did you mean {nearest[0]!r}?"
     shown = ", ".join(map(repr, names[:12])) + (", ..." if len(names) > 12 else "")
     return f"Valid names: {shown or 'none'}."
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warns at the line of the program that called trt_ep, however deep this call is."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] == "trt_ep":
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)

@@ -8,6 +8,7 @@ import trt_ep
 from trt_ep.emulator.streams import native
 from trt_ep.errors import DeviceError
 from trt_ep.gpu import dlpack
+from trt_ep.gpu.cuda import LEGACY_STREAM
 
 X = rows(2)["x"]
 (Y,) = reference(STATIC).run(None, rows(2))
@@ -20,9 +21,9 @@ FOUR_ALIKE = make_model(
 class Consumer:
     """Another library, whose copies stay queued on its stream until someone waits for them."""
 
-    def __init__(self, emulator):
+    def __init__(self, emulator, stream=None):
         self.api, self.arrays = emulator.cudart, []
-        self.stream = native(call(self.api.cudaStreamCreateWithFlags, self.api.cudaStreamNonBlocking))
+        self.stream = stream or native(call(self.api.cudaStreamCreateWithFlags, self.api.cudaStreamNonBlocking))
 
     def read(self, value):
         self.arrays.append(np.zeros(value.shape(), np.float32))
@@ -35,7 +36,8 @@ class Consumer:
 
     def finish(self):
         call(self.api.cudaStreamSynchronize, self.stream)
-        call(self.api.cudaStreamDestroy, self.stream)
+        if self.stream != LEGACY_STREAM:
+            call(self.api.cudaStreamDestroy, self.stream)
 
     def _copy(self, target, source):
         size, kind = self.arrays[-1].nbytes, self.api.cudaMemcpyKind.cudaMemcpyDefault
@@ -63,6 +65,26 @@ def test_a_consumer_may_destroy_its_stream_once_the_tensor_is_gone(open_emulated
     assert emulator.cudart._objects == {}
 
 
+def test_a_tensor_outlives_the_stream_that_it_was_exported_to(open_emulated, emulator):
+    session, consumer = open_emulated(STATIC), Consumer(emulator)
+    (value,) = run(session, session.io_binding(), X, "y")
+    result = consumer.read(value)
+    consumer.finish()
+    assert_same([result, value.numpy()], [Y, Y])
+
+
+def test_a_new_stream_with_an_old_ones_handle_is_not_taken_for_it(open_emulated, emulator):
+    session, streams, results, destroyed = open_emulated(STATIC), emulator._machine.streams, [], []
+    consumer = Consumer(emulator)
+    for sign in (1, -1, -1):
+        results.append(consumer.read(*run(session, session.io_binding(), X * sign, "y")))
+        destroyed.append(other := Consumer(emulator))  # It keeps the queued work, as a destroyed stream does.
+        streams[consumer.stream], streams[other.stream] = streams[other.stream], streams[consumer.stream]
+    for each in (*destroyed, consumer):
+        each.finish()
+    assert_same(results, [Y, -Y, -Y])
+
+
 def test_memory_that_two_consumers_read_is_reused_after_both(open_emulated, emulator):
     session, consumers, results = open_emulated(STATIC), [Consumer(emulator), Consumer(emulator)], []
     for turn in range(12):
@@ -76,7 +98,7 @@ def test_memory_that_two_consumers_read_is_reused_after_both(open_emulated, emul
 
 
 def test_a_write_to_the_second_of_outputs_that_share_a_block_is_waited_for(open_emulated, emulator):
-    session, consumer = open_emulated(FOUR_ALIKE), Consumer(emulator)
+    session, consumer = open_emulated(FOUR_ALIKE), Consumer(emulator, LEGACY_STREAM)
     binding = session.io_binding()
     a, b, _, _ = run(session, binding, trt_ep.OrtValue.ortvalue_from_numpy(X, emulator), *"abcd")
     consumer.read(a)
@@ -87,7 +109,7 @@ def test_a_write_to_the_second_of_outputs_that_share_a_block_is_waited_for(open_
 
 @pytest.mark.parametrize("cleared", ["inputs", "outputs"])
 def test_clearing_one_side_of_a_binding_does_not_hide_an_export_from_the_other(open_emulated, emulator, cleared):
-    session, consumer = open_emulated(STATIC), Consumer(emulator)
+    session, consumer = open_emulated(STATIC), Consumer(emulator, LEGACY_STREAM)
     binding, (x, y) = session.io_binding(), (trt_ep.OrtValue.ortvalue_from_numpy(X, emulator) for _ in range(2))
     binding.bind_ortvalue_output("y", y)
     run(session, binding, x)

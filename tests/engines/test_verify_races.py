@@ -19,7 +19,9 @@ from support import (
 from tampering import tampered, wrong
 
 import trt_ep
-from trt_ep.engines import mend
+from trt_ep.engines import mend, verifier
+from trt_ep.engines.build_queue import Build
+from trt_ep.engines.supplier import Supplier
 from trt_ep.runtime.profile_manager import ProfileManager
 
 THREE = make_model("(float[N,8] x) => (float[N,8] y) { a = Sin(x) b = Atan(a) y = Neg(b) }")
@@ -87,3 +89,27 @@ def test_mending_with_exclusive_profiles(open_emulated):
     session = open_emulated(THREE, verify=True, contexts=2, exclusive_profiles=True)
     assert_runs_right(session, THREE, rows(2))
     assert ops_on(session, "fallback") == {"Atan"}
+
+
+def test_a_pass_that_ends_after_another_run_found_the_engine_off_is_not_kept(open_emulated, monkeypatch):
+    options = {"verify": True, "on_new_shape": "fallback", "profiles": [{"N": (1, 2, 4)}]}
+    session, judge = open_emulated(THREE, **options), verifier.judge
+    with ThreadPoolExecutor(1) as pool, Gate(monkeypatch, verifier, "judge") as gate:
+        pool.submit(session.run, None, {"x": np.zeros((2, 8), np.float32)})
+        gate.await_arrivals()
+        monkeypatch.setattr(verifier, "judge", judge)
+        session.run(None, rows(2))
+    assert_runs_right(open_emulated(THREE, **options), THREE, rows(2))
+
+
+def test_a_run_that_needs_a_mend_does_not_get_the_error_of_anothers_build(open_emulated, monkeypatch):
+    model = make_model("(float[N,8] x, float[K,8] z) => (float[N,8] y) { a = Add(x, z) y = Atan(a) }")
+    session = open_emulated(model, verify=True, profiles=[{"N": (1, 2, 4), "K": (1, 2, 4)}])
+    with ThreadPoolExecutor(2) as pool:
+        with Gate(monkeypatch, Supplier, "supply") as building, Gate(monkeypatch, Build, "wait") as waiting:
+            bad = pool.submit(session.run, None, {"x": floats(9, 8), "z": floats(7, 8)})
+            building.await_arrivals()
+            good = pool.submit(assert_runs_right, session, model, {"x": floats(2, 8), "z": floats(2, 8)})
+            waiting.await_arrivals(2)
+        good.result()
+        assert isinstance(bad.exception(), trt_ep.TrtEpError)

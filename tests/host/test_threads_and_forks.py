@@ -177,3 +177,19 @@ held.wait()
 in_child(lambda: (open_and_run(), digest(bytes(1 << 23)) == whole, all(lock.acquire(False) for lock in locks)))
 """
     assert run_python(FORKING + code, model) == "(1, True, True)"
+
+
+def test_closing_as_python_exits_does_not_wait_for_a_callback_that_python_has_stopped():
+    code = """
+    import functools, queue, trt_ep
+    from support import STATIC, rows
+    class Owner:
+        def __del__(self, write=__import__("os").write):
+            self.session.close()
+            write(1, b"closed")
+    owner, full = Owner(), queue.Queue(1)
+    owner.session = trt_ep.InferenceSession(STATIC, device="emulator")
+    full.put(0)
+    owner.session._submit(None, rows(2), None, True, functools.partial(full.put)).result()
+    """
+    assert run_python(code) == "closed"

@@ -17,6 +17,7 @@ from support import (
     rows,
 )
 
+from trt_ep.errors import OutOfMemory
 from trt_ep.gpu.tensors import Gpu
 from trt_ep.host import janitor
 from trt_ep.runtime import profile_manager
@@ -108,3 +109,17 @@ def test_a_run_that_meets_a_review_of_memory_makes_no_second_context(open_emulat
             waiting.wait(PATIENCE)
         run.result(PATIENCE)
         assert session.stats().contexts == 1
+
+
+def test_a_run_that_can_never_fit_fails_though_others_keep_renewing_its_hope(open_emulated, emulator):
+    session = open_emulated(NEGATE, profiles=[{"N": (1, 2, MIB)}])
+    emulator._machine.memory.limit = emulator.allocated_bytes + MIB
+
+    class Busy(set):
+        def __bool__(self):
+            return True
+
+    session._core.gpu.transferring = Busy()
+    with pytest.raises(OutOfMemory):
+        session.run(None, {"x": floats(MIB)})
+    assert emulator.calls["create_execution_context"] <= 4

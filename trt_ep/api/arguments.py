@@ -6,7 +6,6 @@ import dataclasses
 import logging
 import math
 import os
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,7 +23,7 @@ from trt_ep.api.reported_options import reported_options
 from trt_ep.api.session_options import chosen_providers
 from trt_ep.cache.settings import cache_folder
 from trt_ep.compiler.compiled.reader import is_compiled
-from trt_ep.errors import DeviceError, OptionError, suggest
+from trt_ep.errors import DeviceError, OptionError, suggest, warn
 from trt_ep.gpu.cuda import LEGACY_STREAM
 from trt_ep.gpu.device import Device
 from trt_ep.host.model_file import ModelFile
@@ -35,7 +34,6 @@ log = logging.getLogger("trt_ep")
 
 _MOST_CONTEXTS = 1024
 _MOST_EXCLUSIVE_THREADS = 8  # Each needs a copy of every profile, and each copy costs a build's time.
-_CALLER = 5  # Frames from a warning here up to the user's code.
 
 
 @dataclass(frozen=True)
@@ -79,7 +77,7 @@ def resolve(
             raise DeviceError(f"{file.label} is a compiled file, which only TensorRT can run. {without_tensorrt}.")
         if without_tensorrt:
             message = f"{without_tensorrt}. The whole model runs on ONNX Runtime, without TensorRT."
-            warnings.warn(message, RuntimeWarning, stacklevel=_CALLER - 1)
+            warn(message, RuntimeWarning)
 
     fallbacks = _on_device(fallbacks, device, asked_for=bool(providers))
     reported = {
@@ -149,9 +147,9 @@ def _list_providers(providers: Any, provider_options: Any) -> list[Provider]:
         if name in TENSORRT_PROVIDERS or not (reason := why_not_loaded(name)):
             listed[name] = given
         elif name in installed:
-            warnings.warn(f"The provider {name} does not load, and is left out: {reason}", stacklevel=_CALLER)
+            warn(f"The provider {name} does not load, and is left out: {reason}")
         elif name in onnxruntime.get_all_providers():
-            warnings.warn(f"The provider {name} is not installed, and is left out", stacklevel=_CALLER)
+            warn(f"The provider {name} is not installed, and is left out")
         else:
             raise OptionError(f"Unknown Provider Type: {name}. {suggest(name, installed)}")
     listed.setdefault(CPU, {})
@@ -168,7 +166,7 @@ def _on_device(fallbacks: list[Provider], device: Device | None, asked_for: bool
     if reason := why_no_cuda_fallback(device):
         message = f"The provider {CUDA} does not load, and is left out: {reason}"
         if asked_for:
-            warnings.warn(message, stacklevel=_CALLER)
+            warn(message)
         else:
             log.info("%s", message)
         return others

@@ -123,7 +123,7 @@ class IOBinding(onnxruntime.IOBinding):
         """Waits for the whole GPU, as ONNX Runtime does, if an input may be written on a stream that is unknown."""
         gpu = self._gpu
         values = self._inputs.values()
-        if gpu and any(type(v) is DeviceTensor or (isinstance(v, OrtValue) and v._consumers) for v in values):
+        if gpu and any(type(v) is DeviceTensor or (isinstance(v, OrtValue) and v._is_exported) for v in values):
             with gpu.cuda.current(), capture_lock:
                 gpu.cuda.call("cudaDeviceSynchronize")
 
@@ -292,5 +292,5 @@ class IOBinding(onnxruntime.IOBinding):
 def _is_settled(bound: Any, converted: Any) -> bool:
     """Whether later runs can take `converted` as it is: it is no copy, and no other library's stream writes it."""
     if type(bound) is OrtValue:
-        return converted is bound._value and not bound._consumers
+        return converted is bound._value and not bound._is_exported
     return bound is converted or type(bound) is str

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -202,16 +201,15 @@ class OrtValue(onnxruntime.OrtValue):
         return onnxruntime.capi._pybind_state.OrtValue.from_dlpack(self.__dlpack__(), False)
 
     @property
-    def _consumers(self) -> tuple[int, ...]:
-        """The streams of the other libraries that have been given its memory."""
-        return self._value.owner.consumers if self._gpu and type(self._value.owner) is Buffer else ()
+    def _is_exported(self) -> bool:
+        """Whether another library has been given its memory."""
+        return bool(self._gpu and type(self._value.owner) is Buffer and self._value.owner.consumers)
 
     def _export(self, consumer: int) -> int | None:
         """Returns the stream that may still be writing it."""
         tensor = self._value
-        if isinstance(buffer := tensor.owner, Buffer):
-            buffer.pool.meet(consumer)
-            buffer.consumers += (consumer,) * (consumer not in buffer.consumers)
+        if isinstance(tensor.owner, Buffer):
+            tensor.owner.lend(consumer)
             tensor.version += 1
         return tensor.user.user_stream if tensor.user else None
 
@@ -230,9 +228,8 @@ class OrtValue(onnxruntime.OrtValue):
             tensor.user, tensor.version = user, tensor.version + 1
         if self._producer is not None:
             return adopt(self._producer, waits, name)  # It may have been written to since.
-        if consumers := self._consumers:
-            may_be_gone = "cupy" in sys.modules  # CuPy destroys a stream when its object dies.
-            waits.after(*(LEGACY_STREAM if may_be_gone or each == UNKNOWN_STREAM else each for each in consumers))
+        if self._is_exported:
+            waits.after(LEGACY_STREAM)  # Where most libraries work. A stream that one has named may be gone by now.
         return tensor
 
     def _element(self) -> dtypes.ElementType:

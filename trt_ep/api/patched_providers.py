@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,7 +13,7 @@ from trt_ep.api.device_choice import names_one_gpu
 from trt_ep.api.gpu_providers import why_not_loaded
 from trt_ep.api.provider_options import BY_NAME, TENSORRT_PROVIDERS, read_options
 from trt_ep.api.session_options import chosen_providers
-from trt_ep.errors import OptionError
+from trt_ep.errors import OptionError, warn
 from trt_ep.host.ort_model import CPU, CUDA
 from trt_ep.spec.options import Provider
 
@@ -31,7 +30,7 @@ class Request:
         self._asked = pair_providers(providers or chosen_providers(session_options), provider_options)
         for name in self._asked.keys() - {*unpatched.get_all_providers(), *TENSORRT_PROVIDERS} if is_first else ():
             if why_not_loaded(name):
-                warnings.warn(f"There is no provider {name!r}, and it is left out", stacklevel=2)
+                warn(f"There is no provider {name!r}, and it is left out")
                 del self._asked[name]
 
     def for_trt_ep(

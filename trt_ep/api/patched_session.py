@@ -5,7 +5,6 @@ from __future__ import annotations
 import copyreg
 import functools
 import os
-import warnings
 import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -18,7 +17,7 @@ from trt_ep.api.device_choice import is_named
 from trt_ep.api.patched_providers import Request, for_onnxruntime
 from trt_ep.api.session import KEYWORDS, ONNXRUNTIME_KEYWORDS, Feed, InferenceSession, Names
 from trt_ep.compiler.compiled.reader import is_compiled
-from trt_ep.errors import DeviceError, OptionError, TrtEpError
+from trt_ep.errors import DeviceError, OptionError, TrtEpError, warn
 from trt_ep.host.model_file import ModelFile
 from trt_ep.host.ort_model import CUDA, optimized_model_path
 
@@ -94,7 +93,7 @@ def take_over(
     if settings.observer:
         settings.observer.passed_on(label, reason)
     if not is_tool:  # Only now, since ONNX Runtime's own error is all that a broken model needs.
-        warnings.warn(f"{label} runs on ONNX Runtime, without TensorRT: {reason}", RuntimeWarning, stacklevel=4)
+        warn(f"{label} runs on ONNX Runtime, without TensorRT: {reason}", RuntimeWarning)
 
 
 def _is_compiled(model: Any) -> bool:
@@ -174,7 +173,7 @@ class PatchedSession(InferenceSession, onnxruntime.InferenceSession):
             if not self._keywords.pop("profiles", None):
                 raise
             super()._open(file, listed, None)  # A program has several models, and the profiles may be for another.
-            warnings.warn(f"{file.label} is opened without the patch's profiles: {error}", RuntimeWarning, stacklevel=2)
+            warn(f"{file.label} is opened without the patch's profiles: {error}", RuntimeWarning)
         self._provider_options = request.reported(self._provider_options, self._core)
         self._real_session, self._request = None, (providers, provider_options)
         # ONNX Runtime's private attributes, which libraries read.
@@ -214,5 +213,5 @@ class PatchedSession(InferenceSession, onnxruntime.InferenceSession):
             self._real_session = real
             if self._patch.observer:
                 self._patch.observer.passed_on(label, reason)
-            warnings.warn(f"{label} runs on ONNX Runtime, without TensorRT: {reason}", RuntimeWarning, stacklevel=4)
+            warn(f"{label} runs on ONNX Runtime, without TensorRT: {reason}", RuntimeWarning)
         return self._real_session

@@ -92,6 +92,10 @@ class CudaRuntime(MemoryCalls):
     def cudaStreamQuery(self, stream: Any) -> None:
         self._poll(self._stream(stream).mark())
 
+    @cuda_call(1)
+    def cudaStreamGetId(self, hStream: Any) -> int:
+        return self._stream(hStream).id
+
     @cuda_call()
     def cudaStreamDestroy(self, stream: Any) -> None:
         found = self._stream(stream)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import threading
 import time
@@ -14,6 +15,8 @@ from trt_ep.emulator.machine import UNKNOWN_ERROR, Machine
 from trt_ep.emulator.memory import Region
 
 log = logging.getLogger("trt_ep.emulator")
+
+_stream_ids = itertools.count(1)
 
 
 @dataclass
@@ -58,6 +61,7 @@ class Capture:
 class Stream:
     def __init__(self, machine: Machine, device: int, blocking: bool, legacy: bool = False) -> None:
         self._machine = machine
+        self.id = next(_stream_ids)
         self.device = device
         self.blocking = blocking
         self.legacy = legacy

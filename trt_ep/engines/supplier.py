@@ -9,7 +9,6 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from trt_ep.cache.key import Key
 from trt_ep.compiler.artifacts import Finding, Refusals, StoredPlan
 from trt_ep.compiler.compiler import Compiler
 from trt_ep.engines import failures
@@ -52,9 +51,7 @@ class Supplier:
         )
         self.profiles: Profiles = ()  # They outlast an engine that is freed to make room for the next.
         self.partitioning = partitioning
-        self.finding: Finding | None = None  # What `verify` has found of the present engine.
         self.stored: StoredPlan | None = None  # The present engine's plan, only until a compiled file is written.
-        self._key: Key | None = None
         self._program = program
         self._compiler = compiler
         self._artifacts = compiler.artifacts
@@ -110,16 +107,10 @@ class Supplier:
                 laps.finish("build", f"build an engine of {self._partition.extent}")
 
     def record(self, engine: Engine, finding: Finding) -> None:
-        """Keeps what `verify` found, unless the engine has been replaced since. Any thread may call this."""
-        if (key := self._key) and engine is self._step.manager.engine:
-            self.finding = finding
-            if finding.status != "unjudged":
-                self._artifacts.save_finding(key, finding)
-
-    def retract(self) -> None:
-        """Keeps a later session from trusting an engine that has passed on one input, and is off on another."""
-        if (key := self._key) and self.finding:
-            self._artifacts.save_finding(key, Finding("unjudged", 0.0, 0.0, "it has been off on an earlier input"))
+        """Keeps what `verify` found of an engine, for later sessions too. Any thread may call this."""
+        earlier, engine.finding = engine.finding, finding
+        if finding.status != "unjudged" or (earlier and earlier.status != "unjudged"):
+            self._artifacts.save_finding(engine.key, finding)
 
     def close(self) -> None:
         """Lets go of a plan that never loaded."""
@@ -171,8 +162,18 @@ class Supplier:
 
     def _load(self, stored: StoredPlan, cached: bool) -> bool:
         """False if the plan is passed over."""
-        manager, name = self._step.manager, stored.key.id[:12]
-        judged = self._key, self.finding
+        with self._gpu.loading:
+            if not self._publish(stored, cached):
+                return False
+        if self._partition.not_in_fp16 and not self.profiles:
+            log.warning("An engine of %s is not in fp16: %s", self._partition.extent, self._partition.not_in_fp16)
+        self.profiles, self._unloaded = stored.profiles, None
+        self.stored = stored if self._program.keeps_plans else None
+        return True
+
+    def _publish(self, stored: StoredPlan, cached: bool) -> bool:
+        manager = self._step.manager
+        finding = self._artifacts.load_finding(stored.key) if self._options.verify else None
         for failed in itertools.count(1):
             try:
                 with self._gpu.cuda.current():
@@ -180,15 +181,16 @@ class Supplier:
                     if engine.is_cramped and (manager.engine or manager.rivals()):
                         engine.close()
                         raise OutOfMemory("Another engine holds the room for this one's weights")
-                    self._key = self.finding = None  # First, so that no run takes the new engine for verified.
+                    engine.key, engine.finding = stored.key, finding
                     manager.publish(engine)
                 break
             except DeviceError as error:
-                self._key, self.finding = judged
                 can_make_room = bool(manager.engine or manager.rivals())
                 action = failures.after_load(error, self._options, failed, cached, can_make_room)
                 if action is Action.REBUILD:
-                    log.warning("The cached engine %s cannot be used, and is built again: %s", name, error)
+                    log.warning(
+                        "The cached engine %s cannot be used, and is built again: %s", stored.key.id[:12], error
+                    )
                     self._artifacts.pass_over(stored)
                     return False
                 if action is Action.MAKE_ROOM:
@@ -198,11 +200,6 @@ class Supplier:
                     raise self._artifacts.refusal(stored, error) from None
                 elif action is Action.FAIL:
                     raise
-        if self._partition.not_in_fp16 and not self.profiles:
-            log.warning("An engine of %s is not in fp16: %s", self._partition.extent, self._partition.not_in_fp16)
-        self.profiles, self._unloaded, self._key = stored.profiles, None, stored.key
-        self.stored = stored if self._program.keeps_plans else None
-        self.finding = self._artifacts.load_finding(stored.key) if self._options.verify else None
         return True
 
     def _engine(self, stored: StoredPlan) -> Engine:

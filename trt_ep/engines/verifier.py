@@ -50,12 +50,13 @@ class Verifier:
     @property
     def finding(self) -> Finding | None:
         """What is known of the present engine."""
-        return self._fault or self._owner.supplier.finding
+        engine = self._step.manager.engine
+        return self._fault or (engine.finding if engine else None)
 
     def is_due(self, run: Run) -> bool:
         """Whether this run must go through `check`."""
-        finding = self._owner.supplier.finding
-        return finding is None or finding.status == "unjudged" or run.warming is not None or self._fault is not None
+        finding = self.finding
+        return finding is None or finding.status in ("unjudged", "off") or run.warming is not None
 
     def is_suspect(self, values: dict[str, Any]) -> bool:
         """Whether a run that is done has NaN or infinity in a host output, and none in its inputs."""
@@ -80,8 +81,7 @@ class Verifier:
         name = digest(
             repr([each.shape for each in feeds.values()]).encode(), *(each.tobytes() for each in feeds.values())
         )[:16]
-        earlier = supplier.finding
-        if engine is None or (earlier and name in earlier.feeds):  # The first: the fallback has answered.
+        if engine is None or (engine.finding and name in engine.finding.feeds):  # The first: the fallback has answered.
             return None
         try:
             with forks.held_off():
@@ -89,17 +89,16 @@ class Verifier:
         except NoKernel as error:
             finding = Finding("unverified", 0.0, 0.0, f"ONNX Runtime cannot run its nodes: {error}")
         else:
-            with forks.held_off():  # Judging may open more sessions of ONNX Runtime's.
-                expected = reference.run(feeds)
-                finding = judge(reference, feeds, results, expected, self._options)
+            expected = reference.run(feeds)
+            finding = judge(reference, feeds, results, expected, self._options)
             self._note_what_is_not_finite(expected)
-        if finding.status == "off":
-            self._fault = finding
-            supplier.retract()
-            return self._after_fault(finding, feeds, values, run)
         with self._lock:
-            supplier.record(engine, _combined(supplier.finding, dataclasses.replace(finding, feeds=(name,))))
-        return None
+            if finding.status == "off":  # A later session must not trust a pass on an earlier input.
+                self._fault = finding
+                supplier.record(engine, Finding("unjudged", 0.0, 0.0, "it has been off on an earlier input"))
+            elif not self._fault:
+                supplier.record(engine, _combined(engine.finding, dataclasses.replace(finding, feeds=(name,))))
+        return self._after_fault(finding, feeds, values, run) if finding.status == "off" else None
 
     def _reference(self) -> Reference:
         """Made anew for each check, since it holds the weights again."""
@@ -122,10 +121,13 @@ class Verifier:
         refuses = self._options.strict or not self._options.build
         if self._mend_error is None and (refuses or policy != "fallback"):
             waits = refuses or policy == "build"
-            build = self._program.builds.pending(self._owner) or self._request(fault, feeds, run, waits)
+            builds, own = self._program.builds, None  # A build that is pending may be for another run's shapes.
+            build = builds.pending(self._owner) or builds.request(
+                self._owner, own := self._mending(fault, feeds, run, waits)
+            )
             if waits:
                 build.wait(run)
-                if build.error and not self._mend_error:  # It never began.
+                if build is own and build.error and not self._mend_error:  # It never began.
                     raise copy.copy(build.error) from build.error
                 raise Repartitioned
         if self._mend_error and (refuses or isinstance(self._mend_error, WrongAnswer)):
@@ -134,7 +136,7 @@ class Verifier:
             values, self._task, run
         )
 
-    def _request(self, fault: Finding, inputs: dict[str, Array], run: Run, waits: bool) -> Build:
+    def _mending(self, fault: Finding, inputs: dict[str, Array], run: Run, waits: bool) -> Build:
         feeds = {name: copy.deepcopy(self._gpu.to_host(value)) for name, value in run.feeds.items()}
 
         def work() -> None:
@@ -151,7 +153,7 @@ class Verifier:
                         self._mend_error = error
                         raise
 
-        return self._program.builds.request(self._owner, Build(run if waits and self._options.strict else None, work))
+        return Build(run if waits and self._options.strict else None, work)
 
 
 def _combined(earlier: Finding | None, new: Finding) -> Finding:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 from collections import deque
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from heapq import heappop, heappush
 
@@ -23,27 +24,44 @@ UNKNOWN_STREAM = -1
 _MOST_AWAITED_STREAMS = 8
 
 
-class _Event(int):
+@dataclass(frozen=True)
+class _Stream:
+    """A consumer's own stream, by its id: CUDA gives the handle of one that is destroyed to the next."""
+
+    id: int
+
+
+@dataclass(frozen=True)
+class _Event:
     """In place of a consumer's stream, an event that follows its use of the block."""
 
+    handle: int
 
-_Block = tuple[int, int, int, tuple[int, ...]]  # Address, size, the review after which it came back, and consumers.
+
+_Users = tuple[int | _Stream | _Event, ...]  # A number is LEGACY_STREAM or UNKNOWN_STREAM.
+_Block = tuple[int, int, int, _Users]  # Address, size, the review after which it came back, and who may still use it.
 
 
 class Buffer:
     """A block on loan from a pool, until the last reference to this object goes."""
 
-    __slots__ = ("address", "consumers", "pool", "size")
+    __slots__ = ("_pool", "address", "consumers", "size")
 
     def __init__(self, address: int, size: int, pool: Pool) -> None:
         self.address = address
         self.size = size
-        self.consumers: tuple[int, ...] = ()  # Other libraries' streams, which may still use it when it comes back.
-        self.pool = pool
+        self.consumers: _Users = ()  # Other libraries' streams, which may still use it when it comes back.
+        self._pool = pool
+
+    def lend(self, stream: int) -> None:
+        """Notes that another library is given the block, to use on this stream."""
+        consumer = stream if stream in (UNKNOWN_STREAM, LEGACY_STREAM) else self._pool.meet(stream)
+        if consumer not in self.consumers:
+            self.consumers += (consumer,)
 
     def __del__(self) -> None:
         try:
-            pool = self.pool
+            pool = self._pool
         except AttributeError:  # A Ctrl-C came before it was made.
             return
         block = (self.address, self.size, pool.reviews, self.consumers)
@@ -84,23 +102,22 @@ class Pool:
             self._follow(buffer, consumers, stream)
         return buffer
 
-    def meet(self, consumer: int) -> None:
+    def meet(self, stream: int) -> _Stream:
         """For a stream that has just been named, and so exists. The blocks that await it can then be reused."""
-        if consumer in (UNKNOWN_STREAM, LEGACY_STREAM) or not self._awaiting:
-            return
         with self._cuda.current():
+            consumer = _Stream(int(self._cuda.call("cudaStreamGetId", stream)))
             for _ in range(len(self._awaiting)):
                 with suppress(IndexError):
                     address, size, review, after = self._awaiting.popleft()
                     try:
-                        if consumer in _awaited(after):
-                            event = _Event(self._cuda.mark(consumer))
-                            after = (event, *(each for each in after if type(each) is _Event or each != consumer))
+                        if consumer in after:
+                            after = (_Event(self._cuda.mark(stream)), *(each for each in after if each != consumer))
                     finally:
                         self.give_back_slowly((address, size, review, after))
         with suppress(IndexError):  # A program that makes a stream for each request never names one again.
             while len({_awaited(block[3])[0] for block in self._awaiting.copy()}) > _MOST_AWAITED_STREAMS:
                 janitor.defer(partial(self._free, [self._awaiting.popleft()]))
+        return consumer
 
     def review(self) -> None:
         """Frees what has long been idle, unless that is too little to matter."""
@@ -164,16 +181,18 @@ class Pool:
                     blocks.append(heap.pop())
         return blocks
 
-    def _follow(self, buffer: Buffer, after: tuple[int, ...], stream: int | None) -> None:
+    def _follow(self, buffer: Buffer, after: _Users, stream: int | None) -> None:
         """`after` has events, and perhaps the default stream."""
         buffer.consumers = (UNKNOWN_STREAM, *after)  # So that a failure here leaves the block to be freed.
-        for each in after:
-            if type(each) is not _Event:
-                self._cuda.call("cudaStreamSynchronize", each) if stream is None else self._cuda.order(stream, each)
-            elif stream is None:
-                self._cuda.call("cudaEventSynchronize", int(each))
+        if LEGACY_STREAM in after and stream is None:
+            self._cuda.call("cudaStreamSynchronize", LEGACY_STREAM)
+        elif LEGACY_STREAM in after and stream is not None:
+            self._cuda.order(stream, LEGACY_STREAM)
+        for event in _events(after):
+            if stream is None:
+                self._cuda.call("cudaEventSynchronize", event)
             else:
-                self._cuda.call("cudaStreamWaitEvent", stream, int(each), 0)
+                self._cuda.call("cudaStreamWaitEvent", stream, event, 0)
         buffer.consumers = ()
         for event in _events(after):
             self._cuda.clean_up("cudaEventDestroy", event)
@@ -192,10 +211,9 @@ class Pool:
                 self._cuda.clean_up("cudaFreeHost" if self._pinned else "cudaFree", block[0])
 
 
-def _events(after: tuple[int, ...]) -> list[int]:
-    return [int(each) for each in after if type(each) is _Event]
+def _events(after: _Users) -> list[int]:
+    return [each.handle for each in after if isinstance(each, _Event)]
 
 
-def _awaited(after: tuple[int, ...]) -> list[int]:
-    """The streams that may no longer exist."""
-    return [each for each in after if type(each) is not _Event and each != LEGACY_STREAM]
+def _awaited(after: _Users) -> list[_Stream]:
+    return [each for each in after if isinstance(each, _Stream)]

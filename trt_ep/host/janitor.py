@@ -6,6 +6,7 @@ A finalizer can run on any thread at any moment, under any lock, so it may only 
 from __future__ import annotations
 
 import logging
+import sys
 import threading
 import time
 from collections import deque
@@ -45,7 +46,7 @@ class _Janitor:
         """Returns once all that was deferred is done. The caller must hold no lock."""
         if self._worker == threading.get_ident():
             self._do_chores()
-        elif self._chores or self._worker:
+        elif (self._chores or self._worker) and not sys.is_finalizing():  # At exit a worker may never let go.
             run_sheltered(self._do_chores, "trt_ep-clean-up")
 
     def revive(self) -> None:

@@ -14,6 +14,7 @@ import numpy as np
 import onnxruntime as ort
 
 from trt_ep.errors import from_onnxruntime
+from trt_ep.host import forks
 from trt_ep.host.locks import new_lock
 from trt_ep.spec import dtypes
 from trt_ep.spec.digest import Bytes
@@ -59,6 +60,7 @@ class OrtModel:
             raise from_onnxruntime(error) from None
 
 
+@forks.held_off()
 def one_off(subgraph: Subgraph, session_options: SessionOptions = None, threads: int = 0) -> OrtModel:
     """A session that runs the nodes as they are written, and leaves failures to its caller to report."""
     unoptimized = ort.GraphOptimizationLevel.ORT_DISABLE_ALL

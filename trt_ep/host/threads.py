@@ -87,6 +87,8 @@ class Thread:
 
     def join(self) -> None:
         """Waits until it has ended."""
+        if sys.is_finalizing():  # Python has then stopped every daemon thread, wherever it was.
+            return
         self._ended.wait()
         while self._named and self._named.is_alive():
             time.sleep(0)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from itertools import chain
 from typing import Any, NoReturn
 
-from trt_ep.errors import DeviceError, InvalidArgument
+from trt_ep.errors import DeviceError, InvalidArgument, TrtEpError
 from trt_ep.gpu import vendor_log
 from trt_ep.gpu.memory import Arena, aligned_host_array
 from trt_ep.runtime.allocator import OutputAllocator
@@ -75,6 +75,8 @@ class Context:
                 self.set_addresses(self.on_host, [array.ctypes.data for array in self.on_host.values()])
             try:
                 problem = f": it lacks those of {unset}" if (unset := self._context.infer_shapes()) else None
+            except TrtEpError:
+                raise
             except RuntimeError as error:
                 problem = f": {error}"
             if problem:

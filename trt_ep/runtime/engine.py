@@ -69,6 +69,9 @@ class Engine:
         self.graph_problem: str | None = None  # Why it cannot use CUDA graphs.
         self.has_data_dependent_outputs = False  # Only a context can tell.
         self.kernel_checks_due = 0
+        # Its owner's notes: its plan's key in the cache, and what `verify` has found of it.
+        self.key: Any = None
+        self.finding: Any = None
         self._saved_kernels = kernels
         self._save_kernels = save_kernels
         self._lock = new_lock()  # Nothing says that a kernel cache is safe to share.

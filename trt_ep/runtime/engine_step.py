@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import traceback
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -25,6 +26,7 @@ from trt_ep.spec.profiles import Shapes, opt_shapes
 log = logging.getLogger("trt_ep")
 
 _MOST_VIEWS = 64
+_MOST_SHORTAGES = 3  # Other runs can renew the hope of room for ever, and each try destroys a context.
 
 
 class Owner(Protocol):
@@ -81,7 +83,7 @@ class EngineStep:
         run.usages.append(usage)
         if run.warming is not None and not view.carried:
             run.warming.setdefault(self, []).append((usage, inputs, task))
-        manager, gpu, standby, given, has_retried = self.manager, self._gpu, None, inputs, False
+        manager, gpu, standby, given, shortages = self.manager, self._gpu, None, inputs, 0
         try:
             if usage.large and manager.engine:
                 inputs = transfers.upload(gpu, usage, given, run)
@@ -101,11 +103,13 @@ class EngineStep:
                     outputs = slot.compute(usage, inputs, task, run)
                 except OutOfMemory as error:
                     traceback.clear_frames(error.__traceback__)
-                    may_clear = bool(gpu.transferring) or (gpu.pool.has_idle and not has_retried)
-                    if not manager.shed(slot):
-                        if not may_clear:
-                            raise
-                        inputs, has_retried = given, True
+                    may_clear = bool(gpu.transferring) or (gpu.pool.has_idle and not shortages)
+                    shortages += len(slot.generation.slots) == 1  # With more, each failure leaves one slot fewer.
+                    has_room = manager.shed(slot)
+                    if shortages > _MOST_SHORTAGES or not (has_room or may_clear):
+                        raise
+                    if not has_room:
+                        inputs = given
                         transfers.make_way(gpu, run)
                 except ShapesRefused as error:
                     manager.release(slot, ran=False)
@@ -115,9 +119,8 @@ class EngineStep:
                     standby = self._owner.on_refusal(error)
                 else:
                     if slot.has_large_outputs:
-                        gpu.transferring.add(run)
-                        manager.release(slot)
-                        transfers.download(gpu, view, outputs, task.places, run)
+                        release = partial(manager.release, slot)
+                        transfers.download(gpu, view, outputs, task.places, run, release)
                     else:
                         manager.release(slot)
                     values.update(zip(view.outputs, outputs, strict=False))

@@ -161,9 +161,10 @@ class ProfileManager:
 
     def evict_rivals(self) -> bool:
         """Frees the engines of the session's other variants, which repeat the weights. False if there were none."""
-        rivals = self.rivals()
-        for rival in rivals:
-            rival.drain()
+        with self._gpu.loading:
+            rivals = self.rivals()
+            for rival in rivals:
+                rival.drain()
         return bool(rivals)
 
     def rivals(self) -> list[ProfileManager]:

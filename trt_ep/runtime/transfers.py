@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -27,12 +28,14 @@ def upload(gpu: Gpu, usage: Usage, inputs: list[Any], run: Run) -> list[Any]:
     return inputs
 
 
-def download(gpu: Gpu, view: View, outputs: list[Any], places: Places, run: Run) -> None:
-    """Replaces the outputs that the slot left on the GPU, though the host wants them."""
-    for index, (position, value) in enumerate(zip(view.output_positions, outputs, strict=True)):
-        if places[position] & HOST and type(value) is DeviceTensor and value.host is None:
-            on_host = gpu.to_host(value)
-            outputs[index] = value.with_host_copy(on_host) if places[position] & DEVICE else on_host
+def download(gpu: Gpu, view: View, outputs: list[Any], places: Places, run: Run, release: Callable[[], None]) -> None:
+    """Fetches the outputs that the slot left on the GPU, and ends the lease: first, unless memory is short."""
+    if not (is_crowded := time.monotonic() < gpu.crowded_until):
+        gpu.transferring.add(run)
+        release()
+    outputs[:] = [_fetched(gpu, value, places[at]) for at, value in zip(view.output_positions, outputs, strict=True)]
+    if is_crowded:
+        release()
     if run.laps:
         run.laps.lap("copy", "copy large outputs")
 
@@ -46,3 +49,10 @@ def make_way(gpu: Gpu, run: Run) -> None:
         run.check_terminate()
         time.sleep(0.001)
     gpu.pool.trim()
+
+
+def _fetched(gpu: Gpu, value: Any, place: int) -> Any:
+    if not (place & HOST and type(value) is DeviceTensor and value.host is None):
+        return value
+    on_host = gpu.to_host(value)
+    return value.with_host_copy(on_host) if place & DEVICE else on_host

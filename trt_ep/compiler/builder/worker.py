@@ -101,8 +101,8 @@ class Worker:
             command = [*python_command(), *self._arguments]
         except FileNotFoundError as error:
             raise DeviceError(
-                f"TensorRT's builder needs a Python process of its own, but {error}. Set sys.executable to a Python "
-                "with the same packages, or ship engines that were built ahead with: trt-ep build"
+                f"TensorRT's builder needs a Python process of its own, but {error}. Unless it is frozen, set "
+                "sys.executable to a Python with the same packages. Or build ahead with: trt-ep build"
             ) from None
         environment = python_environment() | self._visibility
         try:  # Not multiprocessing, which would run the caller's script again.
