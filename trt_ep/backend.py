@@ -32,7 +32,7 @@ class _Prepared(base.BackendRep):
 
 
 class Backend(base.Backend):
-    """Keywords go to InferenceSession. ONNX's "CPU", its default, leaves the choice of device to the session."""
+    """ONNX's backend. Keywords go to InferenceSession, and the default device, "CPU", leaves the choice to that."""
 
     @classmethod
     def supports_device(cls, device: str) -> bool:

@@ -46,7 +46,7 @@ class Setup:
 def resolve(
     sess_options: Any, providers: Any, provider_options: Any, keywords: Mapping[str, Any], file: ModelFile
 ) -> Setup:
-    """`keywords` has only those that the caller gave."""
+    """Checks a session's arguments, and chooses its device. `keywords` has only those that the caller gave."""
     providers = providers or chosen_providers(sess_options)
     listed = _list_providers(providers, provider_options)
     tensorrt = next((entry for entry in listed if entry[0] in TENSORRT_PROVIDERS), None)
@@ -67,7 +67,7 @@ def resolve(
             raise OptionError(f"A compiled file needs TensorRT, and {without_tensorrt}")
         if cuda := next((given for name, given in fallbacks if name == CUDA), None):
             settings.setdefault("device_id", int(cuda.get("device_id", 0)))
-        if any(name == CUDA for name, _ in fallbacks):  # For tensors that are bound on the GPU.
+        if any(name == CUDA for name, _ in fallbacks):  # Tensors that are bound on the GPU still need a device.
             device, _ = choose_device(settings.get("device"), settings.get("device_id"))
     else:
         device, without_tensorrt = choose_device(settings.get("device"), settings.get("device_id"))

@@ -28,7 +28,7 @@ def choose_device(device: Any, device_id: int | None) -> tuple[Device | None, st
 
 
 def device_for_tensors(device_type: Any, device_id: int) -> Device:
-    """ONNX Runtime's "cuda" means the emulator where TRT_EP_DEVICE makes sessions use that."""
+    """The device for an OrtValue. "cuda" means the emulator where TRT_EP_DEVICE makes sessions use that."""
     if device_type in ("cuda", "gpu"):
         return _open("emulator", device_id) if _default(None) == "emulator" else open_gpu(device_id)
     if isinstance(device_type, str):
@@ -89,6 +89,7 @@ def get_device() -> str:
 
 
 def unsupported_by_edition(gpu: Device) -> str | None:
+    """Why the installed TensorRT is not meant for this GPU, or None if it is."""
     if gpu.architecture and not gpu.edition.lists(gpu.architecture):
         return (
             f"{gpu.edition.label} does not list the {gpu.name} ({gpu.architecture}) as supported. "

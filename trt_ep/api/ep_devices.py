@@ -44,6 +44,7 @@ class EpDevice:
     ep_options: dict[str, str] = field(default_factory=dict, compare=False)
 
     def memory_info(self, memory_type: Any) -> Any:
+        """The OrtMemoryInfo of this GPU, or of the host for HOST_ACCESSIBLE."""
         on_host = memory_type == onnxruntime.OrtDeviceMemoryType.HOST_ACCESSIBLE
         return memory_info(None if on_host else self.device.device_id)
 
@@ -74,7 +75,7 @@ def list_ep_devices(device: Any) -> list[Any]:
 
 
 def register_execution_provider_library(registration_name: str, library_path: str | os.PathLike[str], /) -> None:
-    """NVIDIA's plug-in is not loaded, and need not exist: trt_ep takes its place. Others go to ONNX Runtime."""
+    """Registers a provider's library. NVIDIA's plug-in is not loaded, and need not exist: trt_ep takes its place."""
     if registration_name != PLUGIN and _LIBRARY not in os.path.basename(library_path):
         unpatched.register_execution_provider_library(registration_name, library_path)
     elif registration_name in _registered:

@@ -51,7 +51,7 @@ class Partition:
 
 @dataclass(frozen=True)
 class Explanation:
-    """Printed, it opens with a summary, and shows only the steps that matter most if there are many."""
+    """What `explain()` returns. Printed, it gives a summary, and then the steps that matter most."""
 
     partitions: list[Partition]  # In run order.
     node_share: float  # On TensorRT, from 0 to 1.
@@ -99,6 +99,7 @@ class Explanation:
         return lines if ranked else []
 
     def to_json(self) -> str:
+        """Every field and every step, as JSON text."""
         return json.dumps(dataclasses.asdict(self), indent=2)
 
     def to_dot(self) -> str:

@@ -61,7 +61,7 @@ def why_no_cuda_fallback(device: Device) -> str | None:
 
 
 def default_options(provider: str, device: Device | None) -> dict[str, str]:
-    """Those that a fallback provider reports when it is given none."""
+    """The options that a fallback provider reports when it is given none."""
     return _working_devices.get(device, {}) if provider == CUDA and device else {}
 
 

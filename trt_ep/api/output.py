@@ -19,7 +19,10 @@ from trt_ep.spec.options import Output
 
 
 def requested_output(settings: Mapping[str, Any], session_options: Any, file: ModelFile) -> Output | None:
-    """`settings` are those of the provider options and keywords. A tool's own `output` comes first."""
+    """The compiled file that the session is to write, if any.
+
+    `settings` are those of the provider options and keywords. A tool's own `output` comes first.
+    """
     if output := _read(settings, session_options, file):
         _check_destination(output, file)
     return output

@@ -58,7 +58,7 @@ def patch(**keywords: Any) -> Patch:
 
 
 class Patch:
-    """In force from when it is made. Sessions that were opened meanwhile stay on TensorRT when it is undone."""
+    """One patch, in force from when it is made. Sessions opened under it stay on TensorRT when it is undone."""
 
     def __init__(self, settings: Settings) -> None:
         combined = _settings.then(settings) if _settings else settings

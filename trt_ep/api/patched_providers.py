@@ -59,7 +59,7 @@ class Request:
         return [(name, given), *fallbacks.items()], derived
 
     def reported(self, actual: Reported, core: Core) -> Reported:
-        """What ONNX Runtime would say. Libraries check it, and put their tensors where the first provider is."""
+        """The providers as ONNX Runtime would report them. Libraries place their tensors by the first."""
         if not self._asked:
             return actual
         reported = {}

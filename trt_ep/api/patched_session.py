@@ -30,11 +30,14 @@ _with_unseen_weights: weakref.WeakSet[Any] = weakref.WeakSet()
 class Observer(Protocol):
     """Is told what becomes of each session."""
 
-    def opened(self, session: InferenceSession, core: Core) -> None: ...
+    def opened(self, session: InferenceSession, core: Core) -> None:
+        """A session has opened on trt_ep, or has been opened again by `set_providers`."""
 
-    def ran(self, core: Core) -> None: ...
+    def ran(self, core: Core) -> None:
+        """A call of `run` or `run_with_iobinding` has succeeded."""
 
-    def passed_on(self, model: str, reason: str) -> None: ...
+    def passed_on(self, model: str, reason: str) -> None:
+        """A model has gone to ONNX Runtime's own session, for this reason."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,7 @@ class Settings:
     observer: Observer | None = None
 
     def then(self, later: Settings) -> Settings:
-        """These, with those of a patch inside this one."""
+        """These settings, overlaid with the keywords of a patch inside this one."""
         return Settings({**self.keywords, **later.keywords}, self.provider_options, self.observer)
 
 
@@ -92,7 +95,7 @@ def take_over(
     open_real(session, path_or_bytes, sess_options, *for_onnxruntime(providers, provider_options), **keywords)
     if settings.observer:
         settings.observer.passed_on(label, reason)
-    if not is_tool:  # Only now, since ONNX Runtime's own error is all that a broken model needs.
+    if not is_tool:  # The warning comes last, since a broken model needs only ONNX Runtime's own error.
         warn(f"{label} runs on ONNX Runtime, without TensorRT: {reason}", RuntimeWarning)
 
 
@@ -193,7 +196,7 @@ class PatchedSession(InferenceSession, onnxruntime.InferenceSession):
             return run_options
         try:
             arenas = run_options.get_run_config_entry(_SHRINKAGE).split(";")
-        except RuntimeError:  # How it says that an entry is not set.
+        except RuntimeError:  # ONNX Runtime raises for an entry that is not set.
             return run_options
         on_host = onnxruntime.RunOptions()  # An entry cannot be changed without a warning, nor the options copied.
         on_host.terminate, on_host.log_severity_level = run_options.terminate, run_options.log_severity_level

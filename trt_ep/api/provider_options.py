@@ -66,6 +66,8 @@ def _shapes(value: Any) -> dict[str, list[tuple[int, ...]]]:
 
 
 class Option(NamedTuple):
+    """One row of the table: a provider option's names, its verdict, and the setting that it makes."""
+
     names: str  # Separated by spaces.
     variables: str  # Less the prefix ORT_TENSORRT_, unless they start with ORT_.
     verdict: Literal["works", "accepted", "refused"]
@@ -201,6 +203,7 @@ def read_options(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def read_environment() -> dict[str, Any]:
+    """The settings that ONNX Runtime's environment variables make. Warns of an unknown one."""
     for name in os.environ:
         if name.startswith(_PREFIX) and name not in BY_VARIABLE:
             log.warning("The environment variable %s means nothing here. %s", name, suggest(name, BY_VARIABLE))

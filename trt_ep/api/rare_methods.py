@@ -34,7 +34,7 @@ class AssignedSubgraph:
 
 
 class RareMethods:
-    """A base of InferenceSession."""
+    """The base that gives InferenceSession its seldom-used ONNX Runtime methods."""
 
     _core: Core
     _tensorrt_name: str
@@ -42,27 +42,28 @@ class RareMethods:
     def create_ortvalue_from_shape_and_type(
         self, shape: Sequence[int], element_type: Any, device_type: str, device_id: int = 0, vendor_id: int = -1
     ) -> OrtValue:
+        """A new OrtValue on the host or on a GPU."""
         gpu = self._core.gpu
         if gpu and device_type in ("cuda", "gpu") and device_id == gpu.cuda.ordinal:
             return zeros_on(gpu.cuda.device, shape, element_type)
         return OrtValue.ortvalue_from_shape_and_type(shape, element_type, device_type, device_id)
 
     def get_input_memory_infos(self) -> list[Any]:
-        """The GPU's for an input that an engine reads."""
+        """Each input's OrtMemoryInfo: the GPU's if an engine reads it, and else the host's."""
         return [self._memory_info(spec.name, side=0) for spec in self._core.signature.inputs]
 
     def get_output_memory_infos(self) -> list[Any]:
-        """The GPU's for an output that an engine writes."""
+        """Each output's OrtMemoryInfo: the GPU's if an engine writes it, and else the host's."""
         return [self._memory_info(spec.name, side=1) for spec in self._core.signature.outputs]
 
     def get_input_epdevices(self) -> list[Any]:
-        """None for an input that no engine reads."""
+        """Each input's device, or None for one that no engine reads."""
         gpu = self._core.gpu
         device = ep_device(gpu.cuda.device, self._provider_of("tensorrt")) if gpu else None
         return [device if self._on_engine(spec.name, side=0) else None for spec in self._core.signature.inputs]
 
     def get_provider_graph_assignment_info(self) -> list[AssignedSubgraph]:
-        """One for each step. A fallback step is listed under the fallback's first provider."""
+        """Each step's provider and nodes. A fallback step is listed under the fallback's first provider."""
         program = self._core.program
         partitioning = program.executor.partitioning
         prepared = program.source.prepared(analysed=False).opening(partitioning.verdicts.opened)
@@ -93,6 +94,7 @@ class RareMethods:
             raise OptionError(f"{min(fixed)} cannot change in an open session. Give it to set_providers.")
 
     def run_with_ortvaluevector(self, *arguments: Any) -> NoReturn:
+        """Always raises, and names the method to use instead."""
         raise InvalidArgument("run_with_ortvaluevector is not supported. Use run_with_iobinding.")
 
     def _on_engine(self, name: str, side: int) -> bool:

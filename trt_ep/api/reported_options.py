@@ -14,7 +14,7 @@ _TEXTS = ("path", "paths", "prefix", "name", "file", "shapes", "exclude", "sm") 
 
 
 def reported_options(provider: str, given: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, str]:
-    """`settings` is what the options, the keywords and the environment came to."""
+    """Each option's value in effect. `settings` is what the options, the keywords and the environment came to."""
     foreign = "nv_" if provider == TENSORRT_PROVIDERS[0] else "trt_"
     settings = {**_DEFAULTS, **settings, "has_user_stream": "user_stream" in settings}
     reported: dict[str, str] = {}

@@ -40,6 +40,8 @@ ONNXRUNTIME_KEYWORDS = ("enable_fallback", "disabled_optimizers", "read_config_f
 
 @dataclass(frozen=True)
 class NodeArg:
+    """An input's or output's name, type and shape, as ONNX Runtime gives them."""
+
     name: str
     type: str
     shape: list[Dim]
@@ -47,6 +49,8 @@ class NodeArg:
 
 @dataclass(frozen=True)
 class ModelMetadata:
+    """What a model file says of itself, under ONNX Runtime's names."""
+
     producer_name: str
     graph_name: str
     domain: str
@@ -93,7 +97,7 @@ class InferenceSession(RareMethods):
             valid = [*list(_PARAMETERS)[1:-1], *ONNXRUNTIME_KEYWORDS]
             raise UnknownKeyword(f"InferenceSession has no keyword {name!r}. {suggest(name, valid)}")
         self._keywords = {name: given[name] for name in KEYWORDS if given[name] is not None}
-        del given  # It refers to `self`, which must die as soon as the user drops it.
+        del given  # The dict refers to `self`, which must die as soon as the user drops it.
         if optimizers := unknown.get("disabled_optimizers"):
             self._keywords["disabled_optimizers"] = optimizers
         file = ModelFile(path_or_bytes)
@@ -112,13 +116,16 @@ class InferenceSession(RareMethods):
     def run_with_ort_values(
         self, output_names: Names, input_dict_ort_values: Feed, run_options: Any = None
     ) -> list[OrtValue]:
+        """As `run`, but takes and returns OrtValues."""
         results = self._core.perform(self._core.run, run_options, _names(output_names or ()), input_dict_ort_values)
         return list(map(OrtValue, results))
 
     def io_binding(self) -> IOBinding:
+        """A new, empty set of inputs and outputs for `run_with_iobinding`."""
         return IOBinding(self)
 
     def run_with_iobinding(self, iobinding: IOBinding, run_options: Any = None) -> None:
+        """Runs on the bound inputs, and leaves each output where it is bound."""
         if not isinstance(iobinding, IOBinding) or iobinding._core is not self._core:
             raise InvalidArgument("The binding must come from this session's io_binding()")
         self._core.perform(iobinding._run, run_options)
@@ -141,7 +148,7 @@ class InferenceSession(RareMethods):
         user_data: Any,
         run_options: Any = None,
     ) -> None:
-        """Calls `callback(outputs, user_data, error_message)` on another thread."""
+        """Queues a run, and then calls `callback(outputs, user_data, error_message)` on another thread."""
 
         def deliver(future: Future[list[Any]]) -> None:
             error = "The run was cancelled" if future.cancelled() else future.exception()
@@ -166,6 +173,7 @@ class InferenceSession(RareMethods):
         return explanation_of(self._core)
 
     def stats(self) -> Stats:
+        """The counts of builds, cache hits and runs so far, and of the contexts alive now."""
         janitor.flush()  # Contexts of threads that have ended go first.
         return stats_of(self._core)
 
@@ -183,24 +191,31 @@ class InferenceSession(RareMethods):
         self.close()
 
     def get_inputs(self) -> list[NodeArg]:
+        """The inputs that a feed must give, in the model's order."""
         return _node_args(self._core.signature.inputs)
 
     def get_outputs(self) -> list[NodeArg]:
+        """The model's outputs, in the order that `run` returns them."""
         return _node_args(self._core.signature.outputs)
 
     def get_overridable_initializers(self) -> list[NodeArg]:
+        """The initializers that are also inputs, which a feed may replace."""
         return _node_args(self._core.signature.overridable)
 
     def get_modelmeta(self) -> ModelMetadata:
+        """A copy of the model's metadata."""
         return ModelMetadata(**copy.deepcopy(self._core.signature.metadata))
 
     def get_session_options(self) -> Any:
+        """The options that the session was opened with, or default ones."""
         return self._sess_options or SessionOptions()
 
     def get_providers(self) -> list[str]:
+        """The names of the providers in use, most preferred first."""
         return list(self._provider_options)
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
+        """Each provider's options in effect, in a form that `set_providers` takes back."""
         return {name: dict(given) for name, given in self._provider_options.items()}
 
     def set_providers(self, providers: Any = None, provider_options: Any = None) -> None:
@@ -222,6 +237,7 @@ class InferenceSession(RareMethods):
         return trace.write() if trace else ""
 
     def get_profiling_start_time_ns(self) -> int:
+        """When the trace began, in nanoseconds since the epoch, or 0 if profiling is off."""
         return self._profiling_started
 
     def _open(self, file: ModelFile, providers: Any, provider_options: Any) -> None:
@@ -276,7 +292,7 @@ KEYWORDS = tuple(name for name, parameter in _PARAMETERS.items() if parameter.ki
 
 
 class UnknownKeyword(OptionError, TypeError):
-    """Also what Python raises for the same mistake."""
+    """A keyword that InferenceSession lacks. It is also a TypeError, as Python would raise."""
 
 
 def _names(output_names: Sequence[str]) -> tuple[str, ...]:

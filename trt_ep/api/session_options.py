@@ -37,7 +37,7 @@ def add_provider(original: Callable[..., None], options: Any, name: str, given: 
 def add_provider_for_devices(
     original: Callable[..., None], options: Any, devices: Sequence[Any], given: Mapping[str, Any], /
 ) -> None:
-    """As `add_provider`."""
+    """Notes the provider that the devices belong to. As in `add_provider`, `original` is not told of TensorRT."""
     if not any(isinstance(device, EpDevice) for device in devices):
         original(options, devices, given)
         provider = devices[0].ep_name, {**devices[0].ep_options, **given}
@@ -49,7 +49,7 @@ def add_provider_for_devices(
 
 
 def has_providers(original: Callable[..., bool], options: Any, /) -> bool:
-    """Counts the choices that ONNX Runtime was not told of."""
+    """Whether any provider was chosen, counting those that ONNX Runtime was not told of."""
     return options in _chosen or original(options)
 
 
@@ -71,13 +71,13 @@ def _plugin_options(options: Any) -> dict[str, str]:
     """ONNX Runtime keeps a plug-in's options as session entries."""
     found = {}
     for name in BY_NAME:
-        with suppress(RuntimeError):  # How it says that an entry is not set.
+        with suppress(RuntimeError):  # ONNX Runtime raises for an entry that is not set.
             found[name] = options.get_session_config_entry(f"ep.{PLUGIN.lower()}.{name}")
     return found
 
 
 class SessionOptions(onnxruntime.SessionOptions):
-    """Applies to the fallback. Profiling, providers and free-dimension overrides apply to the whole session."""
+    """Options for the fallback. Profiling, providers and free-dimension overrides apply to the whole session."""
 
     def add_initializer(self, *arguments: Any) -> NoReturn:
         # ONNX Runtime has no way to read these back, so engines would be built with the file's weights.
@@ -89,9 +89,11 @@ class SessionOptions(onnxruntime.SessionOptions):
     add_external_initializers = add_external_initializers_from_files_in_memory = add_initializer
 
     def add_provider(self, name: str, options: Mapping[str, Any], /) -> None:
+        """Appends a provider, for sessions that are given no `providers`."""
         add_provider(_add_provider, self, name, options)
 
     def add_provider_for_devices(self, devices: Sequence[Any], options: Mapping[str, Any], /) -> None:
+        """Appends the provider of these devices, which come from `get_ep_devices`."""
         add_provider_for_devices(_add_provider_for_devices, self, devices, options)
 
     def set_provider_selection_policy(self, policy: Any, /) -> None:
@@ -100,6 +102,7 @@ class SessionOptions(onnxruntime.SessionOptions):
         _chosen.setdefault(self, [(CPU, {})] if prefers_cpu else [])
 
     def has_providers(self) -> bool:
+        """Whether a provider or a selection policy has been chosen."""
         return has_providers(onnxruntime.SessionOptions.has_providers, self)
 
 

@@ -22,7 +22,7 @@ class Stats:
 
 
 def stats_of(core: Core) -> Stats:
-    """The counts over all of its programs."""
+    """A session's counts, summed over all of its programs."""
     programs = list(core.programs.values())
     parts = [part for program in programs for part in list(program.every_part.values())]
     managers = [part.step.manager for part in parts if isinstance(part, EngineOwner)]
@@ -37,6 +37,6 @@ def stats_of(core: Core) -> Stats:
 
 
 def explanation_of(core: Core) -> Explanation:
-    """That of the plain program, which is the first, unless only another has run."""
+    """The explanation of the plain program, which is the first, unless only another has run."""
     programs = list(core.programs.values())
     return explain(next((each for each in programs if any(o.step.manager.runs for o in each.owners)), programs[0]))

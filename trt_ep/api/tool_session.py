@@ -19,7 +19,7 @@ from trt_ep.spec.profiles import Shape, nearest
 
 
 class ToolSession(InferenceSession):
-    """It can report a build's progress, build for other GPUs, save what `verify` finds off, and compile."""
+    """A session that can report a build's progress, build for other GPUs, save what `verify` finds off, and compile."""
 
     def __init__(
         self,
@@ -51,7 +51,7 @@ class ToolSession(InferenceSession):
 
     @property
     def gpu_number(self) -> int:
-        """As `device_id` gives it."""
+        """The number of its GPU, as `device_id` gives it."""
         return self._core.gpu.cuda.ordinal if self._core.gpu else 0
 
     def on_gpu(self, array: Array) -> OrtValue:

@@ -8,7 +8,7 @@ from trt_ep.errors import OptionError
 
 
 class LoraAdapter:
-    """RunOptions has no getter for its adapters, so a run would leave them out in silence."""
+    """Refuses to be made: RunOptions has no getter for its adapters, so a run would leave them out in silence."""
 
     def __init__(self) -> None:
         raise OptionError(
@@ -18,7 +18,7 @@ class LoraAdapter:
 
 
 class SessionIOBinding:
-    """It binds to ONNX Runtime's C session, and a session of trt_ep's has none."""
+    """Refuses to be made: it binds to ONNX Runtime's C session, and a session of trt_ep's has none."""
 
     def __init__(self, session: Any) -> None:
         raise OptionError("SessionIOBinding is not supported. Use the session's io_binding().")

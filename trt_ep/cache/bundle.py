@@ -15,10 +15,11 @@ _LABEL = "trt_ep bundle, format {version}, {count} entries"
 
 
 class BadBundle(Exception):
-    pass
+    """A bundle cannot be written or read. The message is ready for the user."""
 
 
 def export_bundle(store: Store, names: Iterable[str], path: Path) -> None:
+    """Writes the named entries to `path`, or nothing if one is damaged."""
     with replacing(path) as temporary, zipfile.ZipFile(temporary, "x") as archive:
         for name in names:
             data = store.read(name)
@@ -31,7 +32,7 @@ def export_bundle(store: Store, names: Iterable[str], path: Path) -> None:
 
 
 def import_bundle(store: Store, path: Path, dry_run: bool) -> dict[str, int]:
-    """Each entry's size by name. Nothing is written unless every entry is sound."""
+    """Adds a bundle's entries to the store, or none if one is unsound. Returns each entry's size by name."""
     try:
         with zipfile.ZipFile(path) as archive:
             members = archive.infolist()
@@ -57,7 +58,7 @@ def _check_directory(archive: zipfile.ZipFile, size_limit: int) -> None:
     for member in members:
         if not ENTRY_NAME.fullmatch(member.filename):
             raise BadBundle(f"it holds {member.filename!r}, which is not a cache entry")
-        if member.compress_type != zipfile.ZIP_STORED:  # So that its size on disk bounds what reading it costs.
+        if member.compress_type != zipfile.ZIP_STORED:  # The file's size must bound what reading it costs.
             raise BadBundle(f"its entry {member.filename} is compressed")
     if (size := sum(member.file_size for member in members)) > size_limit:
         raise BadBundle(f"it holds {format_size(size)}, and TRT_EP_CACHE_SIZE is {format_size(size_limit)}")

@@ -19,11 +19,13 @@ _LONGEST_HEADER = 1 << 24
 
 
 class Damaged(Exception):
-    """Its message completes the sentence "The entry ..."."""
+    """An entry is not as it was written. The message completes the sentence "The entry ..."."""
 
 
 @dataclass(frozen=True)
 class Header:
+    """What an entry says of itself, which can be read without its payloads."""
+
     key: Key
     created: float
     about: Mapping[str, Any]
@@ -33,15 +35,19 @@ class Header:
 
 @dataclass(frozen=True)
 class Entry:
+    """A checked entry, whose payloads are views of the bytes that were read."""
+
     header: Header
     payloads: Sequence[memoryview]
 
 
 def file_name(key: Key) -> str:
+    """`KEY.KIND`, the name of the key's entry in a store or a bundle."""
     return f"{key.id}.{key.kind}"
 
 
 def encode(key: Key, about: Mapping[str, Any], payloads: Sequence[Bytes]) -> list[Bytes]:
+    """An entry's file, as chunks to write in order. The payloads are not copied."""
     fields = {
         "kind": key.kind,
         "family": key.family,
@@ -56,6 +62,7 @@ def encode(key: Key, about: Mapping[str, Any], payloads: Sequence[Bytes]) -> lis
 
 
 def read_header(file: IO[bytes], name: str) -> Header:
+    """Reads and checks the start of the entry called `name`. Raises Damaged."""
     prefix = file.read(_PREFIX.size)
     if len(prefix) < _PREFIX.size:
         raise Damaged("is truncated")
@@ -81,6 +88,7 @@ def read_header(file: IO[bytes], name: str) -> Header:
 
 
 def decode(data: Bytes, name: str) -> Entry:
+    """The entry in a whole file's bytes, checked against its name and checksums. Raises Damaged."""
     header_length = _PREFIX.unpack_from(data)[2] if len(data) >= _PREFIX.size else 0
     file = io.BytesIO(data[: _PREFIX.size + header_length])
     header = read_header(file, name)

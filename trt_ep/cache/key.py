@@ -16,7 +16,7 @@ _HALF = 32
 
 @dataclass(frozen=True)
 class Key:
-    """Entries that differ only in `variant` form a family, from which a reader picks one that serves it."""
+    """What identifies an entry. Those that differ only in `variant` form a family, from which a reader picks."""
 
     kind: str
     family: Mapping[str, str]
@@ -24,14 +24,17 @@ class Key:
 
     @cached_property
     def family_id(self) -> str:
+        """32 hex digits that all entries of the family share."""
         return _hash([FORMAT_VERSION, self.kind, self.family])
 
     @cached_property
     def id(self) -> str:
+        """64 hex digits: the variant's, and then the family's."""
         return _hash([self.family_id, self.variant]) + self.family_id
 
     @property
     def parts(self) -> dict[str, str]:
+        """The family's and the variant's parts together, by name."""
         return {**self.family, **self.variant}
 
 

@@ -29,7 +29,7 @@ _AGE_UNITS = {
 
 
 def cache_folder(given: str | os.PathLike[str] | None = None) -> Path:
-    """Raises ValueError if it would be under a home folder, or a current one, that this process does not have."""
+    """The cache's full path. Raises ValueError if that needs a home or current folder that this process lacks."""
     try:
         chosen = given or os.environ.get("TRT_EP_CACHE_DIR") or platformdirs.user_cache_dir("trt_ep")
         return Path(os.path.abspath(Path(chosen).expanduser()))
@@ -41,6 +41,7 @@ def cache_folder(given: str | os.PathLike[str] | None = None) -> Path:
 
 
 def size_limit() -> int:
+    """The most bytes that the cache may hold, from TRT_EP_CACHE_SIZE. Raises ValueError."""
     try:
         return parse_size(os.environ.get("TRT_EP_CACHE_SIZE") or "20GB")
     except ValueError as error:
@@ -48,19 +49,23 @@ def size_limit() -> int:
 
 
 def parse_size(text: str) -> int:
+    """The bytes in a text such as "2GB" or "1.5 GiB". Raises ValueError."""
     return round(_parse(text, _SIZE_UNITS, "a size such as 2GB or 1.5 GiB"))
 
 
 def parse_age(text: str) -> float:
+    """The seconds in a text such as "30d" or "2 weeks". Raises ValueError."""
     return _parse(text, _AGE_UNITS, "an age such as 30d, 12h or 2 weeks")
 
 
 def format_size(size: float) -> str:
+    """Bytes in decimal units, as in "1.5 GB"."""
     power = next((power for power in (4, 3, 2, 1) if size >= 1000**power), 0)
     return f"{size / 1000**power:.1f} {' kMGT'[power]}B" if power else f"{size:.0f} B"
 
 
 def format_age(seconds: float) -> str:
+    """Seconds in the largest whole unit up to days, as in "3h"."""
     unit = next((unit for unit in "dhm" if seconds >= _AGE_UNITS[unit]), "s")
     return f"{max(seconds, 0) // _AGE_UNITS[unit]:.0f}{unit}"
 

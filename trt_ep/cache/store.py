@@ -30,12 +30,16 @@ _ABANDONED_SECONDS = 3600
 
 
 class StoredFile(NamedTuple):
+    """What the folder's listing tells of one file."""
+
     name: str
     size: int
     last_used: float
 
 
 class Store:
+    """The entries under one cache folder, kept within a size limit."""
+
     def __init__(self, root: Path, size_limit: int) -> None:
         self.root = root
         self.size_limit = size_limit
@@ -43,6 +47,7 @@ class Store:
         self._warned_unwritable = False
 
     def get(self, key: Key) -> Entry | None:
+        """The key's entry, which is marked as used. None if it is missing, or is damaged and so dropped."""
         name = entries.file_name(key)
         try:
             entry = entries.decode(self.read(name), name)
@@ -69,7 +74,7 @@ class Store:
         return sorted(found, key=lambda header: header.created, reverse=True)
 
     def put(self, key: Key, about: Mapping[str, Any], payloads: Sequence[Bytes] = ()) -> None:
-        """A folder that cannot be written costs only the caching."""
+        """Stores an entry, and evicts what passes the limit. A folder that cannot be written only gets a warning."""
         name, chunks = entries.file_name(key), entries.encode(key, about, payloads)
         try:
             if sum(map(len, chunks)) > self.size_limit:
@@ -83,6 +88,7 @@ class Store:
                 log.warning("Cannot write to the cache in %s, so this work will be done again: %s", self.root, error)
 
     def discard(self, name: str, problem: str) -> None:
+        """Removes an unusable entry if it can, with a warning that gives the problem."""
         log.warning("The cache entry %s %s, and is dropped", self._folder / name, problem)
         with suppress(OSError):
             self.remove(name)
@@ -90,7 +96,7 @@ class Store:
     @contextmanager
     def locked(self, key: Key, check_cancelled: Callable[[], None]) -> Iterator[None]:
         """Keeps others from building in this family. The system drops the lock if its holder dies."""
-        import filelock  # Not needed for a hit, nor by most commands.
+        import filelock  # The import is late, since a hit and most commands need no lock.
 
         lock = filelock.FileLock(self._folder / "locks" / key.family_id, fallback_to_soft=False)
         while True:
@@ -114,6 +120,7 @@ class Store:
         return sorted(self._matching(ENTRY_NAME), key=lambda file: file.last_used, reverse=True)
 
     def keys(self) -> Iterator[Key]:
+        """The key of every entry whose header is sound, most recently used first."""
         for file in self.files():
             with suppress(OSError, Damaged):
                 yield self.header(file.name).key
@@ -129,19 +136,22 @@ class Store:
         return found
 
     def header(self, name: str) -> Header:
+        """The named entry's header, read without its payloads. Raises OSError or Damaged."""
         with (self._folder / name).open("rb") as file:
             return entries.read_header(file, name)
 
     def read(self, name: str) -> memoryview:
+        """The named entry's bytes, unchecked. Raises OSError."""
         return read_file(self._folder / name)
 
     def write(self, name: str, chunks: Sequence[Bytes]) -> None:
-        """No fsync: a file that a power cut tears fails its checksum, and is built again."""
+        """Writes a file whole, with no fsync: one that a power cut tears fails its checksum, and is built again."""
         self._folder.mkdir(parents=True, exist_ok=True)
         with replacing(self._folder / name) as temporary, temporary.open("xb") as file:
             file.writelines(chunks)
 
     def remove(self, name: str) -> None:
+        """Deletes the named file, which may already be gone."""
         (self._folder / name).unlink(missing_ok=True)
 
     def _names(self) -> list[str]:

@@ -33,7 +33,7 @@ class Decoder:
         self.can_stay_in_place = session.caches == self._caches and not session.is_compiled
 
     def measure(self, session: Any, device: tuple[str, int], in_place: bool = False) -> dict[str, float]:
-        """The second of two passes, since the first builds. Only trt_ep's sessions are measured in place."""
+        """Times the second of two passes, since the first builds. Only trt_ep's sessions are measured in place."""
         first, *rest = [self._decode(session, device, in_place) for _ in range(2)][-1]
         percentiles = {f"p{rank}_ms": float(np.percentile(rest, rank)) * 1000 for rank in (50, 90, 99)}
         return {"prompt_ms": first * 1000, **percentiles, "tokens_per_second": self._rows * len(rest) / sum(rest)}

@@ -24,6 +24,8 @@ _RELU = '<ir_version: 10, opset_import: ["": 17]> self_test (float[2] x) => (flo
 
 
 class Finding(NamedTuple):
+    """One line of the report. It is a gap if it has advice."""
+
     status: str
     advice: str | None = None
 
@@ -152,7 +154,7 @@ def _fallback() -> Finding:
     if CUDA not in onnxruntime.get_available_providers():
         return on(CPU, f"This build has no CUDA provider. Run: {packages.onnxruntime_repair()}")
     reason = why_not_loaded(CUDA)
-    if reason and not reason.startswith("libcuda.so"):  # That one comes with the driver.
+    if reason and not reason.startswith("libcuda.so"):  # libcuda comes with the driver.
         return on(CPU, f"The CUDA provider does not load ({reason}). Run: {packages.cuda_libraries_install()}")
     try:
         reason = why_no_cuda_fallback(open_gpu(0))

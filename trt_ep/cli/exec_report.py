@@ -26,7 +26,7 @@ from trt_ep.host.posix import after_fork, append_privately
 
 
 def start(plan_text: str) -> Report:
-    """`plan_text` is what the command left in the environment."""
+    """Patches this process, and returns its report. `plan_text` is what the command left in the environment."""
     plan = json.loads(plan_text)
     keywords = plan["keywords"]
     if "repro_folder" in keywords:
@@ -39,7 +39,7 @@ def start(plan_text: str) -> Report:
 
 
 class Report:
-    """The program's first process prints the records. The others append theirs to a file, as they go."""
+    """A record of each session. The program's first process prints them, and the others append theirs to a file."""
 
     def __init__(self, plan: Mapping[str, Any]) -> None:
         self._plan = plan
@@ -53,7 +53,7 @@ class Report:
         weakref.finalize(session, janitor.defer, partial(self._end, core)).atexit = False
 
     def ran(self, core: Core) -> None:
-        """A pool ends its workers with a signal, so they write at the first run, the second, the fourth and so on."""
+        """Has a worker write its record at runs 1, 2, 4 and so on, since a pool ends its workers with a signal."""
         if core.runs.bit_count() == 1 and not self._is_first_process:
             self._note(core, final=False)
 
@@ -65,7 +65,7 @@ class Report:
         )
 
     def finish(self) -> None:
-        """At exit."""
+        """At exit, completes the records, and in the first process prints them."""
         janitor.flush()
         for core in list(self._open):
             self._end(core)

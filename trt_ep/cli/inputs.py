@@ -42,6 +42,7 @@ def _shapes(context: click.Context, parameter: click.Parameter, texts: tuple[str
 
 
 def input_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds `--input` and `--shape` to a command."""
     command = click.option(
         "--shape",
         "shapes",
@@ -65,6 +66,7 @@ def load_feeds(session: ToolSession, files: Files, shapes: Mapping[str, Shape]) 
 
 
 def only_feed(session: ToolSession, files: Files, shapes: Mapping[str, Shape]) -> dict[str, Any]:
+    """The feed for a command that runs one, and so takes each `--input` only once."""
     if repeated := [name for name, paths in files.items() if len(paths) > 1]:
         raise click.UsageError(f"--input gives {repeated[0]!r} more than once")
     return load_feeds(session, files, shapes)[0]

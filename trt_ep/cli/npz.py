@@ -21,7 +21,7 @@ _CLIMBS = re.compile(r"(^|/)\.\./|\\|^[A-Za-z]:/")
 
 
 def save_outputs(path: Path, outputs: Mapping[str, Any]) -> None:
-    """Says which of them could not keep their names."""
+    """Writes the outputs to an .npz file, and says which of them could not keep their names."""
     if others := [name for name, value in outputs.items() if not isinstance(value, np.ndarray)]:
         raise click.ClickException(f"Cannot save the output {others[0]!r} in {path}: it is not a tensor")
     keys = _keys(outputs)
@@ -48,5 +48,5 @@ def _keys(names: Collection[str]) -> dict[str, str]:
 
 
 def _is_safe(name: str) -> bool:
-    """A leading slash is, as exporters write it: tools that unpack an archive drop it."""
+    """Whether a name may be a member's. Exporters write a leading slash, which tools that unpack an archive drop."""
     return printable(name) == name and not _CLIMBS.search(name) and len(name.encode()) <= _LONGEST_NAME

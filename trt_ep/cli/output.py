@@ -14,7 +14,7 @@ from trt_ep.spec.terminal import printable
 
 
 class Number(click.FloatRange):
-    """Unlike click's own, it refuses NaN and infinity."""
+    """A float option that, unlike click's own, refuses NaN and infinity."""
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         if not math.isfinite(number := super().convert(value, param, ctx)):
@@ -23,7 +23,7 @@ class Number(click.FloatRange):
 
 
 class FilePath(click.Path):
-    """Unlike click's own, it refuses an empty name, which an unset shell variable gives."""
+    """A file option that, unlike click's own, refuses an empty name, which an unset shell variable gives."""
 
     def __init__(self) -> None:
         super().__init__(dir_okay=False, path_type=Path)
@@ -48,10 +48,12 @@ def echo(line: object, err: bool = False) -> None:
 
 
 def print_json(value: object) -> None:
+    """Prints a command's result for `--json`."""
     click.echo(json.dumps(value, indent=2))
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    """Prints rows in aligned columns, with control characters escaped."""
     cells = [list(header), *([printable(str(cell)) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:

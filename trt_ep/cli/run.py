@@ -54,7 +54,7 @@ def command(
         try:
             runs = list(pool.map(lambda _: session.run(None, feed), range(threads)))
         except KeyboardInterrupt:
-            session.abort()  # Or the pool would wait for a build.
+            session.abort()  # Leaving the pool would otherwise wait for a build.
             raise
         except TrtEpError as error:
             if isinstance(error, DeviceError | OptionError) or not (

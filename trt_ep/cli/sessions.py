@@ -87,6 +87,7 @@ _OPTIONS = (
 
 
 def session_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds the flags that `Flags` holds, and `--json`, to a command."""
     for option in reversed(_OPTIONS):
         command = option(command)
     return command
@@ -114,7 +115,7 @@ class Flags:
 
     @property
     def keywords(self) -> dict[str, Any]:
-        """As a ToolSession takes them."""
+        """The flags as a ToolSession's keywords."""
         return {
             "device": self.device,
             "profiles": self.profiles or None,
@@ -130,6 +131,8 @@ class Flags:
 
 @dataclass
 class Opener(Flags):
+    """Opens sessions as the flags ask, on the emulator if no device is named and no GPU is usable."""
+
     targets: tuple[str, ...] = ()
     why_emulated: str = ""
 
@@ -141,15 +144,18 @@ class Opener(Flags):
 
     @property
     def emulated(self) -> bool:
+        """Whether its sessions run on the emulator."""
         return self.device == "emulator"
 
     def say_if_emulated(self, as_json: bool) -> None:
+        """Tells the user that no GPU is used, on stderr if stdout is for JSON."""
         if self.emulated:
             notice = f"Using the emulator, not a GPU. {self.why_emulated}TensorRT builds the engines; the CPU computes."
             echo(notice, err=as_json)
 
     @contextmanager
     def open(self, model: Path, **keywords: Any) -> Iterator[ToolSession]:
+        """A session that shows its builds' progress, and closes with the block. `keywords` win over the flags."""
         fallbacks = [name for name in (CUDA, CPU) if name in get_available_providers()]
         progress = _Progress()
         if self.emulated and self.source:

@@ -65,7 +65,7 @@ class Finding:
 
 
 class Artifacts:
-    """With no cache folder, every lookup misses and nothing is kept."""
+    """One program's view of the cache. With no cache folder, every lookup misses and nothing is kept."""
 
     def __init__(self, file: ModelFile, variant: Variant, options: Options, device: Device) -> None:
         try:
@@ -108,13 +108,13 @@ class Artifacts:
         return CacheMiss(f"build=False, and the cache{where} lacks {what}: {why}. Build it with: trt-ep build")
 
     def partitioning_key(self, rules: int = RULES) -> Key:
-        """Version 1 of the rules called this kind of entry a layout."""
+        """The key of the model's partitioning. Version 1 of the rules called this kind of entry a layout."""
         model = {"model graph or weights": self._file.digest, "external weights": self._file.external_digest()}
         family = model | self._common | self._placement | _rules_part(rules)
         return Key("partitioning" if rules > 1 else "layout", family, {"target": ",".join(self.targets)})
 
     def load_partitioning(self) -> Partitioning | None:
-        """One that was made under older rules serves only a session that may not make a new one."""
+        """The cached partitioning. One made under older rules serves only a session that may not make a new one."""
         if not self._store:
             return None
         # Only the model says which files it needs, and parsing it takes onnx, so their names are kept too.
@@ -140,7 +140,7 @@ class Artifacts:
         return None
 
     def save_partitioning(self, partitioning: Partitioning, mended: bool) -> None:
-        """One that `verify` has mended, or that descends from such a one, is kept for this model of GPU."""
+        """Caches a partitioning. One that `verify` has mended, or its descendant, is kept for this model of GPU."""
         key, self._is_mended = self.partitioning_key(), self._is_mended or mended
         if self._is_mended:
             key = Key(key.kind, key.family, {**key.variant, "mended on": self._gpu_name, "tolerance": self._tolerance})
@@ -149,7 +149,7 @@ class Artifacts:
             self._store.put(key, about, payloads.encode(partitioning))
 
     def plan_key(self, partition: Partition, profiles: object = None) -> Key:
-        """Without profiles, it names only the family."""
+        """The key of a partition's plan. Without profiles, it names only the family."""
         variant = {"target": ",".join(self.targets)}
         if profiles is not None:
             variant["profiles"] = json.dumps(profiles, separators=(",", ":"))
@@ -171,7 +171,7 @@ class Artifacts:
         return None
 
     def save_plan(self, partition: Partition, stored: StoredPlan) -> None:
-        """Keeps it for later sessions."""
+        """Keeps a plan for later sessions."""
         if self._store and stored.receipt:
             about = {"nodes": partition.nodes, "inputs": partition.boundary[0]}
             about |= {"receipt": dataclasses.asdict(stored.receipt)}
@@ -186,11 +186,11 @@ class Artifacts:
         return CacheMiss(f"build=False, and the cached engine {stored.key.id[:12]} does not load: {error}")
 
     def load_refusals(self, partition: Partition) -> Refusals | None:
-        """Those that any process has met."""
+        """What the builder has refused for the partition, in any process."""
         return self._load_record(self._refusals_key(partition), Refusals)
 
     def save_refusals(self, partition: Partition, refusals: Refusals) -> None:
-        """Keeps them for later sessions."""
+        """Keeps the builder's refusals, so that later sessions do not try those builds."""
         self.save_blob(self._refusals_key(partition), json.dumps(dataclasses.asdict(refusals)).encode())
 
     def load_finding(self, plan: Key) -> Finding | None:
@@ -198,19 +198,19 @@ class Artifacts:
         return self._load_record(self._finding_key(plan), Finding)
 
     def save_finding(self, plan: Key, finding: Finding) -> None:
-        """Keeps it, so that a warm start checks nothing."""
+        """Keeps what `verify` found, so that a warm start checks nothing."""
         self.save_blob(self._finding_key(plan), json.dumps(dataclasses.asdict(finding)).encode())
 
     def pass_over(self, stored: StoredPlan) -> None:
-        """For a plan that TensorRT refuses. The file stays, since the cause may lie in this machine."""
+        """Stops offering a plan that TensorRT refuses. The file stays, since the cause may lie in this machine."""
         self._refused.add(stored.key.id)
 
     def timing_key(self) -> Key:
-        """For the full edition's kernel timings."""
+        """The key of the full edition's kernel timings."""
         return Key("timing", {"edition": self.edition, "gpu": self._gpu_name})
 
     def kernels_key(self, stored: StoredPlan) -> Key:
-        """For the kernels that TensorRT-RTX compiles for a plan."""
+        """The key of the kernels that TensorRT-RTX compiles for a plan."""
         return Key("kernels", {"engine": stored.key.id, "gpu": self._gpu_name})
 
     def load_blob(self, key: Key) -> bytes:

@@ -28,7 +28,7 @@ ShouldRetry = Callable[[BuildError, int], bool]
 
 
 class Compiler:
-    """One caller at a time, but for `cancel`."""
+    """Partitions one model and builds its plans. One caller at a time, but for `cancel`."""
 
     def __init__(
         self, source: Source, artifacts: Artifacts, options: Options, device: Device, should_retry: ShouldRetry
@@ -51,7 +51,7 @@ class Compiler:
         return self._refused + self._plans_not_kept
 
     def partitioning(self, stale: Partitioning | None = None) -> Partitioning:
-        """From the cache if it can be. `stale` is one that will not do."""
+        """The model's partitioning, from the cache if it can be. `stale` is one that will not do."""
         if stale is None and (cached := self.artifacts.load_partitioning()):
             return cached
         if not self._options.build:
@@ -167,7 +167,7 @@ class Compiler:
                     raise
 
     def partitioner(self, earlier: Verdicts | None) -> Partitioner:
-        """One that asks this compiler's builder, and goes on from any earlier verdicts."""
+        """A partitioner that asks this compiler's builder, and goes on from any earlier verdicts."""
         from trt_ep.compiler.partitioner import Partitioner
 
         return Partitioner(

@@ -55,7 +55,7 @@ class Partitioner:
         self._asked_alone: set[object] = set()
 
     def partition(self) -> Partitioning:
-        """Most models stay whole, and are spared the slow symbolic inference that cuts need."""
+        """Places every node. Most models stay whole, and are spared the slow symbolic inference that cuts need."""
         if (
             not self._refined
             and self.prepared.nodes

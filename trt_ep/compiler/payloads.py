@@ -14,7 +14,7 @@ from trt_ep.spec.records import from_json
 
 
 def encode(partitioning: Partitioning) -> list[Bytes]:
-    """In the form of the present rules."""
+    """A partitioning's payloads, in the form of the present rules."""
     fields = dataclasses.asdict(dataclasses.replace(partitioning, fallbacks={}))
     fields["fallbacks"] = [(index, list(each.weights)) for index, each in partitioning.fallbacks.items()]
     blobs = (blob for each in partitioning.fallbacks.values() for blob in (each.model, *each.weights.values()))
@@ -22,7 +22,7 @@ def encode(partitioning: Partitioning) -> list[Bytes]:
 
 
 def decode(payloads: Sequence[memoryview], rules: int) -> Partitioning:
-    """From the form that this version of the rules wrote. Raises one of MALFORMED."""
+    """The partitioning in payloads that this version of the rules wrote. Raises one of MALFORMED."""
     blobs = iter(payloads)
     fields = json.loads(bytes(next(blobs)))
     fallbacks = {

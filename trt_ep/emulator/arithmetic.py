@@ -40,7 +40,7 @@ class Arithmetic:
         self._runner = _runner_for(model)
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
-        """Both are in the graph's order."""
+        """The outputs for these inputs, both in the graph's order."""
         widened = (each.astype(np.float32) if each.dtype.name.endswith("float16") else each for each in inputs)
         try:
             results = self._runner.run(None, dict(zip(self._inputs, widened, strict=True)))

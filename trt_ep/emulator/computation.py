@@ -50,16 +50,17 @@ class Computation:
 
     @property
     def capturable(self) -> bool:
+        """Whether a CUDA graph can hold the engine: it has no control flow, and the data decides no shape."""
         return not (self._load().data_dependent or self._load().control_flow)
 
     def run(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
-        """Both are by the network's names."""
+        """The outputs for these inputs, both by the network's names."""
         network = self._origin.network
         results = self._load().arithmetic.run([feeds[port.name] for port in network.inputs])
         return {port.name: result for port, result in zip(network.outputs, results, strict=True)}
 
     def output_shapes(self, sizes: Shapes) -> Mapping[str, Shape] | str:
-        """With -1 where the data decides. Or why the sizes do not fit together."""
+        """Each output's shape, with -1 where the data decides, or else why the sizes do not fit together."""
         known = self._shapes.get(sizes)
         if known is None:
             if len(self._shapes) >= _MOST_SHAPES:

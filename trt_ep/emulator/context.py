@@ -27,7 +27,10 @@ _holds = lru_cache(holds)  # Asked at every enqueue.
 
 
 class ExecutionContext:
-    """It reaches CUDA only through `_find_stream` and `_region`, so that tests can put a real GPU behind those."""
+    """Stands in for IExecutionContext.
+
+    It reaches CUDA only through `_find_stream` and `_region`, so that tests can put a real GPU behind those.
+    """
 
     def __init__(self, engine: CudaEngine, user_managed: bool) -> None:
         self._engine = engine
@@ -140,7 +143,7 @@ class ExecutionContext:
                 stream.capture.valid = False
                 return False
             self._enqueue(stream, stream_handle)
-            if streams_weights:  # It makes the call synchronous.
+            if streams_weights:  # Weight streaming makes the call synchronous.
                 stream.run_to(stream.mark())
         except (Invalid, TrtEpError) as error:
             log.error("execute_async_v3 failed: %s", str(error))  # A handler may keep what it is given.

@@ -16,7 +16,7 @@ Kind = real.cudaMemcpyKind
 
 
 class MemoryCalls(CudaCalls):
-    """Part of `CudaRuntime`."""
+    """The part of `CudaRuntime` that stands in for CUDA's memory calls."""
 
     @cuda_call(2)
     def cudaMemGetInfo(self) -> tuple[int, int]:

@@ -26,7 +26,7 @@ class _Event:
 
 
 class CudaRuntime(MemoryCalls):
-    """The module as an object, for one emulated machine."""
+    """Stands in for the module `cuda.bindings.runtime`, on one emulated machine."""
 
     def __init__(self, machine: Machine) -> None:
         self._machine = machine

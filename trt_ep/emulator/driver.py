@@ -13,6 +13,8 @@ VENDOR_FUNCTIONS.update(("cuCtxGetCurrent", "cuCtxSetCurrent"))
 
 
 class CudaDriver:
+    """Stands in for the driver's calls that get and set a thread's CUDA context."""
+
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
 

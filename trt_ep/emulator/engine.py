@@ -27,6 +27,8 @@ class _ThreadSafe:
 
 
 class Runtime(_ThreadSafe):
+    """Stands in for IRuntime. It loads only a whole plan that matches the builder's receipt."""
+
     def __init__(self, machine: Machine, trt: Any, origin: EngineOrigin) -> None:
         self._machine = machine
         self._trt = trt
@@ -38,7 +40,7 @@ class Runtime(_ThreadSafe):
         self._machine.require_device(self._machine.device, "deserialize_cuda_engine")
         is_whole = bytes(plan[:4]) in _PLAN_MAGICS and int.from_bytes(plan[_PLAN_SIZE_FIELD], "little") == len(plan)
         receipt = self._origin.receipt
-        streamable = min(receipt.streamable_bytes, len(plan)) if receipt else 0  # They stay on the host for now.
+        streamable = min(receipt.streamable_bytes, len(plan)) if receipt else 0  # These weights start on the host.
         if not is_whole or self._machine.memory.free_on(self._machine.device) < len(plan) - streamable:
             return None
         if receipt and receipt.plan != digest(plan):
@@ -51,6 +53,8 @@ class Runtime(_ThreadSafe):
 
 
 class CudaEngine(_ThreadSafe):
+    """Stands in for ICudaEngine, and holds as much device memory as its plan's resident part."""
+
     _context_type = ExecutionContext
 
     def __init__(self, machine: Machine, trt: Any, origin: EngineOrigin, size: int, streamable: int) -> None:
@@ -164,7 +168,7 @@ class CudaEngine(_ThreadSafe):
 
 
 class RuntimeConfig(_ThreadSafe):
-    """As in the real bindings, nothing keeps it, or its cache, alive for the contexts that use it."""
+    """Stands in for IRuntimeConfig. As in the real bindings, its contexts keep neither it nor its cache alive."""
 
     def __init__(self, machine: Machine, trt: Any) -> None:
         self._machine = machine
@@ -201,6 +205,8 @@ class RuntimeConfig(_ThreadSafe):
 
 
 class RuntimeCache(_ThreadSafe):
+    """Stands in for IRuntimeCache, TensorRT-RTX's kernel cache."""
+
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
         self._contents = b""

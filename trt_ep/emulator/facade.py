@@ -20,7 +20,7 @@ from trt_ep.spec.digest import Bytes
 
 
 class Emulator:
-    """Pass one as a session's `device`.
+    """An emulated machine with one or more GPUs, to pass as a session's `device`.
 
     Args:
         engine_latency: Seconds that each enqueue takes on its stream.
@@ -75,6 +75,8 @@ class Emulator:
 
 
 class EmulatedDevice:
+    """One of an Emulator's GPUs, as a `Device`."""
+
     architecture: str | None = None
 
     def __init__(self, emulator: Emulator, ordinal: int) -> None:
@@ -90,7 +92,7 @@ class EmulatedDevice:
         return rtx_edition()
 
     def load_plugins(self, paths: Sequence[str]) -> None:
-        """Only the builder needs them: a plugin's kernels cannot run here."""
+        """Does nothing: only the builder needs plugins, since their kernels cannot run here."""
 
     def load_engine(self, plan: Bytes, origin: EngineOrigin) -> Any:
         return Runtime(self._machine, self.edition.trt, origin).deserialize_cuda_engine(plan)

@@ -91,6 +91,7 @@ class Progress:
         self.last_enqueue: Mark | None = None
 
     def note(self, mark: Mark) -> None:
+        """Records where the context's latest enqueue ends."""
         self.last_enqueue = mark
 
 
@@ -107,7 +108,7 @@ def collide(reads: list[Region], writes: list[Region]) -> bool:
 
 @lru_cache
 def dtype_of(port: Port) -> np.dtype[Any]:
-    """The NumPy type of its elements."""
+    """The NumPy type of a port's elements."""
     return dtypes.BY_TENSORRT[port.dtype].dtype
 
 

@@ -20,6 +20,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Machine:
+    """An emulator's GPUs: their memory and streams, the failures to come, and the record of calls and violations."""
+
     def __init__(self, engine_latency: float, devices: int, exclusive_profiles: bool) -> None:
         self.engine_latency = engine_latency
         self.devices = devices
@@ -37,9 +39,11 @@ class Machine:
 
     @property
     def device(self) -> int:
+        """The calling thread's current device."""
         return getattr(self.thread, "device", 0)
 
     def fail_next(self, function: str, error: int | None) -> None:
+        """Queues a failure for a vendor function. None stands for that function's usual error."""
         with self.lock:
             self._failures.setdefault(function, deque()).append(error)
 
@@ -56,6 +60,7 @@ class Machine:
         return error
 
     def require_device(self, device: int, function: str) -> None:
+        """Records a violation unless the calling thread has made this device current."""
         if getattr(self.thread, "device", None) != device:
             self.violations.append(f"{function}: this thread has not made device {device} current")
 

@@ -27,17 +27,22 @@ class Block:
 
 
 class Region(NamedTuple):
+    """A range of bytes that some work reads or writes."""
+
     address: int
     size: int
     block: Block | None  # None in ordinary host memory. Holding it keeps a freed block's bytes readable.
 
     def read(self) -> bytes:
+        """A copy of the bytes as they are now."""
         return ctypes.string_at(self.address, self.size) if self.size < 2**31 else bytes(self._view())
 
     def write(self, data: bytes) -> None:
+        """Replaces all the bytes at once, outside any stream's order."""
         memoryview(self._view()).cast("B")[:] = data
 
     def overlaps(self, other: Region) -> bool:
+        """Whether the two have a byte in common."""
         return self.address < other.address + other.size and other.address < self.address + self.size
 
     def _view(self) -> Any:
@@ -45,7 +50,7 @@ class Region(NamedTuple):
 
 
 class Memory:
-    """The caller holds the machine's lock."""
+    """All of a machine's allocations. The caller holds the machine's lock."""
 
     def __init__(self, violation: Callable[[str], None]) -> None:
         self.limit = 1 << 36  # Of each device.
@@ -59,6 +64,7 @@ class Memory:
 
     @property
     def in_use(self) -> int:
+        """The bytes taken on all devices and in pinned memory, engines and contexts included."""
         return self._allocated.total() + sum(size for _, size in list(self.held.values()))
 
     def free_on(self, device: int | None) -> int:
@@ -67,6 +73,7 @@ class Memory:
         return (_PINNED_LIMIT if device is None else self.limit) - self._allocated[device] - held
 
     def allocate(self, size: int, device: int | None) -> int:
+        """The address of a new block on a device, or in pinned memory for None. The caller checks for room."""
         block = Block(size, device)
         self._blocks[block.address] = block
         bisect.insort(self._addresses, block.address)
@@ -74,6 +81,7 @@ class Memory:
         return block.address
 
     def free(self, address: int, pinned: bool) -> bool:
+        """Frees and poisons a block. Returns False, after a violation, if no such block is allocated."""
         block = self._blocks.get(address)
         if block is None or (block.device is None) != pinned:
             self._violation(f"freed {address:#x}, which is not allocated")
@@ -84,11 +92,12 @@ class Memory:
         self._addresses.remove(address)
         self._allocated[block.device] -= block.bytes.size
         block.bytes.fill(_POISON)
-        if block.bytes.size <= _QUARANTINED_BYTES:  # So that a stale pointer finds poison, not a new block.
+        if block.bytes.size <= _QUARANTINED_BYTES:  # A stale pointer should find poison, not a new block.
             self._quarantine.append(block)
         return True
 
     def find(self, address: int) -> Block | None:
+        """The allocated block that holds this address, if any."""
         at = bisect.bisect_right(self._addresses, address)
         block = self._blocks[self._addresses[at - 1]] if at else None
         return block if block and address < block.address + block.bytes.size else None

@@ -21,6 +21,8 @@ _stream_ids = itertools.count(1)
 
 @dataclass
 class Work:
+    """One operation on a stream, with the memory that it touches and the time that it takes."""
+
     name: str
     perform: Callable[[], object]
     reads: Sequence[Region] = ()
@@ -38,6 +40,7 @@ class Mark(NamedTuple):
     due: float
 
     def is_pending(self) -> bool:
+        """Whether the stream has yet to reach this point."""
         return self.stream.completed < self.position
 
 
@@ -53,12 +56,16 @@ class _Access(NamedTuple):
 
 @dataclass
 class Capture:
+    """The work that a stream records for a CUDA graph, in place of running it."""
+
     thread: int
     work: list[Work] = field(default_factory=list)
     valid: bool = True
 
 
 class Stream:
+    """An emulated CUDA stream: a queue of work, and what that work is ordered after."""
+
     def __init__(self, machine: Machine, device: int, blocking: bool, legacy: bool = False) -> None:
         self._machine = machine
         self.id = next(_stream_ids)
@@ -82,18 +89,20 @@ class Stream:
             return self._end
 
     def follows(self, mark: Mark) -> bool:
+        """Whether work that is queued now is sure to run after the mark."""
         return mark.stream is self or not mark.is_pending() or self._end.after.get(mark.stream, 0) >= mark.position
 
     @staticmethod
     def note_host_function(mark: Mark) -> None:
-        """For a host function's `Work.on_queued`."""
+        """Records that a host function ends at the mark. It is meant for `Work.on_queued`."""
         mark.stream._last_host_function = mark
 
     def has_host_function_queued(self) -> bool:
-        """Such a function may write any host memory, in the stream's order."""
+        """Whether a host function has yet to run. One may write any host memory, in the stream's order."""
         return self._last_host_function.is_pending()
 
     def enqueue(self, work: Work) -> None:
+        """Queues the work and checks it for races, or records it during a capture."""
         with self._machine.lock:
             if self.capture:
                 self.capture.work.append(work)
@@ -107,6 +116,7 @@ class Stream:
                 work.on_queued(mark)
 
     def wait_for(self, mark: Mark) -> None:
+        """Orders all later work after the mark, without blocking the caller."""
         with self._machine.lock:
             if not self.follows(mark):
                 after = dict(self._end.after)
@@ -116,6 +126,7 @@ class Stream:
                 self._append(Work("wait", lambda: mark.stream.run_to(mark)), after, max(self._end.due, mark.due))
 
     def run_to(self, mark: Mark) -> None:
+        """Performs the queued work up to the mark, on the calling thread."""
         while mark.is_pending():
             if self._running.locked():  # Never block: its holder may go on to wait for work that we must run.
                 time.sleep(0.0002)
@@ -155,7 +166,7 @@ class Stream:
 
 
 def find_stream(machine: Machine, handle: object) -> Stream | None:
-    """0, 1 and 2 name default streams."""
+    """The stream with this handle, if there is one. 0, 1 and 2 name the current device's default stream."""
     number = native(handle)
     if 0 <= number <= 2:
         with machine.lock:
@@ -166,6 +177,7 @@ def find_stream(machine: Machine, handle: object) -> Stream | None:
 
 
 def native(handle: object) -> int:
+    """A handle as an integer, whether it is one or an object of CUDA's bindings."""
     from cuda.bindings.utils import get_cuda_native_handle
 
     return handle if isinstance(handle, int) else int(get_cuda_native_handle(handle))

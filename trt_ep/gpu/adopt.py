@@ -35,7 +35,7 @@ class Waits:
                 self.gpu.wait_for(stream)
 
     def after(self, *streams: int | None) -> None:
-        """For streams that a producer names."""
+        """Adds streams that a producer names to those that will be waited for."""
         self._streams.update(streams)
 
     def stream(self, gpu: Gpu) -> int:
@@ -57,7 +57,7 @@ def is_on_host(value: Any) -> bool:
 
 
 def adopt(value: Any, waits: Waits, name: str, to_write: bool = False) -> Array | DeviceTensor:
-    """Shares the value's memory."""
+    """Another library's tensor as an array or a DeviceTensor that shares its memory."""
     gpu = waits.gpu
     try:
         if is_on_host(value):
@@ -80,7 +80,7 @@ def adopt(value: Any, waits: Waits, name: str, to_write: bool = False) -> Array 
 
 
 def check_location(tensor: DeviceTensor, gpu: Gpu, name: str) -> None:
-    """Looks at both ends, which also catches most buffers that are too small."""
+    """Raises unless both ends of a tensor are on this GPU, which also catches most buffers that are too small."""
     kinds = gpu.cuda.api.cudaMemoryType
     for offset in (0, tensor.nbytes - 1) if tensor.nbytes else ():
         found = gpu.cuda.call("cudaPointerGetAttributes", tensor.address + offset)

@@ -31,6 +31,8 @@ class EngineOrigin:
 
 
 class Device(Protocol):
+    """One GPU, real or emulated: all that the layers above know of the hardware."""
+
     cudart: Any
     driver: Any  # Only to save and restore a thread's CUDA context.
     ordinal: int
@@ -39,15 +41,19 @@ class Device(Protocol):
     source: ModelFile | None  # What a compiled file came from. Only the emulator needs it.
 
     @property
-    def edition(self) -> Edition: ...
+    def edition(self) -> Edition:
+        """The TensorRT package that builds and loads this device's plans."""
 
-    def load_plugins(self, paths: Sequence[str]) -> None: ...
+    def load_plugins(self, paths: Sequence[str]) -> None:
+        """Makes TensorRT's own plugins, and those in these libraries, known to the engines that load later."""
 
     def load_engine(self, plan: Bytes, origin: EngineOrigin) -> Any:
         """An ICudaEngine, or None if TensorRT refuses the plan. The device must be current."""
 
 
 class CudaDevice:
+    """A real GPU. It uses the full edition if that loads, and else TensorRT-RTX."""
+
     source: ModelFile | None = None
 
     def __init__(self, ordinal: int) -> None:
@@ -85,10 +91,12 @@ class CudaDevice:
 
 @cache
 def open_gpu(ordinal: int) -> CudaDevice:
+    """The process's one object for this GPU. Raises DeviceError if there is no such GPU."""
     return CudaDevice(ordinal)
 
 
 def rtx_edition() -> Edition:
+    """TensorRT-RTX, loaded at first use. Raises DeviceError with advice if it does not load."""
     try:
         return editions.load_edition(editions.RTX)
     except editions.NoRoomToLoad as error:

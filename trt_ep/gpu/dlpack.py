@@ -60,7 +60,10 @@ class View(NamedTuple):
 
 
 def borrow(producer: Any, stream: int | None) -> View:
-    """The producer makes `stream` wait for its work. The capsule stays unconsumed, and frees the tensor as it dies."""
+    """A view of a producer's tensor.
+
+    The producer makes `stream` wait for its work. The capsule stays unconsumed, and frees the tensor as it dies.
+    """
     try:
         capsule = producer.__dlpack__(stream=stream, max_version=_VERSION)
     except TypeError:
@@ -77,7 +80,7 @@ def borrow(producer: Any, stream: int | None) -> View:
 
 
 def export(view: View, device: tuple[int, int], max_version: tuple[int, int] | None) -> Any:
-    """NumPy makes the capsule, so its deleter is C code, safe on any thread and at exit. We only relabel it."""
+    """A capsule for the view. NumPy makes it, so its deleter is C code, safe on any thread and at exit."""
     array = as_array(view._replace(dtype=np.dtype(f"u{view.dtype.itemsize}")))
     try:
         capsule = array.__dlpack__(max_version=max_version)
@@ -86,7 +89,7 @@ def export(view: View, device: tuple[int, int], max_version: tuple[int, int] | N
     tensor, _ = _open(capsule)
     tensor.device_type, tensor.device_id = device
     if 0 in view.shape and device[0] != CPU:
-        tensor.data = None  # Or it would be NumPy's host pointer.
+        tensor.data = None  # An empty tensor would otherwise keep NumPy's host pointer.
     tensor.code = dtypes.BY_NUMPY[view.dtype.name].dlpack_code
     return capsule
 

@@ -18,10 +18,12 @@ _ANY_AMPERE_OR_LATER = "ampere+"
 
 
 class NoRoomToLoad(ImportError):
-    """The package is there, and installing it again would not help."""
+    """TensorRT is installed, but does not load under this process's address limit."""
 
 
 class Edition:
+    """One of TensorRT's two packages, behind the calls in which they differ."""
+
     def __init__(self, name: str, module: Any) -> None:
         self.name = name
         self.trt = module
@@ -31,6 +33,7 @@ class Edition:
 
     @property
     def network_flags(self) -> int:
+        """The flags for `create_network`, which make every network strongly typed."""
         return 1 << int(self.trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
 
     @cached_property
@@ -59,6 +62,7 @@ class Edition:
         return all(int(architecture[2:]) > int(target[2:]) for target in self.known_targets)
 
     def set_targets(self, config: Any, targets: Sequence[str]) -> bool:
+        """Tells a builder config which GPUs to build for, and returns whether it took them all."""
         if not self.is_rtx:
             if _ANY_AMPERE_OR_LATER in targets:
                 config.hardware_compatibility_level = self.trt.HardwareCompatibilityLevel.AMPERE_PLUS
@@ -78,7 +82,7 @@ class Edition:
         return not self.is_rtx
 
     def attach_kernel_cache(self, runtime_config: Any, saved: bytes | None) -> Any:
-        """RTX compiles kernels when a context is made; the returned object collects them."""
+        """Gives the config a cache for the kernels that TensorRT-RTX compiles, and returns it, or None."""
         if not self.is_rtx:
             return None
         kernels = runtime_config.create_runtime_cache()
@@ -89,7 +93,7 @@ class Edition:
         return kernels if runtime_config.set_runtime_cache(kernels) else None
 
     def choose_specialization(self, runtime_config: Any, shapes_are_fixed: bool) -> None:
-        """TensorRT-RTX compiles faster kernels for each shape. Waiting for them would stall every new shape."""
+        """Has TensorRT-RTX wait for shape-specific kernels only if shapes are fixed, or each new shape would stall."""
         if self.is_rtx:
             kinds = self.trt.DynamicShapesKernelSpecializationStrategy
             runtime_config.dynamic_shapes_kernel_specialization_strategy = (
@@ -104,7 +108,7 @@ class Edition:
         return self.is_rtx and wanted
 
     def load_plugins(self, logger: Any, paths: Sequence[str]) -> None:
-        """Raises OSError for a library that does not load."""
+        """Loads TensorRT's own plugins and these libraries, each once. Raises OSError for one that does not load."""
         if "" not in self._plugins:
             self._plugins[""] = self.trt.init_libnvinfer_plugins(logger, "")
         for path in paths:
@@ -118,12 +122,13 @@ class Edition:
 
 
 def is_installed(name: str) -> bool:
+    """Whether the package can be found, without importing it."""
     return importlib.util.find_spec(name) is not None
 
 
 @cache
 def load_edition(name: str) -> Edition:
-    """Raises ImportError if the package is missing, broken or too old."""
+    """Imports an edition, once. Raises ImportError if the package is missing, broken or too old."""
     try:
         module = importlib.import_module(name)
     except (ImportError, OSError, MemoryError) as error:

@@ -10,7 +10,7 @@ from trt_ep.spec.profiles import Profiles, Span
 
 
 def inspect_engine(engine: Any, trt: Any) -> tuple[Network, Profiles]:
-    """`engine` is an ICudaEngine, and `trt` its module."""
+    """An engine's inputs and outputs, and its profiles. `engine` is an ICudaEngine, and `trt` its module."""
     inputs: list[Port] = []
     outputs: list[Port] = []
     for name in map(engine.get_tensor_name, range(engine.num_io_tensors)):
@@ -34,7 +34,7 @@ def inspect_engine(engine: Any, trt: Any) -> tuple[Network, Profiles]:
 
 
 def aliases_of(engine: Any, inputs: Sequence[Port], outputs: Sequence[Port]) -> tuple[tuple[int, int], ...]:
-    """As in `Network.aliases`. An edition that cannot say has none."""
+    """The outputs that share an input's memory, as in `Network.aliases`. An edition that cannot say has none."""
     if not hasattr(engine, "get_aliased_input_tensor"):
         return ()
     positions = {port.name: at for at, port in enumerate(inputs)}

@@ -42,7 +42,7 @@ class Formulas:
         )
 
     def visit(self, node: ir.Node) -> None:
-        """Call it before `dim` is asked about the node's outputs."""
+        """Bounds the new sizes in a node's outputs. Call it before `dim` is asked about them."""
         shapes = [
             [] if value is None or value.shape is None else list(map(self.dim, value.shape)) for value in node.inputs
         ]

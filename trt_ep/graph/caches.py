@@ -13,7 +13,7 @@ _ATTENTION = "com.microsoft.GroupQueryAttention"
 
 
 def caches_of_free_length(model: ir.Model) -> dict[str, str]:
-    """Each such input with its output. TensorRT updates it in place only in an engine that is built for its length."""
+    """Each cache input of free length, with its output. Only an engine built for its length updates it in place."""
     return {
         old.name or "": new.name or ""
         for node, old, new in _updates(model)
@@ -22,7 +22,7 @@ def caches_of_free_length(model: ir.Model) -> dict[str, str]:
 
 
 def fix_head_dimensions(model: ir.Model) -> None:
-    """Exporters leave some free that the attention node fixes, which users would then have to know."""
+    """Fixes each cache's head count and size where an exporter left them free, so that users need not know them."""
     for node, old, _ in _updates(model):
         query, key = operands(node, 2)
         heads, kv_heads = attribute(node, "num_heads", 0), attribute(node, "kv_num_heads", 0)

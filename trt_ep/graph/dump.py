@@ -15,7 +15,7 @@ from trt_ep.spec.partitioning import Subgraph
 
 
 def dump(subgraph: Subgraph, boundary: Sequence[str], path: Path) -> None:
-    """`boundary` has the model's own names for the inputs, and then for the outputs."""
+    """Writes the subgraph to `path`. `boundary` has the model's own names for the inputs, and then for the outputs."""
     model = from_subgraph(subgraph)
     names = {value: f"trt_ep/{value.name}" for value in all_values(model.graph) if value.name in set(boundary)}
     names |= zip((*model.graph.inputs, *model.graph.outputs), boundary, strict=True)
@@ -24,7 +24,7 @@ def dump(subgraph: Subgraph, boundary: Sequence[str], path: Path) -> None:
 
 
 def dump_with_data(subgraph: Subgraph, inputs: Mapping[str, Array], outputs: Mapping[str, Array], folder: Path) -> None:
-    """In the layout of ONNX's own test cases, which ONNX Runtime's and NVIDIA's tools read."""
+    """Writes a subgraph and its data as one of ONNX's test cases, which ONNX Runtime's and NVIDIA's tools read."""
     (folder / "test_data_set_0").mkdir(parents=True)
     dump(subgraph, [*inputs, *outputs], folder / "model.onnx")
     for side, arrays in (("input", inputs), ("output", outputs)):

@@ -29,7 +29,7 @@ _LARGEST_MESSAGE = 2**31 - 1024  # Protobuf's limit, less room for a tensor's ot
 
 
 def load(file: ModelFile, overridden: Collection[str], fixed: FixedSizes = ()) -> tuple[ir.Model, Signature]:
-    """Initializers that are also inputs become constants, except those named in `overridden`."""
+    """The checked model and its signature. Initializers that are also inputs become constants, unless `overridden`."""
     proto, raw_weights = _parse(file)
     mend_text(proto)
     check_limits(proto, file.label)
@@ -115,7 +115,7 @@ def _signature(proto: onnx.ModelProto) -> Signature:
             "domain": proto.domain,
             "description": proto.doc_string,
             "graph_description": proto.graph.doc_string,
-            "version": proto.model_version if proto.HasField("model_version") else 2**63 - 1,  # As ONNX Runtime.
+            "version": proto.model_version if proto.HasField("model_version") else 2**63 - 1,  # ONNX Runtime's default.
             "custom_metadata_map": {entry.key: entry.value for entry in proto.metadata_props},
         },
     )

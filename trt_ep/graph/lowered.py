@@ -22,7 +22,7 @@ _NODE_NAME = re.compile(r"node_(\d+)_")
 
 
 class Lowered:
-    """Each of its nodes remembers, in `meta["origin"]`, the position of the partition's node that it stands for."""
+    """A partition after every pass. Each node has, in `meta["origin"]`, the position of the one that it stands for."""
 
     def __init__(self, prepared: Prepared, nodes: Nodes, verdicts: Verdicts, half: bool) -> None:
         self.nodes = nodes
@@ -58,7 +58,7 @@ class Lowered:
 
     @property
     def why_not_in_fp16(self) -> str | None:
-        """None if anything in it is, by conversion or by its author's choice."""
+        """Why nothing in it is in fp16, or None if something is, by conversion or by its author's choice."""
         if any(value.dtype == ir.DataType.FLOAT16 for value in all_values(self.model.graph)):
             return None
         return "none of its float32 operators is safe and faster in fp16"

@@ -102,7 +102,7 @@ def prune(graph: ir.Graph) -> None:
         needed = any(map(is_used, node.outputs))
         for body in bodies(node):
             if not needed:
-                body.outputs.clear()  # Or its nodes would go on using the values that they capture.
+                body.outputs.clear()  # The body's nodes would otherwise go on using the values that they capture.
             prune(body)
         if not needed:
             graph.remove(node, safe=True)

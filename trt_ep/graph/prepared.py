@@ -25,7 +25,7 @@ Nodes = tuple[ir.Node, ...]
 
 
 class Prepared:
-    """It never changes: passes work on copies of its parts.
+    """A loaded model and questions about its parts. It never changes: passes work on copies.
 
     In `nodes`, each If that is `opened` gives way to the nodes of its branches, whose results go by the If's names.
     """
@@ -51,7 +51,7 @@ class Prepared:
     def load(
         cls, file: ModelFile, variant: Variant, session_options: SessionOptions, analyse: bool, fixed: FixedSizes = ()
     ) -> Prepared:
-        """Without `analyse` nothing is folded or inferred, which suits a model that goes to ONNX Runtime whole."""
+        """Loads a model. Without `analyse` nothing is folded or inferred, which suits ONNX Runtime running it whole."""
         model, signature = load(file, variant.overridden, fixed)
         symbols, in_place = name_dimensions(model.graph.inputs), dict(variant.in_place)
         if analyse:
@@ -88,11 +88,11 @@ class Prepared:
         return dataclasses.replace(spec_of(value), name=self.name_of(value))
 
     def spec_named(self, name: str) -> TensorSpec:
-        """Raises KeyError for an unknown name."""
+        """As `spec`, by name. Raises KeyError for an unknown name."""
         return self.spec(self._values[name])
 
     def name_of(self, value: ir.Value) -> str:
-        """A branch's result has the name of the If's output."""
+        """The name by which partitions know a value. A branch's result has the name of the If's output."""
         while value in self._stands_for:
             value = self._stands_for[value]
         return value.name or ""

@@ -31,7 +31,7 @@ class Observed(NamedTuple):
 
 
 def probe(model: ir.Model, feeds: Mapping[str, object], session_options: SessionOptions) -> Observed:
-    """Takes over the model. Raises ONNX Runtime's error if the feeds do not suit it."""
+    """Runs the model, which it takes over, for its shapes. Raises ONNX Runtime's error if the feeds do not suit it."""
     model.graph.outputs.clear()
     values = (*model.graph.inputs, *(value for node in model.graph for value in node.outputs))
     tensors = {value.name: value for value in values if value.name and dtypes.tensorrt_name(spec_of(value).type)}

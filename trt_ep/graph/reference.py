@@ -27,7 +27,7 @@ _PAIRS = 3
 
 
 class Reference:
-    """Raises ONNX Runtime's error if that has no kernel for a node."""
+    """A partition's own nodes on ONNX Runtime. Raises that library's error if it has no kernel for one."""
 
     def __init__(self, model: ir.Model, session_options: SessionOptions) -> None:
         self._model = model
@@ -45,7 +45,7 @@ class Reference:
         return self._session.run(None, feeds)
 
     def random_outputs(self) -> set[int]:
-        """The positions of those that depend on random numbers."""
+        """The positions of the outputs that depend on random numbers."""
         drawn: set[ir.Value] = set()
         for outer in self._model.graph:
             draws = any(n.op_type in RANDOM or (n.op_type == "Dropout" and operands(n, 3)[2]) for n in walk(outer))

@@ -53,7 +53,7 @@ def _foreign(node: ir.Node) -> str | None:
 
 
 def ignored_input(node: ir.Node) -> str | None:
-    """Such a node is first offered as its function body."""
+    """The objection to a node with an input that TensorRT ignores. It is first offered as its function body."""
     if op_of(node) == "Attention" and operands(node, 7)[6] is not None:
         return "TensorRT ignores its input nonpad_kv_seqlen"
     return None

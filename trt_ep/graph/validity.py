@@ -49,14 +49,14 @@ def mend_text(message: Any) -> None:
 
 
 def check_inputs(graph: onnx.GraphProto) -> None:
-    """Raises ValueError."""
+    """Raises ValueError unless each input has a name of its own."""
     for name, count in Counter(info.name for info in graph.input).items():
         if count > 1 or not name:
             raise ValueError(f"it has {count} inputs named {name!r}" if name else "an input has no name")
 
 
 def check_graph(graph: ir.Graph, outer: tuple[ir.Graph, ...] = ()) -> None:
-    """Raises ValueError. Each node must have its version."""
+    """Raises ValueError for a tensor that nothing produces, or a malformed node. Each node must have its version."""
     scopes = (*outer, graph)
     for value in (*(value for node in graph for value in node.inputs if value is not None), *graph.outputs):
         source = value.producer()

@@ -46,15 +46,15 @@ class Message:
         return list(map(Message, self.all(number)))
 
     def message(self, number: int) -> Message:
-        """Empty if the field is absent."""
+        """A field that is itself a message, which is empty if the field is absent."""
         return Message(self.last(number))
 
     def text(self, number: int) -> str:
-        """Empty if the field is absent."""
+        """A string field, which is empty if absent."""
         return str(self.last(number), errors="replace")
 
     def number(self, number: int) -> int:
-        """0 if the field is absent."""
+        """An integer field, which is 0 if absent."""
         values = self._values.get(number << 3 | _VARINT)
         return _decode(values[-1], 0)[0] if values else 0
 

@@ -13,14 +13,17 @@ _locks: weakref.WeakValueDictionary[int, threading.RLock] = weakref.WeakValueDic
 
 
 def new_lock() -> threading.RLock:
-    """For any lock that a caller's thread takes, or that sessions share. It is re-entrant, so as to know its holder."""
+    """A lock for callers' threads, or for sessions to share. It is re-entrant, so as to know its holder."""
     lock = threading.RLock()
     _locks[id(lock)] = lock
     return lock
 
 
 def release_after_interrupt(error: BaseException) -> None:
-    """For the outermost frame of a call. An interrupt can come between the end of a `with` block and its exit."""
+    """Releases this thread's locks after an interrupt, from the outermost frame of a call.
+
+    An interrupt can come between the end of a `with` block and its exit.
+    """
     if not isinstance(error, Exception):
         forks.forget_thread()
         for lock in _living():

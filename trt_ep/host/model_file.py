@@ -14,7 +14,7 @@ from trt_ep.spec.digest import Bytes, digest
 
 
 class ModelFile:
-    """Engines are built long after a session opens, by when its file may be gone or hold another model."""
+    """A model's bytes, read once. Engines are built later, by when the file may be gone or hold another model."""
 
     data: Bytes
 
@@ -42,26 +42,31 @@ class ModelFile:
 
     @cached_property
     def digest(self) -> str:
+        """The hash of the model's own bytes, without its external data."""
         return digest(self.data)
 
     def external(self, location: str) -> memoryview:
+        """The bytes of an external data file, mapped at first use. It must lie in the model's folder."""
         if location not in self._external:
             self._external[location] = _DataFile(self._locate(location), self.label)
         return self._external[location].view
 
     @property
     def external_locations(self) -> list[str]:
+        """The external data files that have been read, as the model names them, sorted."""
         return sorted(self._external)
 
     @property
     def paths(self) -> list[Path]:
-        """Its own, and those of the external data that has been read."""
+        """The model's path, and those of the external data that has been read."""
         return [self.path, *map(self._locate, self._external)] if self.path else []
 
     def external_digest(self) -> str:
+        """One hash of all the external data that has been read."""
         return digest(*(self._external[location].digest.encode() for location in self.external_locations))
 
     def check_unchanged(self) -> None:
+        """Raises if an external data file has been overwritten in place since it was mapped."""
         for file in list(self._external.values()):
             file.check_unchanged()
 

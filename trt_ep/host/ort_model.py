@@ -29,6 +29,8 @@ _borrowing_options = new_lock()
 
 
 class OrtModel:
+    """An ONNX Runtime session that raises trt_ep's errors, and takes and gives bfloat16 and float8 arrays too."""
+
     def __init__(
         self,
         subgraph: Subgraph,
@@ -49,6 +51,7 @@ class OrtModel:
         self._wrapped_outputs = any(arg.type in dtypes.NOT_IN_NUMPY for arg in self.session.get_outputs())
 
     def run(self, names: Sequence[str] | None, feeds: Mapping[str, Any], run_options: Any = None) -> list[Any]:
+        """The named outputs, or all of them for None."""
         try:
             if self._wrapped_outputs:  # ONNX Runtime's `run` cannot convert them.
                 wrapped = {name: wrap(value) for name, value in feeds.items()}
@@ -69,6 +72,7 @@ def one_off(subgraph: Subgraph, session_options: SessionOptions = None, threads:
 
 
 def wrap(array: dtypes.Array) -> Any:
+    """An array as ONNX Runtime's own OrtValue, also for the types that NumPy lacks."""
     array = np.asarray(array, order="C")
     if (element := dtypes.BY_NUMPY.get(array.dtype.name)) and element.name in dtypes.NOT_IN_NUMPY:
         return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(array.view(f"u{array.itemsize}"), element.onnx)
@@ -76,6 +80,7 @@ def wrap(array: dtypes.Array) -> Any:
 
 
 def unwrap(value: Any) -> dtypes.Array:
+    """The reverse of `wrap`, for a value on the host."""
     if value.data_type() not in dtypes.NOT_IN_NUMPY:
         return value.numpy()  # type: ignore[no-any-return]
     array = np.empty(value.shape(), dtypes.BY_NAME[value.data_type()].dtype)
@@ -95,11 +100,11 @@ def _borrow(options: Any, overrides: Mapping[str, Any]) -> Iterator[Any]:
             setattr(options, name, value)
         yield options
         return
-    # These two would write one file for each step.
+    # Profiling and an optimized model's path would each write one file for each step.
     changes = {"enable_profiling": False, "optimized_model_filepath": "", **overrides}
     with _borrowing_options, _without_warning_of_providers(options):
         before = {name: getattr(options, name) for name in changes}
-        compiles = config_entry(options, _COMPILE) == "1"  # So would this, or fail for want of a path.
+        compiles = config_entry(options, _COMPILE) == "1"  # Compiling would too, or fail for want of a path.
         try:
             for name, value in changes.items():
                 setattr(options, name, value)
@@ -114,8 +119,8 @@ def _borrow(options: Any, overrides: Mapping[str, Any]) -> Iterator[Any]:
 
 
 def config_entry(options: SessionOptions, name: str) -> str:
-    """Empty if it is not set."""
-    with _borrowing_options, suppress(RuntimeError):  # How it says that an entry is not set.
+    """A session entry's value, which is empty if it is not set."""
+    with _borrowing_options, suppress(RuntimeError):  # ONNX Runtime raises for an entry that is not set.
         return str(options.get_session_config_entry(name)) if options is not None else ""
     return ""
 

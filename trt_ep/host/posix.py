@@ -84,7 +84,7 @@ class Channel:
         self._socket.set_inheritable(False)
 
     def send(self, message: object, blocks: Iterable[Bytes] = ()) -> None:
-        """Raises ConnectionError if the other end is closed."""
+        """Sends a message and its blocks of bytes. Raises ConnectionError if the other end is closed."""
         blocks = list(blocks)
         pickled = pickle.dumps((message, list(map(len, blocks))))
         if not blocks and len(pickled) <= _PACKET_BYTES:
@@ -122,7 +122,7 @@ class Channel:
         return message, blocks[1:]
 
     def close(self) -> None:
-        """The other end then gets EOFError."""
+        """Closes this end. The other then gets EOFError."""
         self._socket.close()
 
 

@@ -25,12 +25,12 @@ class Bell:
         self._rings: SimpleQueue[None] = SimpleQueue()
 
     def ring(self) -> None:
-        """Never waits."""
+        """Wakes a sleeper, or the next one to come. Never waits."""
         if self._rings.empty():
             self._rings.put(None)
 
     def sleep(self, seconds: float | None = POLL_SECONDS) -> None:
-        """Until a ring, or for this long."""
+        """Waits for a ring, or for this long."""
         with suppress(Empty):
             self._rings.get(timeout=seconds)
 
@@ -43,16 +43,16 @@ class Latch:
         self._bell = Bell()
 
     def set(self) -> None:
-        """Never waits."""
+        """Releases all who wait, now or later. Never waits."""
         self.is_set = True
         self._bell.ring()
 
     def wait(self, meanwhile: Callable[[], object] = lambda: None) -> None:
-        """`meanwhile` is called now and then, and can end the wait by raising."""
+        """Waits for `set`. `meanwhile` is called now and then, and can end the wait by raising."""
         while not self.is_set:
             meanwhile()
             self._bell.sleep()
-        self._bell.ring()  # For the next sleeper.
+        self._bell.ring()  # Each sleeper wakes the next.
 
 
 def start_bare(work: Callable[[], object]) -> None:

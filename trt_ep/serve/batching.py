@@ -16,6 +16,7 @@ Tensors = Mapping[str, Any]
 
 
 def check_batchable(session: InferenceSession) -> None:
+    """Raises OptionError unless the model's requests can be joined along their first axis."""
     for arg in (*session.get_inputs(), *session.get_outputs()):
         if not arg.shape or isinstance(arg.shape[0], int):
             raise OptionError(f"max_batch_size needs a free first dimension on every tensor, and {arg.name!r} has none")

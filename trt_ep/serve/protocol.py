@@ -41,6 +41,7 @@ class InferRequest:
 
 
 def describe(args: Sequence[NodeArg]) -> list[dict[str, Any]]:
+    """Inputs or outputs as the protocol's metadata lists them, with -1 for a free size."""
     return [
         {
             "name": arg.name,
@@ -52,6 +53,7 @@ def describe(args: Sequence[NodeArg]) -> list[dict[str, Any]]:
 
 
 def read_request(body: bytes, json_length: str | None) -> InferRequest:
+    """Parses a body whose first `json_length` bytes, or all, are JSON. Raises InvalidArgument."""
     stream = io.BytesIO(body)
     try:
         fields = json.loads(stream.read(int(json_length or -1)), parse_constant=_Bare, object_pairs_hook=_object)

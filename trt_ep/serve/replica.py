@@ -22,6 +22,8 @@ Tensors = Mapping[str, Any]
 
 
 class Replica:
+    """The class that `Model` deploys. docs/serving.md describes its arguments."""
+
     def __init__(
         self,
         model: Any,
@@ -42,7 +44,7 @@ class Replica:
                 raise OptionError(f"{keyword} must be a finite number from {least} up, not {number!r}")
         self.name = name or (Path(model).stem if isinstance(model, str | os.PathLike) else "model")
         self.max_request_bytes = max_request_bytes
-        # Not "auto": a replica that has lost its GPU should fail, not serve from the CPU.
+        # The default is not "auto": a replica that has lost its GPU should fail, not serve from the CPU.
         session_options.setdefault("device", os.environ.get("TRT_EP_DEVICE") or "cuda:0")
         self.session = ToolSession(model, **session_options)
         self.session.warmup(*warmup)
@@ -66,7 +68,7 @@ class Replica:
             self._join_batch = batched(run_batch)
 
     async def infer(self, feeds: Tensors, output_names: Sequence[str] | None = None) -> dict[str, Any]:
-        """The outputs by name."""
+        """Runs one request, in a batch if batching is on, and returns the outputs by name."""
         known = [arg.name for arg in self.session.get_outputs()]
         for name in output_names or ():
             if name not in known:
@@ -84,10 +86,11 @@ class Replica:
             raise
 
     def stats(self) -> Any:
+        """The counts of this replica's session."""
         return self.session.stats()
 
     def check_health(self) -> None:
-        """Ray replaces a replica for which this raises, and a new process is the one cure for a sticky error."""
+        """Raises after a sticky error, so that Ray replaces the replica: a new process is the one cure."""
         if self._lost:
             raise self._lost
 

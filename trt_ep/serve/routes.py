@@ -29,6 +29,7 @@ class _Refusal(Exception):
 
 
 async def answer(replica: Replica, request: Request) -> Response:
+    """The response to one HTTP request. trt_ep's errors become JSON, with a status that says whose fault it is."""
     try:
         return await _route(replica, request)
     except _Refusal as refusal:

@@ -9,14 +9,14 @@ _UNITS = {"": 1, "B": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
 
 
 class Budget(NamedTuple):
-    """The rest of the weights is streamed from host memory at each run."""
+    """How much of an engine's weights stays on the GPU. The rest is streamed from host memory at each run."""
 
     unit: Literal["automatic", "bytes", "percent"]
     amount: float = 0
 
 
 def parse_budget(value: Any) -> Budget | None:
-    """None for a bare 0, which turns streaming off. Raises ValueError with what was expected."""
+    """A budget as typed, or None for a bare 0, which turns streaming off. Raises ValueError with what was expected."""
     text = str(value).strip().upper()
     special = {"0": None, "-1": Budget("automatic"), "1": Budget("bytes")}
     if text in special:

@@ -26,6 +26,6 @@ def _threaded_hasher() -> blake3:
     try:
         return blake3(max_threads=min(os.cpu_count() or 1, _MOST_THREADS))
     except BaseException as error:
-        if type(error).__name__ != "PanicException":  # How it says that it cannot start a thread.
+        if type(error).__name__ != "PanicException":  # blake3 panics when it cannot start a thread.
             raise
         return blake3()

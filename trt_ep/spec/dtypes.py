@@ -12,6 +12,8 @@ Array = npt.NDArray[Any]
 
 
 class ElementType(NamedTuple):
+    """One element type, under each library's name or number for it."""
+
     name: str
     onnx: int
     numpy_name: str
@@ -20,6 +22,7 @@ class ElementType(NamedTuple):
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """The NumPy type, which for bfloat16 and float8 comes from ml_dtypes."""
         if self.name in NOT_IN_NUMPY:
             importlib.import_module("ml_dtypes")  # It teaches NumPy the name, and is too slow to import always.
         return np.dtype(self.numpy_name)
@@ -59,5 +62,6 @@ INDEX_TYPES = ("tensor(int32)", "tensor(int64)")
 
 
 def tensorrt_name(type_name: str) -> str | None:
+    """TensorRT's name for a type such as "tensor(float)", or None if it cannot enter or leave an engine."""
     entry = BY_NAME.get(type_name)
     return entry.tensorrt if entry else None

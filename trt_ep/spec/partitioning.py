@@ -74,7 +74,7 @@ class Subgraph:
     weights: Mapping[str, Bytes] = field(default_factory=dict)
 
     def digests(self) -> tuple[str, str]:
-        """Of the graph, and of the weights."""
+        """The hashes of the graph and of the weights."""
         return digest(self.model), digest(*self.weights.values())
 
 

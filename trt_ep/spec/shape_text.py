@@ -15,7 +15,7 @@ _RANGE = rf"{_SHAPE}(?:\s*:\s*{_SHAPE}\s*:\s*{_SHAPE})?"
 
 
 def parse_shape(text: str) -> Shape:
-    """Raises ValueError."""
+    """The sizes in one shape's text. Raises ValueError."""
     if not re.fullmatch(_SHAPE, text.strip()):
         raise ValueError(text)
     return tuple(map(int, re.findall(_SIZE, text)))

@@ -15,7 +15,7 @@ _LOGGERS = (
 
 
 def printable(text: str) -> str:
-    """With each character that a terminal would obey written as Python escapes it."""
+    """The text, with each character that a terminal would obey written as Python escapes it."""
     return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 
 def counted(number: int, noun: str, plural: str = "") -> str:
-    """As in "3 nodes"."""
+    """A number with its noun, as in "3 nodes"."""
     return f"{number} {noun if number == 1 else plural or noun + 's'}"
 
 

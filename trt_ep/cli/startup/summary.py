@@ -15,7 +15,7 @@ Record = dict[str, Any]
 
 
 def print_summary(plan: Mapping[str, Any], own: Sequence[Record]) -> None:
-    """To stderr, with the records that other processes have left in the plan's file."""
+    """Prints the records to stderr, with those that other processes have left in the plan's file."""
     records = [*own, *_others(plan["file"])]
     with suppress(OSError, ValueError):  # The program may have closed the stream.
         sys.stdout.flush()

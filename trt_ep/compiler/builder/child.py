@@ -20,6 +20,7 @@ _STACK_SHARE = 8  # The stack takes at most one part in this many of a limited a
 
 
 def serve(channel: Channel, edition: Edition, gpu: int) -> None:
+    """Performs the jobs that come over the channel, until none has come for a while."""
     if edition.times_kernels or gpu:
         _select_gpu(gpu)
     toolchain = Toolchain(edition, lambda phase: channel.send(Progress(phase)))
@@ -28,7 +29,7 @@ def serve(channel: Channel, edition: Edition, gpu: int) -> None:
         if not job.profiles:  # A query gets zeros, which stay untouched and so cost nothing.
             blocks = list(map(allocate, job.weight_sizes.values()))
         outcome, plan = toolchain.perform(job, dict(zip(job.weight_sizes, blocks, strict=True)))
-        del blocks  # Before the session takes as much again for the plan.
+        del blocks  # The weights go before the session takes as much memory again for the plan.
         channel.send(outcome, [] if plan is None else [memoryview(plan).cast("B")])
         del plan
 
@@ -42,6 +43,8 @@ def _select_gpu(ordinal: int) -> None:
 
 
 def main(edition: str, gpu: int, descriptor: int, parent: int) -> None:
+    """Serves on a thread with a large stack, and ends the process when that is done or the parent is gone."""
+
     def work() -> None:
         faulthandler.enable(all_threads=False)  # On this thread, so that it also reports an overflow of this stack.
         try:

@@ -54,7 +54,7 @@ class Toolchain:
                 outcome.inner_shapes = _inner_shapes(network)
         except (_Refused, _BadOption) as refusal:
             outcome.error, outcome.bad_option = str(refusal), isinstance(refusal, _BadOption)
-        except (RuntimeError, ValueError, TypeError, MemoryError) as error:  # How the bindings report some faults.
+        except (RuntimeError, ValueError, TypeError, MemoryError) as error:  # The bindings raise for some faults.
             outcome.error = f"{type(error).__name__}: {error}"
         outcome.log = vendor_log.take()
         if outcome.error == "":
@@ -116,7 +116,7 @@ class Toolchain:
         for layer in network:
             if layer.type.name == "ATTENTION_INPUT":
                 layer.__class__ = self._trt.IAttentionInputLayer  # The bindings' way to downcast.
-                layer.attention.decomposable = True  # Or the build fails wherever no fused kernel fits.
+                layer.attention.decomposable = True  # The build would otherwise fail where no fused kernel fits.
         config.progress_monitor = self._monitor
         plan = self._builder.build_serialized_network(network, config)
         if plan is None:

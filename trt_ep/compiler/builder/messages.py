@@ -13,7 +13,7 @@ from trt_ep.spec.profiles import Profile
 
 @dataclass(frozen=True)
 class Job:
-    """A build is sent with each weight's bytes. A query, which has no profiles, is not."""
+    """A request to the builder. A build is sent with each weight's bytes. A query, which has no profiles, is not."""
 
     model: bytes
     weight_sizes: Mapping[str, int]
@@ -33,7 +33,7 @@ class Progress:
 
 @dataclass
 class Outcome:
-    """A successful build is sent with the plan."""
+    """The builder's answer to a job. A successful build is sent with the plan."""
 
     error: str | None = None
     bad_option: bool = False

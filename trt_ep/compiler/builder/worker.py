@@ -41,7 +41,7 @@ _one_build_at_a_time = new_lock()
 
 
 class Worker:
-    """Starts its process when first needed, and again after each crash. One caller at a time, but for `close`."""
+    """The builder process, started when first needed and after each crash. One caller at a time, but for `cancel`."""
 
     def __init__(self, edition: str, options: Options, gpu: int | None, on_progress: Callable[[str], None]) -> None:
         """With no `gpu`, the builder sees none: the machine's own may be one that TensorRT-RTX refuses."""
@@ -72,6 +72,7 @@ class Worker:
             _one_build_at_a_time.release()
 
     def check_open(self) -> None:
+        """Raises SessionClosed once `cancel` has been called."""
         if self._closed:
             raise SessionClosed("The session was closed during a build")
 
@@ -92,7 +93,7 @@ class Worker:
         return process.wait()
 
     def start(self) -> None:
-        """Does nothing if the process is running."""
+        """Starts the process, unless it is running."""
         self.check_open()
         if self._process is not None and self._process.poll() is None:
             return
@@ -105,7 +106,7 @@ class Worker:
                 "sys.executable to a Python with the same packages. Or build ahead with: trt-ep build"
             ) from None
         environment = python_environment() | self._visibility
-        try:  # Not multiprocessing, which would run the caller's script again.
+        try:  # This avoids multiprocessing, which would run the caller's script again.
             with forks.held_off():  # A fork would keep the child's ends open, and Popen waits for one to close.
                 process, self._channel, self._stderr = posix.start_process(command, environment)
         except OSError as error:

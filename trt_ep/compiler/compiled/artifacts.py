@@ -22,7 +22,7 @@ class CompiledArtifacts(Artifacts):
         self._contents = contents
 
     def load_partitioning(self) -> Partitioning:
-        """The file's."""
+        """The partitioning that the file holds."""
         return self._contents.partitioning
 
     def load_plan(self, partition: Partition, serves: Callable[[Profiles], bool]) -> StoredPlan | None:
@@ -39,5 +39,5 @@ class CompiledArtifacts(Artifacts):
         )
 
     def refusal(self, stored: StoredPlan, error: Exception) -> TrtEpError:
-        """Says what to run."""
+        """The error for a plan in the file that TensorRT refuses, which says what to run."""
         return DeviceError(f"An engine of {self._file.label} does not load: {error}. Build it again with: {ADVICE}")

@@ -35,7 +35,7 @@ _REASON = "the provider that compiled the model left it to ONNX Runtime"
 
 
 def read(file: ModelFile, device: Device, source: Source) -> Contents:
-    """The device must be current. `source` is for the emulator alone."""
+    """The contents of another provider's file. The device must be current. `source` is for the emulator alone."""
     contexts, bare = {}, copy.copy(file)
 
     def take_attributes(node: memoryview) -> bytes:
@@ -117,7 +117,7 @@ def _origin(device: Device, source: Source, prepared: Prepared, partition: Parti
     if device.architecture:
         return EngineOrigin(Network(), (), None, twin)
     known = source.prepared(refined=True)
-    source.nodes_of(known, partition)  # It says so if the source is another model.
+    source.nodes_of(known, partition)  # This raises if the source is another model.
     inputs, outputs = (tuple(_port(known.spec_named(name)) for name in side) for side in partition.boundary)
     profile = tuple(tuple(Span(n, n, n) if n >= 0 else Span(0, 1, LARGEST_SIZE) for n in port.shape) for port in inputs)
     return EngineOrigin(Network(inputs, outputs), (profile,), None, twin)

@@ -52,12 +52,12 @@ class Manifest:
     fixed_sizes: FixedSizes = ()
 
     def to_json(self) -> str:
-        """Without the fallback's subgraphs, which are the file's own nodes."""
+        """The manifest as stored, without the fallback's subgraphs, which are the file's own nodes."""
         bare = dataclasses.replace(self, partitioning=dataclasses.replace(self.partitioning, fallbacks={}))
         return json.dumps(dataclasses.asdict(bare), separators=(",", ":"), default=lambda number: number.tolist())
 
     @staticmethod
     def from_json(text: bytes) -> Manifest:
-        """Raises TypeError or ValueError."""
+        """The reverse of `to_json`. Raises TypeError or ValueError."""
         manifest: Manifest = from_json(Manifest, json.loads(text))
         return manifest

@@ -50,7 +50,7 @@ def is_compiled(file: ModelFile) -> bool:
 
 
 def read(file: ModelFile, device: Device) -> Contents | None:
-    """None if another provider wrote it."""
+    """The checked contents of a compiled file, or None if another provider wrote it."""
     model = Message(file.data)
     metadata = _metadata(model)
     if (version := metadata.get(layout.FORMAT_KEY.encode())) is None:

@@ -77,7 +77,7 @@ class Layout:
         del self._model
 
     def write(self, path: Path) -> None:
-        """The files beside it go first, so that `path` is at every moment the old model or the new one, whole."""
+        """Writes the files beside the model first, so that `path` is always the old model or the new one, whole."""
         try:
             for target, chunks in (*((path.parent / n, each) for n, each in self.beside.items()), (path, self.chunks)):
                 target.parent.mkdir(parents=True, exist_ok=True)

@@ -76,7 +76,7 @@ class DotProduct:
         return op.Where(visible, total or self.penalty(0), _HIDDEN if self.is_fused else hidden)
 
     def attend(self, key: ir.Value, value: ir.Value, mask: ir.Value | None, is_causal: bool = False) -> Attended:
-        """`mask` comes from the method of that name. A fused kernel takes `is_causal` in its place."""
+        """Writes the attention. `mask` comes from that method, and a fused kernel takes `is_causal` in its place."""
         op, query, scale = self.op, self.query, self.node.attributes.get_float("scale")
         if not self.is_fused:
             return self._written_out(op.Mul(query, scale or self._usual_scale()), key, value, mask)

@@ -21,7 +21,7 @@ class Layout(NamedTuple):
 
 
 def appending(op: Writer, kept: ir.Value, written: ir.Value, new_length: ir.Value, slots: ir.Value) -> Layout:
-    """For `take` from the new entries followed by the past: `kept` of the past, and then `written` of the new."""
+    """The layout for `take` from the new entries followed by the past: `kept` of the past, then `written` new ones."""
     slot = _along_slots(op, slots)
     is_filled = op.Less(slot, op.Add(kept, written))
     source = op.Where(op.Less(slot, kept), op.Add(slot, op.Cast(new_length, to=ir.DataType.INT32)), op.Sub(slot, kept))
@@ -29,7 +29,7 @@ def appending(op: Writer, kept: ir.Value, written: ir.Value, new_length: ir.Valu
 
 
 def evicting(op: Writer, dropped: ir.Value, length: ir.Value, slots: ir.Value) -> Layout:
-    """For `take` from a cache of `length` entries: all but the `dropped` oldest."""
+    """The layout for `take` from a cache of `length` entries: all but the `dropped` oldest."""
     source = op.Add(_along_slots(op, slots), dropped)
     is_filled = op.Less(source, length)
     return Layout(op.Where(is_filled, source, 0), is_filled)
@@ -62,7 +62,7 @@ def decode(op: Writer, cache: ir.Value, scale: ir.Value | None, dtype: ir.DataTy
 
 
 def write_in_place(op: Writer, past: ir.Value, new: ir.Value, offsets: ir.Value) -> ir.Value:
-    """TensorRT makes this its KVCacheUpdate layer, if `past` is the engine's input and the result its output."""
+    """A TensorScatter. It becomes TensorRT's KVCacheUpdate if `past` and the result are on the engine's edge."""
     return op.node("TensorScatter", [past, new, offsets], {"axis": 2}, version=24).outputs[0]
 
 

@@ -29,7 +29,7 @@ _Values = Sequence[ir.Value | None]
 
 
 def expand_functions(model: ir.Model) -> None:
-    """Each node that it makes gets its level in `meta["expanded"]`."""
+    """Replaces the marked nodes with their bodies. Each new node gets its level in `meta["expanded"]`."""
     for node in filter(ignored_input, model.graph.all_nodes()):
         node.meta["expand"] = max(node.meta.get("expand", 0), 1)
     deepest = max((node.meta.get("expand", 0) for node in model.graph.all_nodes()), default=0)

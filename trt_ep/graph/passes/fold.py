@@ -31,7 +31,7 @@ _PLAIN_TYPES = frozenset(
 
 
 def fold_constants(model: ir.Model, outputs_too: bool = False) -> None:
-    """Node by node, so that one which fails spares the rest. An engine's outputs, and a body's, must be computed."""
+    """Folds node by node, so that one which fails spares the rest. An engine's or a body's outputs stay computed."""
     folder, added = Folder(model), 0
     for node in list(model.graph.all_nodes()):
         needs_node = any(map(ir.Value.is_graph_output, node.outputs)) and not (

@@ -33,7 +33,7 @@ _LARGEST, _SMALLEST = float(np.finfo(np.float16).max), float(np.finfo(np.float16
 
 
 def to_half(model: ir.Model) -> None:
-    """Each converted node gets `meta["converted"]`."""
+    """Converts the marked nodes, and sets `meta["converted"]` on each that it changes."""
     if any(node.meta.get("half") for node in model.graph):
         _Converter(model).convert(model.graph, {})
         prune(model.graph)

@@ -29,7 +29,7 @@ _rules = Rules()
 
 
 def raise_opset(model: ir.Model) -> None:
-    """Does nothing to a model that no rule has touched."""
+    """Brings all nodes to one opset. It does nothing to a model that no rule has touched."""
     versions = {node.version or 0 for node in model.graph.all_nodes() if not node.domain}
     if versions - {model.opset_imports.get("", 0)}:
         _rules(model)

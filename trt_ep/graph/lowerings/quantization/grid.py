@@ -45,14 +45,14 @@ class Grid(NamedTuple):
 def grid_of(
     op: Writer, dtype: ir.DataType | None, scale: ir.Value | None, zero: ir.Value | None, axis: int = -1
 ) -> Grid:
-    """From a node's inputs."""
+    """The grid that a node's scale and zero point describe. Raises Unsupported unless `dtype` is an integer type."""
     if dtype is None or not dtype.is_integer():
         raise Unsupported("only quantization to integers is lowered")
     return Grid(dtype, number(op, scale, 1), number(op, zero), axis)
 
 
 def result_grid(op: Writer, node: ir.Node, at: int) -> Grid:
-    """That of a node's output, whose scale and zero point are the inputs from `at`."""
+    """The grid of a node's output, whose scale and zero point are the inputs from `at`."""
     scale, zero = operands(node, at + 2)[at:]
     return grid_of(op, node.outputs[0].dtype, scale, zero)
 
@@ -67,7 +67,7 @@ def quantize(op: Writer, x: ir.Value, grid: Grid) -> ir.Value:
 
 
 def rounded(op: Writer, steps: ir.Value, grid: Grid, has_zero: bool = False) -> ir.Value:
-    """From floats that are already divided by the scale. Some kernels add the zero point first, which decides ties."""
+    """Integers from floats already divided by the scale. Some kernels add the zero point first, which decides ties."""
     if not grid.is_int8:
         op.notes.append(IN_FLOAT)
     whole, zero = op.Round(steps), 0.0

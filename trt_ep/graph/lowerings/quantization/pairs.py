@@ -72,7 +72,7 @@ def _dynamic_quantize_linear(op: Writer, node: ir.Node) -> Results:
 
 
 def quantize_dynamically(op: Writer, x: ir.Value) -> tuple[ir.Value, Grid]:
-    """To uint8, over the range of the tensor's own values and zero."""
+    """Quantizes to uint8, over the range of the tensor's own values and zero."""
     least, greatest = op.Min(op.ReduceMin(x, keepdims=0), 0), op.Max(op.ReduceMax(x, keepdims=0), 0)
     scale = op.Where(op.Equal(least, greatest), 1, op.Div(op.Sub(greatest, least), 255))
     grid = Grid(UINT8, scale, op.Round(op.Clip(op.Neg(op.Div(least, scale)), 0, 255)))

@@ -39,12 +39,12 @@ def recorded(value: ir.Value | None) -> Levels | None:
 
 
 def has_axes(value: ir.Value) -> bool:
-    """TensorRT's QuantizeLinear and DequantizeLinear would turn a scalar into a vector."""
+    """Whether a value may have axes. TensorRT's QuantizeLinear and DequantizeLinear turn a scalar into a vector."""
     return value.shape is None or len(value.shape) > 0
 
 
 def levels_of(op: Writer, value: ir.Value) -> Levels:
-    """Any tensor of integers, wherever it comes from."""
+    """Any tensor of integers as Levels, wherever it comes from."""
     if known := recorded(value):
         return known
     if weight := weight_of(value):
@@ -64,7 +64,7 @@ def less(op: Writer, value: ir.Value, zero: Number | float = 0) -> ir.Value:
 
 
 def as_integers(op: Writer, levels: Levels, dtype: ir.DataType) -> ir.Value:
-    """The result for a rule to return."""
+    """The levels as a tensor of `dtype`, for a rule to return. Later rules can get the levels back from it."""
     whole = op.Add(levels.floats, levels.zero) if levels.zero else levels.floats
     is_pair = dtype == INT8 and has_axes(whole)
     result = op.QuantizeLinear(whole, 1.0, np.int8(0)) if is_pair else op.Cast(whole, to=dtype)
@@ -95,7 +95,7 @@ def number(op: Writer, value: ir.Value | None, default: float = 0) -> Number:
 
 
 def rank_of(factor: Number) -> int:
-    """One whose rank is unknown counts as a scalar."""
+    """A scale's or zero point's rank. One whose rank is unknown counts as a scalar."""
     return len(factor.shape or ())
 
 

@@ -41,7 +41,7 @@ def middle(dtype: ir.DataType) -> int:
 
 
 def weight_of(value: ir.Value | None) -> Weight | None:
-    """None unless the value is a constant of integers with at most 8 bits."""
+    """The value as a Weight, or None unless it is a constant of integers with at most 8 bits."""
     tensor = None if value is None else value.const_value
     if tensor is None or not tensor.dtype.is_integer() or tensor.dtype.bitwidth > 8:
         return None
@@ -55,7 +55,7 @@ def shifted(integers: Array, shift: int) -> Array:
 
 
 def as_offered(op: Writer, node: ir.Node, weight: Weight) -> Weight:
-    """The full edition refuses negative scales, which TensorRT-RTX takes. A node's second offer does without."""
+    """The weight, scaled apart on a node's second offer: the full edition refuses negative scales."""
     if not node.meta.get("expand"):
         return weight
     node.meta["expanded"] = 1
@@ -108,7 +108,7 @@ def as_floats(op: Writer, weight: Weight, dtype: np.dtype[np.generic]) -> ir.Val
 
 
 def type_in_plan(weight: Weight) -> ir.DataType:
-    """TensorRT refuses an odd number of int4 elements."""
+    """The type in which the plan keeps a weight. TensorRT refuses an odd number of int4 elements."""
     return ir.DataType.INT4 if weight.bits <= 4 and math.prod(weight.shape) % 2 == 0 else ir.DataType.INT8
 
 
