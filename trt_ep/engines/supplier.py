@@ -110,6 +110,7 @@ class Supplier:
         """Keeps what `verify` found of an engine, for later sessions too. Any thread may call this."""
         earlier, engine.finding = engine.finding, finding
         if finding.status != "unjudged" or (earlier and earlier.status != "unjudged"):
+            assert engine.key
             self._artifacts.save_finding(engine.key, finding)
 
     def close(self) -> None:

@@ -121,10 +121,9 @@ class Verifier:
         refuses = self._options.strict or not self._options.build
         if self._mend_error is None and (refuses or policy != "fallback"):
             waits = refuses or policy == "build"
-            builds, own = self._program.builds, None  # A build that is pending may be for another run's shapes.
-            build = builds.pending(self._owner) or builds.request(
-                self._owner, own := self._mending(fault, feeds, run, waits)
-            )
+            own = None  # A build that is already pending may be for another run's shapes.
+            if not (build := self._program.builds.pending(self._owner)):
+                build = self._program.builds.request(self._owner, own := self._mending(fault, feeds, run, waits))
             if waits:
                 build.wait(run)
                 if build is own and build.error and not self._mend_error:  # It never began.

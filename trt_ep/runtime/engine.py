@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -21,6 +21,10 @@ from trt_ep.spec.digest import Bytes
 from trt_ep.spec.options import Options
 from trt_ep.spec.partitioning import Network, Port
 from trt_ep.spec.profiles import Shape, exactly, opt_shapes
+
+if TYPE_CHECKING:
+    from trt_ep.cache.key import Key
+    from trt_ep.compiler.artifacts import Finding
 
 # TensorRT does not say why it gives no engine or context. With less than this to spare, memory is taken to be why.
 _HEADROOM = 1 << 28
@@ -70,8 +74,8 @@ class Engine:
         self.has_data_dependent_outputs = False  # Only a context can tell.
         self.kernel_checks_due = 0
         # Its owner's notes: its plan's key in the cache, and what `verify` has found of it.
-        self.key: Any = None
-        self.finding: Any = None
+        self.key: Key | None = None
+        self.finding: Finding | None = None
         self._saved_kernels = kernels
         self._save_kernels = save_kernels
         self._lock = new_lock()  # Nothing says that a kernel cache is safe to share.
