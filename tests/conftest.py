@@ -14,7 +14,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-pytest_plugins = ["devices", "foreign"]
+pytest_plugins = ["builders", "devices", "foreign"]
 
 
 @pytest.fixture(autouse=True)
