@@ -43,6 +43,10 @@ def cold(model: str, cache: str) -> float:
     return warm(model, cache)
 
 
+def compiled(model: str, cache: str) -> float:
+    return warm(f"{cache}/compiled.onnx", cache)
+
+
 def warm(model: str, cache: str) -> float:
     import tensorrt_rtx  # noqa: F401
 
@@ -67,10 +71,14 @@ def touch_free_memory() -> None:
 def main() -> None:
     from real_models import MINILM
 
-    model, results = MINILM.download(), {"tensorrt_alone": [], "cold": [], "warm": []}
+    model, results = MINILM.download(), {"tensorrt_alone": [], "cold": [], "warm": [], "compiled": []}
     for _ in range(ROUNDS):
         with tempfile.TemporaryDirectory() as cache:
             for name, rounds in results.items():
+                if name == "compiled":
+                    build = ["-m", "trt_ep", "build", model, "--output", f"{cache}/compiled.onnx", "--cache-dir", cache]
+                    profile = ",".join(f"{dim}={':'.join(map(str, sizes))}" for dim, sizes in RANGES.items())
+                    subprocess.run([sys.executable, *build, "--profile", profile], check=True, capture_output=True)
                 touch_free_memory()
                 rounds.append(json.loads(subprocess.check_output([sys.executable, __file__, name, model, cache])))
     print(f"Medians of {ROUNDS} rounds, with the least and greatest ratio.")
@@ -81,7 +89,7 @@ def main() -> None:
         ratios = [ours[0] / alone[0] for ours, alone in zip(rounds, results["tensorrt_alone"], strict=True)]
         ratio = f"{median(ratios):.2f} x ({min(ratios):.2f} to {max(ratios):.2f})"
         print(f"{name:<16}{seconds:6.2f} s   {ratio}   peak {own:4.0f} MB, builder {builder:4.0f} MB")
-    print("Targets: cold at most 1.5 x, warm at most 0.1 x.")
+    print("Targets: cold at most 1.5 x, warm and compiled at most 0.1 x.")
     print(
         ", ".join(
             f"import {name} {import_seconds(name) * 1000:.0f} ms" for name in ("numpy", "trt_ep", "trt_ep.api.session")

@@ -36,7 +36,7 @@ from trt_ep.cache.key import Key
 from trt_ep.cache.store import Store
 from trt_ep.emulator import Emulator
 from trt_ep.emulator.facade import EmulatedDevice
-from trt_ep.graph import lowered
+from trt_ep.graph import pipeline
 from trt_ep.spec.options import BuildOptions
 
 PROFILES = [{"N": (1, 2, 4)}]
@@ -251,7 +251,7 @@ def test_a_plan_that_tensorrt_refuses_is_built_again(open_emulated, emulator, ca
 def test_a_partitioning_whose_graph_comes_out_differently_is_replaced_when_it_must_build(open_session, monkeypatch):
     """As under another version of onnx."""
     open_session(TWO_ENGINES)
-    monkeypatch.setattr(lowered, "PASSES", (*lowered.PASSES, lambda model: setattr(model, "ir_version", 9)))
+    monkeypatch.setattr(pipeline, "PASSES", (*pipeline.PASSES, lambda model: setattr(model, "ir_version", 9)))
     session = open_session(TWO_ENGINES)
     assert_runs_right(session, TWO_ENGINES, rows(2))
     assert counts(open_session(TWO_ENGINES)) == (0, 2)

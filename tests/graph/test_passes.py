@@ -6,7 +6,7 @@ import pytest
 from support import assert_same, floats, lower, make_model, reference, run_python
 
 from trt_ep.emulator.arithmetic import Arithmetic
-from trt_ep.graph import lowered
+from trt_ep.graph import pipeline
 from trt_ep.graph.prepared import Prepared
 from trt_ep.graph.rewrite import Rules, Unsupported
 from trt_ep.host.model_file import ModelFile
@@ -61,7 +61,7 @@ def test_folding_descends_into_bodies():
 def rules(monkeypatch):
     """Run before all other passes."""
     extra = Rules()
-    monkeypatch.setattr(lowered, "PASSES", (extra, *lowered.PASSES))
+    monkeypatch.setattr(pipeline, "PASSES", (extra, *pipeline.PASSES))
     return extra
 
 

@@ -41,7 +41,7 @@ class Cuda:
         """Calls a `cudart` function, and returns its result without the status."""
         returned = getattr(self.api, function)(*arguments)
         if returned[0]:
-            raise self._error(function, returned[0])
+            raise self.error(function, returned[0])
         return returned[-1]
 
     def clean_up(self, function: str, *arguments: Any) -> None:
@@ -63,7 +63,8 @@ class Cuda:
         cudaSetDevice(0) would create one there, which takes hundreds of megabytes.
         """
         previous = self._current_context()
-        self.call("cudaSetDevice", self.ordinal)
+        if status := self.api.cudaSetDevice(self.ordinal)[0]:
+            raise self.error("cudaSetDevice", status)
         if self._own_context is None:
             self._own_context = self._current_context()
         return None if previous == self._own_context or not (previous or self.ordinal) else previous
@@ -96,7 +97,7 @@ class Cuda:
     def _current_context(self) -> int:
         status, context = self._driver.cuCtxGetCurrent()
         if status:
-            raise self._error("cuCtxGetCurrent", status)
+            raise self.error("cuCtxGetCurrent", status)
         return self._native(context)  # type: ignore[no-any-return]
 
     def check_alive(self) -> None:
@@ -136,7 +137,8 @@ class Cuda:
             finally:
                 self.clean_up("cudaEventDestroy", event)
 
-    def _error(self, function: str, status: Any) -> DeviceError:
+    def error(self, function: str, status: Any) -> DeviceError:
+        """What to raise for a call's status. The calls of every run are made directly, and checked with this."""
         self.api.cudaGetLastError()  # Clears it, if it can be cleared.
         message = f"{function} failed on GPU {self.ordinal}: {status.name}"
         if int(status) in STICKY_ERRORS:

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from trt_ep.graph.extract import copy_of
 from trt_ep.graph.nodes import all_values, label, walk
-from trt_ep.graph.pipeline import PASSES
+from trt_ep.graph.pipeline import run_passes
 from trt_ep.graph.prepared import Nodes, Prepared
 from trt_ep.graph.screen import objection
 from trt_ep.graph.serialize import is_weight, raw_bytes, to_proto
@@ -36,8 +36,7 @@ class Lowered:
                 node.meta["expand"] = verdicts.expanded.get(outer.name or "", 0)
             if half and (why := verdicts.in_fp32.get(outer.name or "")):
                 model.meta["notes"].setdefault(f"kept in fp32: {why}", set()).add(position)
-        for each in PASSES:
-            each(model)
+        run_passes(model)
         self._rename()
 
     @property

@@ -28,7 +28,9 @@ from trt_ep.graph.lowerings import (
     unused_outputs,
     vectors,
 )
+from trt_ep.graph.nodes import op_of
 from trt_ep.graph.passes import expand, float_sizes, fold, half, opset
+from trt_ep.graph.rewrite import Rules
 
 PASSES: tuple[Callable[[ir.Model], None], ...] = (
     unused_outputs.rules,
@@ -58,3 +60,15 @@ PASSES: tuple[Callable[[ir.Model], None], ...] = (
     opset.raise_opset,
     half.to_half,
 )
+
+
+def run_passes(model: ir.Model) -> None:
+    """Applies each pass in turn, but spares the graph a walk for each set of rules that has nothing to do in it."""
+    ops: set[str] = set()
+    for each in PASSES:
+        if isinstance(each, Rules):
+            ops = ops or set(map(op_of, model.graph.all_nodes()))
+            if not each.concerns(ops):
+                continue
+        each(model)
+        ops = set()

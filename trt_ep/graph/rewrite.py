@@ -113,6 +113,10 @@ class Rules:
 
         return register
 
+    def concerns(self, ops: set[str]) -> bool:
+        """Whether it has a rule for any of these operators."""
+        return "*" in self._by_op or not ops.isdisjoint(self._by_op)
+
     def __call__(self, model: ir.Model) -> None:
         tried = False
         for node in list(model.graph.all_nodes()) if model.opset_imports.get("", OPSET) >= _OLDEST_OPSET else ():

@@ -106,7 +106,7 @@ class Context:
     def output_shapes(self, names: Sequence[str]) -> list[Shape | None]:
         """None where the data decides. The allocator then receives that output, from now on."""
         shapes = [dims[:] for dims in map(self._context.get_tensor_shape, names)]
-        if self.allocator or -1 in chain.from_iterable(shapes):
+        if self.allocator or -1 in chain.from_iterable(set(shapes)):
             return [self._unless_allocated(name, shape) for name, shape in zip(names, shapes, strict=True)]
         return shapes
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from trt_ep.gpu.cuda import ALIGNMENT
+from trt_ep.gpu.cuda import ALIGNMENT, Cuda
 from trt_ep.gpu.memory import Arena
 from trt_ep.gpu.relay import LARGE_BYTES
 from trt_ep.gpu.tensors import DeviceTensor
@@ -80,8 +80,8 @@ class Frame:
         self.size, self.download_size = size, size - self.upload_size
         self.all_staged = not (roles.device_inputs or self.device_outputs)
 
-    def attach(self, pinned: Arena, device: Arena) -> None:
-        """Points it at memory of at least its `size`."""
+    def attach(self, pinned: Arena, device: Arena, cuda: Cuda, stream: int) -> None:
+        """Points it at memory of at least its `size`. `upload` and `download` are then cudaMemcpyAsync's arguments."""
         views, self.names, self.addresses, start = [], [], [], device.address
         for index, tensor, shape, offset in self._staged:
             views.append((index, np.ndarray(shape, tensor.dtype, pinned.memory, offset)))
@@ -89,5 +89,6 @@ class Frame:
             self.addresses.append(start + offset)
         count = len(self.roles.host_inputs)
         self.input_views, self.output_views = views[:count], views[count:]
-        self.upload = start, pinned.address, self.upload_size
-        self.download = pinned.address + self.upload_size, start + self.upload_size, self.download_size
+        self.upload = start, pinned.address, self.upload_size, cuda.to_device, stream
+        offset = self.upload_size
+        self.download = pinned.address + offset, start + offset, self.download_size, cuda.to_host, stream

@@ -68,7 +68,7 @@ class Slot:
     def compute(self, usage: Usage, inputs: Sequence[Any], task: Task, run: Run) -> list[Any]:
         """Binds, enqueues and waits. On the user's stream it waits only if the host needs an output."""
         context = self.contexts.get(self.choice) or self.open()
-        call, stream, laps = self._cuda.call, self._stream, run.laps
+        cuda, stream, laps = self._cuda, self._stream, run.laps
         if self._unfinished:
             self._await_last_run()
         key = (usage, task, *map(type, inputs))
@@ -81,8 +81,8 @@ class Slot:
 
         for index, view in frame.input_views:
             view[...] = inputs[index]
-        if frame.upload_size:
-            call("cudaMemcpyAsync", *frame.upload, self._cuda.to_device, stream)
+        if frame.upload_size and (status := cuda.api.cudaMemcpyAsync(*frame.upload)[0]):
+            raise cuda.error("cudaMemcpyAsync", status)
         if not frame.all_staged:
             self._bind_unstaged(context, usage.view, inputs, outputs, run)
         if laps:
@@ -90,16 +90,17 @@ class Slot:
 
         context.enqueue()
         self.has_large_outputs = False
-        if frame.download_size:
-            call("cudaMemcpyAsync", *frame.download, self._cuda.to_host, stream)
+        if frame.download_size and (status := cuda.api.cudaMemcpyAsync(*frame.download)[0]):
+            raise cuda.error("cudaMemcpyAsync", status)
         if frame.collected:
             self._collect_unstaged(context, outputs)
         if self._done is None or frame.roles.reads_back:
-            call("cudaStreamSynchronize", stream)
+            if status := cuda.api.cudaStreamSynchronize(stream)[0]:
+                raise cuda.error("cudaStreamSynchronize", status)
             self._in_use.clear()
         else:
             self._in_use.append(run.in_place)
-            call("cudaEventRecord", self._done, stream)
+            cuda.call("cudaEventRecord", self._done, stream)
             self._unfinished = True
         if laps:
             laps.lap("engine", "engine")
@@ -198,7 +199,7 @@ class Slot:
             self._forget_addresses()
             self._pinned.reserve(frame.size)
             self._staging.reserve(frame.size)
-        frame.attach(self._pinned, self._staging)
+        frame.attach(self._pinned, self._staging, self._cuda, self._stream)
         self._frames[key] = frame
         return frame
 
