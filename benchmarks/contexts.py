@@ -28,9 +28,9 @@ def throughput(contexts: str) -> float:
 
 
 def growing_shapes(on_new_shape: str) -> tuple[float, int]:
-    """The slowest request in milliseconds, and the number of builds, while lengths grow for three seconds."""
+    """The slowest request in milliseconds, and the number of builds, while lengths outgrow a profile."""
     latencies = []
-    with open_session(contexts="per_thread", on_new_shape=on_new_shape) as session:
+    with open_session(contexts="per_thread", on_new_shape=on_new_shape, profiles=[{"N": (1, 1, 16)}]) as session:
         session.warmup({"x": np.ones(1, np.float32)})
         origin = time.perf_counter()
 
