@@ -56,4 +56,5 @@ def quote(message: str) -> str:
         return "one of its own assertions fails"
     if "has no runners" in text:
         return "this edition has no kernel for it"
+    text += ")" * (text.count("(") - text.count(")"))  # The noise may have held the closing one.
     return text if len(text) <= _LONGEST_QUOTE else text[: _LONGEST_QUOTE - 3] + "..."
