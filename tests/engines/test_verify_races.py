@@ -113,3 +113,9 @@ def test_a_run_that_needs_a_mend_does_not_get_the_error_of_anothers_build(open_e
             waiting.await_arrivals(2)
         good.result()
         assert isinstance(bad.exception(), trt_ep.TrtEpError)
+
+
+def test_a_verdict_outlasts_its_session(open_session):
+    with open_session(THREE, verify=True, exclude_ops=["Atan"]) as session:
+        session.run(None, rows(2))
+    assert session.explain().partitions[0].verification.startswith("verified")

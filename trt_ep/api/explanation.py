@@ -201,8 +201,8 @@ def _bytes(tensor: TensorSpec) -> int:
 def _details(part: Partition) -> list[str]:
     rows = [
         ("ops", some((f"{op} {count}" for op, count in part.op_types.items()), 2 * _MOST_NAMES)),
-        ("in", some(f"{name} {kind}" for name, kind in part.inputs.items())),
-        ("out", some(f"{name} {kind}" for name, kind in part.outputs.items())),
+        ("in", some(f"{name} {kind}".rstrip() for name, kind in part.inputs.items())),
+        ("out", some(f"{name} {kind}".rstrip() for name, kind in part.outputs.items())),
         *(("ranges", some(re.split(r"(?<=\]), ", profile))) for profile in part.profiles),
         *(("why", f"{some(nodes)}: {why}") for why, nodes in list(part.nodes_by_reason.items())[:_MOST_NAMES]),
         *(("note", note) for note in part.notes),

@@ -51,6 +51,7 @@ class Supplier:
         )
         self.profiles: Profiles = ()  # They outlast an engine that is freed to make room for the next.
         self.partitioning = partitioning
+        self.last_engine: Engine | None = None  # It may be closed, but keeps what `verify` found.
         self.stored: StoredPlan | None = None  # The present engine's plan, only until a compiled file is written.
         self._program = program
         self._compiler = compiler
@@ -184,6 +185,7 @@ class Supplier:
                         raise OutOfMemory("Another engine holds the room for this one's weights")
                     engine.key, engine.finding = stored.key, finding
                     manager.publish(engine)
+                    self.last_engine = engine
                 break
             except DeviceError as error:
                 can_make_room = bool(manager.engine or manager.rivals())

@@ -49,8 +49,8 @@ class Verifier:
 
     @property
     def finding(self) -> Finding | None:
-        """What is known of the present engine."""
-        engine = self._step.manager.engine
+        """What is known of the present engine, or else of the last."""
+        engine = self._step.manager.engine or self._owner.supplier.last_engine
         return self._fault or (engine.finding if engine else None)
 
     def is_due(self, run: Run) -> bool:
