@@ -26,6 +26,13 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")  # So that a GPU can be held to float32's tolerances.
 
 
+@pytest.fixture(autouse=True)
+def stopped_clock(request, monkeypatch):
+    """Timed upkeep would add vendor calls to those that a test counts, at any moment."""
+    if "quick_clock" not in request.fixturenames:
+        monkeypatch.setattr("trt_ep.api.core._tick", lambda *arguments: None)
+
+
 @pytest.fixture
 def emulator():
     """For tests that need the emulator's own powers, whatever --device says. It must end clean."""

@@ -63,8 +63,8 @@ def _attributes():
 
 
 def _count(arguments):
-    """The one starred argument in the source is a copy's target, source and size."""
-    return sum(3 if isinstance(argument, ast.Starred) else 1 for argument in arguments)
+    """A starred argument in the source is always a frame's five for cudaMemcpyAsync."""
+    return sum(5 if isinstance(argument, ast.Starred) else 1 for argument in arguments)
 
 
 def _tensorrt_name(node, holds):

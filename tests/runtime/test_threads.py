@@ -21,7 +21,7 @@ from support import (
 
 import trt_ep
 from trt_ep.emulator import Emulator
-from trt_ep.gpu.cuda import Cuda
+from trt_ep.emulator.cudart import CudaRuntime
 from trt_ep.runtime.context import Context
 from trt_ep.runtime.profile_manager import ProfileManager
 
@@ -61,12 +61,8 @@ def test_it_fails_without_the_lock(monkeypatch):
 
 
 def test_it_fails_without_the_sync(monkeypatch):
-    call = Cuda.call
-
     def skip_syncs():
-        monkeypatch.setattr(
-            Cuda, "call", lambda c, name, *a: None if name == "cudaStreamSynchronize" else call(c, name, *a)
-        )
+        monkeypatch.setattr(CudaRuntime, "cudaStreamSynchronize", lambda api, stream: (0,))
 
     assert_the_emulator_objects(skip_syncs)
 

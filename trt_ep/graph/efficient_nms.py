@@ -172,7 +172,7 @@ def _constants(node: ir.Node) -> dict[str, object]:
     # The plugin's two thresholds are inclusive, and those of NonMaxSuppression are not.
     least, overlap = np.nextafter(np.array([least, overlap], np.float32), np.float32(-np.inf))
     counts = {"most": [most], "last": [most - 1], "most_candidates": [_CANDIDATES], "background": background}
-    return _NUMBERS | counts | {"least": [least], "overlap": [overlap.clip(0, 1)]}
+    return _NUMBERS | counts | {"least": [least], "overlap": np.clip([overlap], 0, 1)}
 
 
 def _float_type(node: ir.Node) -> ir.DataType:

@@ -103,7 +103,7 @@ class EngineStep:
                     outputs = slot.compute(usage, inputs, task, run)
                 except OutOfMemory as error:
                     traceback.clear_frames(error.__traceback__)
-                    may_clear = bool(gpu.transferring) or (gpu.pool.has_idle and not shortages)
+                    may_clear = bool(gpu.transferring or shortages) or gpu.pool.has_idle
                     shortages += len(slot.generation.slots) == 1  # With more, each failure leaves one slot fewer.
                     has_room = manager.shed(slot)
                     if shortages > _MOST_SHORTAGES or not (has_room or may_clear):

@@ -48,7 +48,8 @@ def make_way(gpu: Gpu, run: Run) -> None:
     while not others.isdisjoint(gpu.transferring):
         run.check_terminate()
         time.sleep(0.001)
-    gpu.pool.trim()
+    with gpu.loading:  # Another run that has waited may have taken the idle blocks, and not yet freed them.
+        gpu.pool.trim()
 
 
 def _fetched(gpu: Gpu, value: Any, place: int) -> Any:

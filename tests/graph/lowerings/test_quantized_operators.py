@@ -140,7 +140,7 @@ def test_scales_and_zero_points_that_are_inputs_or_left_out():
     for op in ("QLinearMatMul", "com.microsoft.QLinearAdd", "com.microsoft.QLinearMul"):
         graph.output(graph.add(op, a, *late[0], b, *late[1], *late[2]), np.uint8)
     scale, zero = np.float32(0.1), np.uint8(9)
-    graph.output(graph.add("com.microsoft.QLinearAdd", a, scale, zero, b, scale, zero, 3 * scale), np.uint8)
+    graph.output(graph.add("com.microsoft.QLinearAdd", a, scale, zero, b, scale, zero, np.float32(0.3)), np.uint8)
     assert_within(1, graph)
 
 
