@@ -22,7 +22,8 @@ WITH_SNIPPETS = [name for name, page in PAGES.items() if re.search("^(```python|
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.ray] * (name == "serving")) for name in WITH_SNIPPETS]
+    "name",
+    [pytest.param(name, marks=pytest.mark.ray if name == "serving" else pytest.mark.large) for name in WITH_SNIPPETS],
 )
 def test_snippets_run(name, tmp_path, on_gpu):
     """A page's commands run first, and then its Python as one program."""

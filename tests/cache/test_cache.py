@@ -184,6 +184,7 @@ def test_an_entry_serves_the_gpus_that_it_was_built_for(open_emulated, monkeypat
         open_emulated(STATIC, build=False)
 
 
+@pytest.mark.large
 def test_six_processes_on_a_cold_cache_build_once(tmp_path):
     onnx.save(ONE_ENGINE, tmp_path / "m.onnx")
     barrier = "import sys, trt_ep.compiler.partitioner, trt_ep.api.session\n"
@@ -197,6 +198,7 @@ def test_six_processes_on_a_cold_cache_build_once(tmp_path):
     assert sorted(finish(process)[0].split()[0] for process in processes) == ["0"] * 5 + ["1"]
 
 
+@pytest.mark.large
 def test_a_writer_killed_at_any_step_leaves_nothing_in_the_way(open_emulated, tmp_path):
     """Each fork dies at one more of the file operations that a cold start makes in its cache."""
     code = """

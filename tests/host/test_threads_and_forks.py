@@ -137,6 +137,7 @@ def model(tmp_path):
     ],
     ids=["the first import", "a later import", "a cached property", "the builder and the cache's lock"],
 )
+@pytest.mark.large
 def test_a_child_that_is_forked_while_a_session_opens_can_open_its_own(model, place):
     code = f"""
 trt_ep.host.forks.PATIENCE_SECONDS = 100

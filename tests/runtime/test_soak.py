@@ -86,6 +86,7 @@ def life(workload, device):
     return errors
 
 
+@pytest.mark.large
 def test_any_one_failed_call_spoils_one_step_at_most_and_leaks_nothing(workload):
     life(workload, workload.device())
     life(workload, survey := workload.device())
