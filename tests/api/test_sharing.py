@@ -144,6 +144,16 @@ def test_a_tensor_is_not_freed_while_a_copy_to_it_is_queued_on_the_users_stream(
     assert (emulator.violations, emulator.cudart._objects) == ([], {})
 
 
+def test_asking_after_a_queued_copy_leaves_no_error_for_other_cuda_code(open_on_a_stream, emulator):
+    session = open_on_a_stream(make_model("(float[2,8] x) => (float[2,8] y, float[2,8] x) { y = Neg(x) }"))
+    binding = session.io_binding()
+    binding.bind_ortvalue_output("x", trt_ep.OrtValue.ortvalue_from_numpy(Y, emulator))
+    run(session, binding, trt_ep.OrtValue.ortvalue_from_numpy(X, emulator))
+    session._core.gpu.review()
+    assert emulator.calls["cudaEventQuery"]
+    assert not emulator.cudart.cudaGetLastError()[0]
+
+
 @pytest.mark.parametrize("size", [8, 1 << 19])
 def test_a_copy_that_fails_on_the_users_stream_leaves_nothing_queued(open_on_a_stream, emulator, size):
     session = open_on_a_stream(make_model("(float[N] x) => (float[N] y) { y = Neg(x) }"))

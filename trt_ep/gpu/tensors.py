@@ -210,6 +210,7 @@ class Gpu:
             while True:
                 copy = self._queued_copies.popleft()
                 if self.cuda.api.cudaEventQuery(copy[0])[0]:
+                    self.cuda.api.cudaGetLastError()  # Clears "not ready", which other code could take for a failure.
                     self._queued_copies.appendleft(copy)
                     return
                 self.cuda.clean_up("cudaEventDestroy", copy[0])
