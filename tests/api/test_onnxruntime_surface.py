@@ -191,6 +191,15 @@ def test_provider_options_have_defaults_and_can_be_given_back(open_session, prov
     assert (session._core.options, session.get_provider_options()) == (before, reported)
 
 
+def test_reported_numbers_can_be_read_changed_and_given_back(open_session):
+    session = open_session(ONE_ENGINE, providers=[TENSORRT], min_engine_nodes=None)
+    reported = session.get_provider_options()[TENSORRT]
+    numbers = {name: int(reported[name]) for name in reported if name.endswith(("size", "level", "iterations"))}
+    assert numbers["trt_min_subgraph_size"] == 1
+    session.set_providers([TENSORRT], [{**reported, "trt_min_subgraph_size": "1"}])
+    assert session._core.options.placement.min_engine_nodes == 1
+
+
 def test_disabled_optimizers_reach_the_fallback(open_session, monkeypatch):
     seen, create = [], onnxruntime.InferenceSession._create_inference_session
 
@@ -224,6 +233,13 @@ def test_the_optimized_model_is_written_whole(open_session, tmp_path):
     options = trt_ep.SessionOptions()
     options.optimized_model_filepath = str(tmp_path / "optimized.onnx")
     assert_runs_right(open_session(TWO_ENGINES, options), tmp_path / "optimized.onnx", rows(2))
+
+
+def test_an_optimized_model_that_cannot_be_written_is_named(open_session, tmp_path):
+    options = trt_ep.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "absent" / "optimized.onnx")
+    with pytest.raises(trt_ep.errors.TrtEpError, match=r"optimized_model_filepath .*absent.* cannot be written"):
+        open_session(STATIC, options)
 
 
 @pytest.mark.skipif(not HAS_MEMORY_INFO, reason="needs a later ONNX Runtime")

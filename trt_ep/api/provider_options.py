@@ -17,6 +17,10 @@ log = logging.getLogger("trt_ep")
 TENSORRT_PROVIDERS = ("TensorrtExecutionProvider", "NvTensorRTRTXExecutionProvider")
 
 
+class Unset(str):
+    """Reported for a default that no number stands for. It reads as a number, and given back it sets nothing."""
+
+
 def _boolean(value: Any) -> bool:
     text = str(value).strip().lower()
     if text not in ("true", "false", "1", "0"):
@@ -214,7 +218,7 @@ def _settings(given: Mapping[str, Any], table: Mapping[str, Option]) -> dict[str
     settings: dict[str, Any] = {}
     for name, value in given.items():
         option = table[name]
-        if value is None or value == "":
+        if value is None or value == "" or type(value) is Unset:
             continue
         if option.verdict == "refused" and str(value).strip().lower() not in ("false", "0"):
             raise OptionError(f"{name} is not supported. {option.meaning}")

@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from trt_ep.api.provider_options import OPTIONS, TENSORRT_PROVIDERS, Option
+from trt_ep.api.provider_options import OPTIONS, TENSORRT_PROVIDERS, Option, Unset
 from trt_ep.spec.options import BuildOptions
 
 _DEFAULTS = {**vars(BuildOptions()), "cache": True, "context_embed_mode": True}
@@ -17,6 +17,7 @@ def reported_options(provider: str, given: Mapping[str, Any], settings: Mapping[
     """Each option's value in effect. `settings` is what the options, the keywords and the environment came to."""
     foreign = "nv_" if provider == TENSORRT_PROVIDERS[0] else "trt_"
     settings = {**_DEFAULTS, **settings, "has_user_stream": "user_stream" in settings}
+    given = {name: value for name, value in given.items() if type(value) is not Unset}
     reported: dict[str, str] = {}
     for option in OPTIONS:
         names = [name for name in option.names.split() if not name.startswith(foreign)]
@@ -34,8 +35,9 @@ def _in_effect(name: str, option: Option, settings: Mapping[str, Any]) -> str:
         return _text(value == "fp16")
     if value is not None:
         return _text(value, ";" if option.setting == "plugins" else ",")
-    has_no_zero = option.setting == "min_engine_nodes" or name.rpartition("_")[2] in _TEXTS
-    return "" if has_no_zero else "0"
+    if option.setting == "min_engine_nodes":
+        return Unset("1")  # A plain 1 would also keep the engines that do not pay.
+    return "" if name.rpartition("_")[2] in _TEXTS else "0"
 
 
 def _text(value: Any, separator: str = ",") -> str:
