@@ -238,7 +238,7 @@ def test_the_optimized_model_is_written_whole(open_session, tmp_path):
 def test_an_optimized_model_that_cannot_be_written_is_named(open_session, tmp_path):
     options = trt_ep.SessionOptions()
     options.optimized_model_filepath = str(tmp_path / "absent" / "optimized.onnx")
-    with pytest.raises(trt_ep.errors.TrtEpError, match=r"optimized_model_filepath .*absent.* cannot be written"):
+    with pytest.raises(trt_ep.errors.TrtEpError, match=r"saving it optimized as .*absent.* failed"):
         open_session(STATIC, options)
 
 

@@ -18,7 +18,7 @@ TENSORRT_PROVIDERS = ("TensorrtExecutionProvider", "NvTensorRTRTXExecutionProvid
 
 
 class Unset(str):
-    """Reported for a default that no number stands for. It reads as a number, and given back it sets nothing."""
+    """A reported default, for an option where every number means something. Given back, it sets nothing."""
 
 
 def _boolean(value: Any) -> bool:

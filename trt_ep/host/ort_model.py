@@ -149,8 +149,8 @@ def write_optimized_model(model: str | Bytes, options: Any, providers: Sequence[
             try:
                 ort.InferenceSession(model, options, list(providers), enable_fallback=False)
             except Exception as error:
-                failure = from_onnxruntime(error)  # For a missing folder, all it says is "SystemError : 2".
-                raise type(failure)(f"optimized_model_filepath {path!r} cannot be written: {failure}") from None
+                failure = from_onnxruntime(error)  # For a missing folder, ONNX Runtime says only "SystemError : 2".
+                raise type(failure)(f"Loading the model or saving it optimized as {path!r} failed: {failure}") from None
 
 
 def thread_count(options: Any) -> int:
