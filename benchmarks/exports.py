@@ -26,12 +26,13 @@ from filelock import FileLock
 # Read at import, since the tests clear TRT_EP_ variables.
 ROOT = Path(os.environ.get("TRT_EP_TEST_MODELS") or Path(__file__).resolve().parents[1] / ".models").resolve()
 MODEL_FILE = "model.onnx"
+ARCHITECTURES = ("resnet", "bart", "dinov2", "qwen3", "detr", "unet")  # architectures.py defines them.
 
 # "+cpu" keeps pip from taking a CUDA build of several gigabytes.
 SHARED_PACKAGES = ["torch==2.13.0+cpu", "numpy==2.4.6", "onnx==1.24.0", "onnx-ir==1.2.0", "onnxruntime==1.32.0"]
 # No version of transformers suits both exporters.
 EXPORTER_PACKAGES = {
-    "genai": ["onnxruntime-genai==0.18.0", "transformers==5.27.1"],
+    "genai": ["onnxruntime-genai==0.18.0", "transformers==5.27.1", "onnxscript==0.7.2", "diffusers==0.43.0"],
     "optimum": ["optimum==1.23.3", "transformers==4.46.3"],
 }
 
@@ -133,6 +134,14 @@ def _export_t5_encoder(folder: Path) -> None:
     )
 
 
+def _export_architecture(name: str, dynamo: bool, folder: Path) -> None:
+    import torch
+
+    architectures = runpy.run_path(str(Path(__file__).with_name("architectures.py")))
+    torch.manual_seed(0)
+    architectures["export"](architectures[name](), folder / MODEL_FILE, dynamo)
+
+
 class _Recipe(NamedTuple):
     write: Callable[[Path], None]
     exporter: str | None = None  # None: the project's own environment has the tools.
@@ -149,6 +158,8 @@ _RECIPES = {
     "smollm2-int4": _Recipe(partial(_build_smollm2, "int4"), "genai"),
     "whisper-tiny": _Recipe(_export_whisper, "optimum", result="."),
     "t5-small-encoder": _Recipe(_export_t5_encoder, "optimum"),
+    **{name: _Recipe(partial(_export_architecture, name, True), "genai") for name in ARCHITECTURES},
+    **{f"{name}-traced": _Recipe(partial(_export_architecture, name, False), "genai") for name in ("bart", "qwen3")},
 }
 NAMES = tuple(_RECIPES)
 
