@@ -1,4 +1,4 @@
-"""Real architectures with small random weights, exported by PyTorch. `exports.py` runs this in PyTorch's environment."""
+"""Real architectures with small random weights. `exports.py` runs this file in PyTorch's environment."""
 
 from __future__ import annotations
 

@@ -123,16 +123,16 @@ def test_the_file_is_ordinary_onnx(folder, name):
     assert sorted(path.suffix for path in folder.iterdir()) == [".bin", ".engine", ".engine", ".onnx", ".onnx"]
 
 
-def test_format_1_keeps_its_fields(folder):
+def test_the_format_keeps_its_fields(folder):
     """A change here needs a new version of the format, and a reader for the old."""
     metadata = {entry.key: entry.value for entry in onnx.load(folder / "embedded.onnx").metadata_props}
     manifest = json.loads(metadata["trt_ep.manifest"])
-    assert metadata["trt_ep.format"] == "1"
+    assert metadata["trt_ep.format"] == "2"
     levels = manifest, manifest["parts"][1], manifest["partitioning"], manifest["partitioning"]["partitions"][1]
     assert [" ".join(level) for level in levels] == [
         "partitioning parts options profiles targets data_file data_digest fixed_sizes",
         "ifs start count profiles receipt frame constants weights",
-        "signature symbols partitions verdicts refined broadcasts caches rules fallbacks",
+        "signature symbols partitions verdicts refined broadcasts caches target rules",
         "backend nodes inputs outputs op_types flops reasons digests network notes not_in_fp16 guard",
     ]
 
@@ -279,8 +279,8 @@ def test_another_edition_version_format_or_gpu_is_named(open_emulated, folder, m
         ):
             open_emulated(edit(folder / "beside.onnx", ep_sdk_version=label))
     data = (folder / "embedded.onnx").read_bytes()
-    with pytest.raises(InvalidProtobuf, match=r"format 2 of compiled files.*Upgrade"):
-        open_emulated(data.replace(b"trt_ep.format\x12\x011", b"trt_ep.format\x12\x012"))
+    with pytest.raises(InvalidProtobuf, match=r"format 3 of compiled files.*Upgrade"):
+        open_emulated(data.replace(b"trt_ep.format\x12\x012", b"trt_ep.format\x12\x013"))
     monkeypatch.setattr(EmulatedDevice, "architecture", "sm75")
     with pytest.raises(DeviceError, match=r"built for sm80, .* is sm75.*--target sm75"):
         open_emulated(data)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import TypeVar
 
 from trt_ep.cache.entry import Header, file_name
 from trt_ep.cache.key import FORMAT_VERSION, Key, explain_miss
@@ -21,18 +21,20 @@ from trt_ep.compiler import payloads
 from trt_ep.errors import CacheMiss, OptionError, TrtEpError
 from trt_ep.gpu.device import Device
 from trt_ep.host.model_file import ModelFile
+from trt_ep.spec import schemas
+from trt_ep.spec.codecs import Nullable, Record
 from trt_ep.spec.consistency import MALFORMED, check_profiles
 from trt_ep.spec.digest import Bytes, digest
-from trt_ep.spec.options import BuildOptions, Options, PlacementOptions, Variant
+from trt_ep.spec.options import BuildOptions, Options, Variant
 from trt_ep.spec.partitioning import RULES, Partition, Partitioning, Receipt
 from trt_ep.spec.profiles import Profiles
-from trt_ep.spec.records import from_json
+from trt_ep.spec.records import Finding, Refusals
 
 log = logging.getLogger("trt_ep")
 
 _NO_GPU = "no GPU"
 
-Record = TypeVar("Record")
+Stored = TypeVar("Stored")
 
 
 @dataclass(frozen=True)
@@ -43,25 +45,6 @@ class StoredPlan:
     plan: Bytes
     profiles: Profiles
     receipt: Receipt | None  # Version 1 of the rules kept none.
-
-
-@dataclass
-class Refusals:
-    """What the builder has refused for one engine."""
-
-    builds: dict[str, str] = dataclasses.field(default_factory=dict)  # The error, by a digest of the profiles.
-    widths: list[tuple[int, int, int]] = dataclasses.field(default_factory=list)  # An input, an axis, and how narrow.
-
-
-@dataclass(frozen=True)
-class Finding:
-    """What `verify` made of an engine. It is unjudged, and checked again, if its inputs gave nothing to compare."""
-
-    status: Literal["passed", "unverified", "unjudged", "off"]
-    error: float
-    tolerance: float
-    detail: str = ""
-    feeds: tuple[str, ...] = ()  # Digests of the inputs that it was checked on.
 
 
 class Artifacts:
@@ -86,11 +69,16 @@ class Artifacts:
             "edition": self.edition,
             "platform": f"{platform.system()} {platform.machine()}",
             "tf32_override": os.environ.get("NVIDIA_TF32_OVERRIDE", ""),  # TensorRT reads it when it builds.
-            **_parts(dataclasses.replace(options.engine, plugins=_plugin_digests(options.engine))),
+            **_parts(
+                schemas.BUILD_OPTIONS, dataclasses.replace(options.engine, plugins=_plugin_digests(options.engine))
+            ),
         }
         if not options.engine.weight_streaming:
             del self._common["weight_streaming"]  # Keys from before this option must still match.
-        self._placement = {**_parts(options.placement), "overridden": json.dumps(variant.overridden)}
+        self._placement = {
+            **_parts(schemas.PLACEMENT_OPTIONS, options.placement),
+            "overridden": json.dumps(variant.overridden),
+        }
         if variant.in_place:
             self._placement["caches in place"] = digest(json.dumps(variant.in_place).encode())
         if options.fixed_sizes:
@@ -120,7 +108,7 @@ class Artifacts:
         # Only the model says which files it needs, and parsing it takes onnx, so their names are kept too.
         files_key = Key("files", {"model": self._file.digest})
         if files := self._store.get(files_key):
-            for location in self._read(files_key, from_json, list[str], files.header.about.get("locations")) or ():
+            for location in self._read(files_key, schemas.TEXTS.decode, files.header.about.get("locations")) or ():
                 self._file.external(location)
         elif locations := self._file.external_locations:  # Once the model has been parsed.
             self._store.put(files_key, self._about | {"locations": locations})
@@ -160,9 +148,9 @@ class Artifacts:
         """The newest plan whose profiles will do."""
 
         def describe(header: Header) -> tuple[Profiles, Receipt | None]:
-            profiles = from_json(Profiles, json.loads(header.key.variant["profiles"]))
+            profiles = schemas.PROFILES.decode(json.loads(header.key.variant["profiles"]))
             check_profiles(profiles, partition.network)
-            return profiles, from_json(Receipt | None, header.about.get("receipt"))
+            return profiles, Nullable(schemas.RECEIPT).decode(header.about.get("receipt"))
 
         for header in self._usable(self.plan_key(partition)):
             found = self._read(header.key, describe, header)
@@ -174,7 +162,7 @@ class Artifacts:
         """Keeps a plan for later sessions."""
         if self._store and stored.receipt:
             about = {"nodes": partition.nodes, "inputs": partition.boundary[0]}
-            about |= {"receipt": dataclasses.asdict(stored.receipt)}
+            about |= {"receipt": schemas.RECEIPT.encode(stored.receipt)}
             self._store.put(stored.key, self._about | about, [stored.plan])
 
     def no_plan(self, partition: Partition, asked: Profiles | None, present: Profiles) -> TrtEpError:
@@ -187,19 +175,19 @@ class Artifacts:
 
     def load_refusals(self, partition: Partition) -> Refusals | None:
         """What the builder has refused for the partition, in any process."""
-        return self._load_record(self._refusals_key(partition), Refusals)
+        return self._load_record(self._refusals_key(partition), schemas.REFUSALS)
 
     def save_refusals(self, partition: Partition, refusals: Refusals) -> None:
         """Keeps the builder's refusals, so that later sessions do not try those builds."""
-        self.save_blob(self._refusals_key(partition), json.dumps(dataclasses.asdict(refusals)).encode())
+        self.save_blob(self._refusals_key(partition), json.dumps(schemas.REFUSALS.encode(refusals)).encode())
 
     def load_finding(self, plan: Key) -> Finding | None:
         """What `verify` found of a plan on this model of GPU."""
-        return self._load_record(self._finding_key(plan), Finding)
+        return self._load_record(self._finding_key(plan), schemas.FINDING)
 
     def save_finding(self, plan: Key, finding: Finding) -> None:
         """Keeps what `verify` found, so that a warm start checks nothing."""
-        self.save_blob(self._finding_key(plan), json.dumps(dataclasses.asdict(finding)).encode())
+        self.save_blob(self._finding_key(plan), json.dumps(schemas.FINDING.encode(finding)).encode())
 
     def pass_over(self, stored: StoredPlan) -> None:
         """Stops offering a plan that TensorRT refuses. The file stays, since the cause may lie in this machine."""
@@ -223,11 +211,11 @@ class Artifacts:
         if self._store and blob:
             self._store.put(key, self._about, [blob])
 
-    def _load_record(self, key: Key, kind: type[Record]) -> Record | None:
+    def _load_record(self, key: Key, schema: Record[Stored]) -> Stored | None:
         blob = self.load_blob(key)
-        return self._read(key, lambda: from_json(kind, json.loads(blob))) if blob else None
+        return self._read(key, lambda: schema.decode(json.loads(blob))) if blob else None
 
-    def _read(self, key: Key, reader: Callable[..., Record], *arguments: object) -> Record | None:
+    def _read(self, key: Key, reader: Callable[..., Stored], *arguments: object) -> Stored | None:
         """Drops an entry that passes its checksum and still makes no sense."""
         try:
             return reader(*arguments)
@@ -270,8 +258,8 @@ def _rules_part(rules: int) -> dict[str, str]:
     return {"rules": str(rules)} if rules > 1 else {}
 
 
-def _parts(options: BuildOptions | PlacementOptions) -> dict[str, str]:
-    return {name: json.dumps(value) for name, value in dataclasses.asdict(options).items()}
+def _parts(schema: Record[Stored], options: Stored) -> dict[str, str]:
+    return {name: json.dumps(value) for name, value in schema.encode(options).items()}
 
 
 def _plugin_digests(options: BuildOptions) -> tuple[str, ...]:

@@ -7,15 +7,15 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+from trt_ep.spec import schemas
 from trt_ep.spec.consistency import check_partitioning
 from trt_ep.spec.digest import Bytes
 from trt_ep.spec.partitioning import Partitioning, Subgraph
-from trt_ep.spec.records import from_json
 
 
 def encode(partitioning: Partitioning) -> list[Bytes]:
     """A partitioning's payloads, in the form of the present rules."""
-    fields = dataclasses.asdict(dataclasses.replace(partitioning, fallbacks={}))
+    fields = schemas.PARTITIONING.encode(partitioning)
     fields["fallbacks"] = [(index, list(each.weights)) for index, each in partitioning.fallbacks.items()]
     blobs = (blob for each in partitioning.fallbacks.values() for blob in (each.model, *each.weights.values()))
     return [json.dumps(fields).encode(), *blobs]
@@ -29,7 +29,7 @@ def decode(payloads: Sequence[memoryview], rules: int) -> Partitioning:
         index: Subgraph(bytes(next(blobs)), {name: next(blobs) for name in weights})
         for index, weights in fields.pop("fallbacks")
     }
-    partitioning: Partitioning = from_json(Partitioning, fields if rules > 1 else _migrate_layout(fields))
+    partitioning = schemas.PARTITIONING.decode(fields if rules > 1 else _migrate_layout(fields))
     check_partitioning(partitioning := dataclasses.replace(partitioning, fallbacks=fallbacks))
     return partitioning
 

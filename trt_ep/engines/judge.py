@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from trt_ep.compiler.artifacts import Finding
 from trt_ep.spec.dtypes import Array
 from trt_ep.spec.options import Options
+from trt_ep.spec.records import Finding
 
 if TYPE_CHECKING:
     from trt_ep.graph.reference import Reference

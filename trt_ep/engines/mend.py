@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from trt_ep.compiler.artifacts import Finding
 from trt_ep.compiler.bisection import Failure
 from trt_ep.compiler.partitioner import Parsed
 from trt_ep.engines.judge import judge
@@ -27,6 +26,7 @@ from trt_ep.runtime.run import HOST, Run, Task
 from trt_ep.spec.dtypes import Array
 from trt_ep.spec.partitioning import Partition, Verdicts
 from trt_ep.spec.profiles import exactly
+from trt_ep.spec.records import Finding
 from trt_ep.spec.wording import some
 
 if TYPE_CHECKING:

@@ -6,11 +6,12 @@ import json
 import logging
 from collections.abc import Callable
 
-from trt_ep.compiler.artifacts import Refusals, StoredPlan
+from trt_ep.compiler.artifacts import StoredPlan
 from trt_ep.engines.ranges import Axis, Ranges, Width
 from trt_ep.errors import BuildError
 from trt_ep.spec.digest import digest
 from trt_ep.spec.profiles import Profiles, Shapes
+from trt_ep.spec.records import Refusals
 
 log = logging.getLogger("trt_ep")
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from trt_ep.compiler.artifacts import Finding, Refusals, StoredPlan
+from trt_ep.compiler.artifacts import StoredPlan
 from trt_ep.compiler.compiler import Compiler
 from trt_ep.engines import failures
 from trt_ep.engines.failures import Action
@@ -23,6 +23,7 @@ from trt_ep.runtime.engine_step import EngineStep
 from trt_ep.runtime.trace import Laps
 from trt_ep.spec.partitioning import RULES, Partitioning
 from trt_ep.spec.profiles import Profiles, Shapes, describe, exactly, nearest, opt_shapes
+from trt_ep.spec.records import Finding, Refusals
 
 if TYPE_CHECKING:
     from trt_ep.engines.program import Program

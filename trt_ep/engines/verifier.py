@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from trt_ep.compiler.artifacts import Finding
 from trt_ep.engines import failures
 from trt_ep.engines.build_queue import Build
 from trt_ep.engines.judge import judge
@@ -21,6 +20,7 @@ from trt_ep.runtime.executor import Repartitioned
 from trt_ep.runtime.run import HOST, Run, Task
 from trt_ep.spec.digest import digest
 from trt_ep.spec.dtypes import Array
+from trt_ep.spec.records import Finding
 
 if TYPE_CHECKING:
     from trt_ep.engines.owner import EngineOwner

@@ -24,7 +24,7 @@ from trt_ep.spec.profiles import Shape, exactly, opt_shapes
 
 if TYPE_CHECKING:
     from trt_ep.cache.key import Key
-    from trt_ep.compiler.artifacts import Finding
+    from trt_ep.spec.records import Finding
 
 # TensorRT does not say why it gives no engine or context. With less than this to spare, memory is taken to be why.
 _HEADROOM = 1 << 28

@@ -9,10 +9,10 @@ from functools import cached_property
 from typing import Any, Literal
 
 from trt_ep.spec.digest import Bytes, digest
-from trt_ep.spec.profiles import Profile, Shapes
+from trt_ep.spec.profiles import Profile, Shapes, Ties
 from trt_ep.spec.wording import counted
 
-RULES = 2
+RULES = 3
 """The version of trt_ep's own rules: all that decides where a node runs and what TensorRT gets for it."""
 
 Dim = int | str | None
@@ -79,6 +79,14 @@ class Subgraph:
 
 
 @dataclass(frozen=True)
+class ProfileMemory:
+    """What the builder says of one profile's activations."""
+
+    scratch_bytes: int  # For the profile's largest shapes.
+    allocates_at_run_time: bool  # Whether TensorRT allocates more, inside every enqueue.
+
+
+@dataclass(frozen=True)
 class Receipt:
     """What the builder process gave to TensorRT, and a digest of the plan that came back."""
 
@@ -86,6 +94,8 @@ class Receipt:
     profiles: tuple[Profile, ...]
     plan: str
     streamable_bytes: int = 0  # Of the weights, if the builder was told to let them be streamed.
+    ties: Ties = ()
+    memory: tuple[ProfileMemory, ...] = ()  # For each profile. Older plans have none.
 
 
 @dataclass(frozen=True)
@@ -150,6 +160,15 @@ class Signature:
 
 
 @dataclass(frozen=True)
+class Target:
+    """What the rules must know of the TensorRT and the GPUs that engines are built for."""
+
+    is_turing: bool = False  # Whether TensorRT-RTX builds for sm75, where it has no float32 matrix products.
+    has_key_value_lengths: bool = False  # Whether attention can be told how much of a cache is filled.
+    trusts_causal_flag: bool = False
+
+
+@dataclass(frozen=True)
 class Partitioning:
     """All of a model's partitions, in run order."""
 
@@ -160,6 +179,7 @@ class Partitioning:
     refined: bool = False  # Whether it was made from the graph with symbolic shapes.
     broadcasts: tuple[tuple[str, str], ...] = ()  # A formula that inference kept, and one that it was broadcast with.
     caches: Mapping[str, str] = field(default_factory=dict)  # Inputs that an output could update in place.
+    target: Target = Target()
     rules: int = RULES
     fallbacks: Mapping[int, Subgraph] = field(default_factory=dict)  # By the partition's position.
 

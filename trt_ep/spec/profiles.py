@@ -9,6 +9,12 @@ Shape = tuple[int, ...]
 # One entry for each engine input: its shape or, for a shape tensor, its values.
 Shapes = tuple[Shape, ...]
 
+Axis = tuple[int, int]
+"""An input's position, and that of one of its dimensions or, for a shape tensor, of its elements."""
+
+Ties = tuple[tuple[Axis, ...], ...]
+"""Groups of axes that share a dimension name in an engine, which takes only shapes in which they are equal."""
+
 LARGEST_SIZE = 2**31 - 1
 
 
@@ -42,6 +48,11 @@ def holds(profile: Profile, shapes: Shapes) -> bool:
         len(spans) == len(shape) and all(span.min <= size <= span.max for span, size in zip(spans, shape, strict=True))
         for spans, shape in zip(profile, shapes, strict=True)
     )
+
+
+def keeps_ties(ties: Ties, shapes: Shapes) -> bool:
+    """Whether the axes of each group are equally long."""
+    return all(len({shapes[at][axis] for at, axis in group}) == 1 for group in ties)
 
 
 def covers(profile: Profile, wanted: PartialProfile) -> bool:

@@ -1,31 +1,25 @@
-"""Reads dataclasses back from the JSON that `dataclasses.asdict` gave."""
+"""What builds and checks have shown of an engine, which the cache keeps beside its plan."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from functools import cache
-from types import UnionType
-from typing import Any, Literal, get_args, get_origin, get_type_hints
-
-_fields = cache(get_type_hints)
+from dataclasses import dataclass, field
+from typing import Literal
 
 
-def from_json(kind: Any, stored: Any) -> Any:
-    """A value of the annotated type `kind`. Raises TypeError or ValueError if `stored` is not one."""
-    origin, parts = get_origin(kind), get_args(kind)
-    if origin is UnionType:
-        return stored if type(stored) in parts else from_json(parts[0], stored)
-    if origin is tuple and isinstance(stored, list):
-        parts = parts[:1] * len(stored) if parts[-1] is ... else parts
-        return tuple(from_json(part, item) for part, item in zip(parts, stored, strict=True))
-    if origin is list and isinstance(stored, list):
-        return [from_json(parts[0], item) for item in stored]
-    if origin in (dict, Mapping) and isinstance(stored, dict):
-        return {name: from_json(parts[1], item) for name, item in stored.items()}
-    if hasattr(kind, "_fields"):
-        return kind(*from_json(tuple[*_fields(kind).values()], stored))  # type: ignore[misc]
-    if hasattr(kind, "__dataclass_fields__") and isinstance(stored, dict) and stored.keys() <= _fields(kind).keys():
-        return kind(**{name: from_json(_fields(kind)[name], item) for name, item in stored.items()})
-    if kind is Any or type(stored) is kind or (origin is Literal and stored in parts):
-        return stored
-    raise TypeError(f"{str(stored)[:40]} is not a {getattr(kind, '__name__', kind)}")
+@dataclass
+class Refusals:
+    """What the builder has refused for one engine."""
+
+    builds: dict[str, str] = field(default_factory=dict)  # The error, by a digest of the profiles.
+    widths: list[tuple[int, int, int]] = field(default_factory=list)  # An input, an axis, and how narrow.
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What `verify` made of an engine. It is unjudged, and checked again, if its inputs gave nothing to compare."""
+
+    status: Literal["passed", "unverified", "unjudged", "off"]
+    error: float
+    tolerance: float
+    detail: str = ""
+    feeds: tuple[str, ...] = ()  # Digests of the inputs that it was checked on.

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from trt_ep.spec import schemas
+from trt_ep.spec.codecs import ByName, Many, Nullable, Record, Row
 from trt_ep.spec.options import BuildOptions, FixedSizes
 from trt_ep.spec.partitioning import Partitioning, Receipt
 from trt_ep.spec.profiles import Profiles
-from trt_ep.spec.records import from_json
+from trt_ep.spec.schemas import INTEGER, TEXT
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Every earlier format is read too."""
+
 FORMAT_KEY, MANIFEST_KEY, CHECKSUM_KEY = "trt_ep.format", "trt_ep.manifest", "trt_ep.checksum"
 CHECKSUM_BYTES = 64
 """The checksum is the file's last metadata entry, and so its last bytes. It covers all that comes before."""
@@ -52,12 +55,41 @@ class Manifest:
     fixed_sizes: FixedSizes = ()
 
     def to_json(self) -> str:
-        """The manifest as stored, without the fallback's subgraphs, which are the file's own nodes."""
-        bare = dataclasses.replace(self, partitioning=dataclasses.replace(self.partitioning, fallbacks={}))
-        return json.dumps(dataclasses.asdict(bare), separators=(",", ":"), default=lambda number: number.tolist())
+        """The manifest as stored. The user's profiles may hold NumPy's integers."""
+        return json.dumps(MANIFEST.encode(self), separators=(",", ":"), default=lambda number: number.tolist())
 
     @staticmethod
     def from_json(text: bytes) -> Manifest:
-        """The reverse of `to_json`. Raises TypeError or ValueError."""
-        manifest: Manifest = from_json(Manifest, json.loads(text))
-        return manifest
+        """The reverse of `to_json`. Raises one of MALFORMED."""
+        stored = json.loads(text)
+        stored["partitioning"].pop("fallbacks", None)  # Format 1 has this key, which is always empty.
+        return MANIFEST.decode(stored)
+
+
+PART = Record(
+    Part,
+    {
+        "ifs": ("ifs", Many(INTEGER)),
+        "start": ("start", INTEGER),
+        "count": ("count", INTEGER),
+        "profiles": ("profiles", schemas.PROFILES),
+        "receipt": ("receipt", Nullable(schemas.RECEIPT)),
+        "frame": ("frame", TEXT),
+        "constants": ("constants", Many(INTEGER)),
+        "weights": ("weights", ByName(Row(INTEGER, INTEGER))),
+    },
+)
+
+MANIFEST = Record(
+    Manifest,
+    {
+        "partitioning": ("partitioning", schemas.PARTITIONING),
+        "parts": ("parts", Many(PART)),
+        "options": ("options", schemas.BUILD_OPTIONS),
+        "profiles": ("profiles", Many(schemas.OBJECT)),
+        "targets": ("targets", schemas.TEXTS),
+        "data_file": ("data_file", TEXT),
+        "data_digest": ("data_digest", TEXT),
+        "fixed_sizes": ("fixed_sizes", Many(Row(TEXT, INTEGER, INTEGER))),
+    },
+)

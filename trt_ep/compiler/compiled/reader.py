@@ -55,9 +55,9 @@ def read(file: ModelFile, device: Device) -> Contents | None:
     metadata = _metadata(model)
     if (version := metadata.get(layout.FORMAT_KEY.encode())) is None:
         return None
-    if version != str(layout.FORMAT_VERSION).encode() and bytes(version).isdigit():
+    if bytes(version).isdigit() and int(version[:9]) > layout.FORMAT_VERSION:
         raise InvalidProtobuf(
-            f"{file.label} is in format {bytes(version[:9]).decode()} of compiled files, and this trt_ep reads format "
+            f"{file.label} is in format {bytes(version[:9]).decode()} of compiled files, and this trt_ep reads up to "
             f"{layout.FORMAT_VERSION}. Upgrade trt_ep, or build the file again with: {ADVICE}"
         )
     body, checksum = file.data[: -layout.CHECKSUM_BYTES], file.data[-layout.CHECKSUM_BYTES :]
