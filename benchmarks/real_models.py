@@ -56,6 +56,36 @@ def decoder_feed(length: int) -> dict[str, Any]:
     )
 
 
+def pixels(*shape: int) -> Any:
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+def padded_text() -> dict[str, Any]:
+    """The second row is padded on the left, so that under a causal mask its first queries see no key."""
+    mask = np.ones((2, 16), np.int64)
+    mask[1, :5] = 0
+    return {"input_ids": tokens(16, batch=2), "attention_mask": mask}
+
+
+def padded_image() -> dict[str, Any]:
+    mask = np.ones((1, 480, 640), np.int64)
+    mask[:, 400:] = 0
+    return {"pixel_values": pixels(1, 3, 480, 640), "pixel_mask": mask}
+
+
+# For what exports.py makes of architectures.py.
+ARCHITECTURE_FEEDS: dict[str, Callable[[], dict[str, Any]]] = {
+    "resnet": lambda: {"pixel_values": pixels(1, 3, 224, 224)},
+    "bart": lambda: padded_text() | {"decoder_input_ids": tokens(7, batch=2)},
+    "bart-traced": lambda: padded_text() | {"decoder_input_ids": tokens(7, batch=2)},
+    "qwen3": padded_text,
+    "qwen3-traced": padded_text,
+    "dinov2": lambda: {"pixel_values": pixels(1, 3, 224, 224)},
+    "detr": padded_image,
+    "unet": lambda: {"sample": pixels(2, 4, 32, 32), "timestep": np.float32([981, 981]), "text": pixels(2, 77, 64)},
+}
+
+
 def main() -> None:
     from exports import exported
 

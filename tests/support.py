@@ -17,7 +17,7 @@ from trt_ep.graph.lowered import Lowered
 from trt_ep.graph.prepared import Prepared
 from trt_ep.host.model_file import ModelFile
 from trt_ep.spec.options import Variant
-from trt_ep.spec.partitioning import Verdicts
+from trt_ep.spec.partitioning import Target, Verdicts
 
 ROOT = Path(__file__).parents[1]
 PATIENCE = 120  # Seconds. Only a test that has already failed waits this long.
@@ -162,10 +162,10 @@ def fail_at(emulator, function, position):
     machine.enter = fail_one
 
 
-def lower(model, half=False, verdicts=None):
+def lower(model, half=False, verdicts=None, target=None):
     """The whole model as TensorRT would get it."""
     prepared = Prepared.load(ModelFile(model), Variant(), None, analyse=True).refined
-    return Lowered(prepared, prepared.nodes, verdicts or Verdicts(), half)
+    return Lowered(prepared, prepared.nodes, verdicts or Verdicts(), half, target or Target(has_key_value_lengths=True))
 
 
 class Gate:

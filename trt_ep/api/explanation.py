@@ -22,7 +22,7 @@ from trt_ep.spec.options import Options
 from trt_ep.spec.partitioning import Dim, TensorSpec
 from trt_ep.spec.profiles import Span, describe
 from trt_ep.spec.terminal import printable
-from trt_ep.spec.wording import counted, some
+from trt_ep.spec.wording import NOT_FUSED, counted, some
 
 _FREE_DIMENSION = 64
 _MOST_NAMES = 4
@@ -47,6 +47,9 @@ class Partition:
     profiles: list[str]  # Empty until the engine is built.
     notes: list[str]
     verification: str | None = None  # With `verify`, what the check of an engine found.
+    # For each profile, by the builder's report. The scratch memory is that of the profile's largest shapes.
+    scratch_bytes: list[int] = field(default_factory=list)
+    allocates_at_run_time: list[bool] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -145,6 +148,15 @@ def checks(explanation: Explanation) -> list[str]:
     return lines
 
 
+def plan_reports(explanation: Explanation) -> list[str]:
+    """A line for the memory of each engine's profiles, and one for each attention that is not fused."""
+    lines: list[str] = []
+    for number, part in enumerate(explanation.partitions, 1):
+        unfused = (note for note in part.notes if NOT_FUSED in note)
+        lines += (f"Step {number}: {line}" for line in (*_memory(part), *unfused))
+    return lines
+
+
 def explain(program: Program) -> Explanation:
     """The program's present partitioning, with the state of each engine."""
     executor, options = program.executor, program.options
@@ -153,10 +165,11 @@ def explain(program: Program) -> Explanation:
     nodes, flops = sum(spec.nodes for spec, _ in steps), sum(spec.flops for spec, _ in steps)
     partitions, declared = [], executor.partitioning.as_declared
     for spec, step in steps:
-        profiles, notes = [], []
+        profiles, notes, memory = [], [], []
         if owner := owners.get(step):  # type: ignore[arg-type]
             profiles = [describe(step.inputs, profile) for profile in owner.supplier.profiles]
             notes = _engine_notes(owner, options)
+            memory = list(owner.supplier.memory[: len(profiles)])
         elif options.engine.precision:
             notes = ["not in fp16: only engines are converted"]
         if spec.guard:
@@ -176,6 +189,8 @@ def explain(program: Program) -> Explanation:
                 profiles,
                 notes,
                 _verification(owner) if owner else None,
+                [each.scratch_bytes for each in memory],
+                [each.allocates_at_run_time for each in memory],
             )
         )
     left = [part for part in partitions if part.backend == "fallback"]
@@ -204,10 +219,19 @@ def _details(part: Partition) -> list[str]:
         ("in", some(f"{name} {kind}".rstrip() for name, kind in part.inputs.items())),
         ("out", some(f"{name} {kind}".rstrip() for name, kind in part.outputs.items())),
         *(("ranges", some(re.split(r"(?<=\]), ", profile))) for profile in part.profiles),
+        *(("memory", line) for line in _memory(part)),
         *(("why", f"{some(nodes)}: {why}") for why, nodes in list(part.nodes_by_reason.items())[:_MOST_NAMES]),
         *(("note", note) for note in part.notes),
     ]
     return [line for label, text in rows for line in _wrapped(f"   {label:<7}", text)]
+
+
+def _memory(part: Partition) -> list[str]:
+    lines = []
+    for scratch, allocates in zip(part.scratch_bytes, part.allocates_at_run_time, strict=True):
+        how = "and more is allocated inside every run; narrower ranges avoid that" if allocates else "all static"
+        lines.append(f"{format_size(scratch)} of scratch at the largest shapes, {how}")
+    return lines
 
 
 def _wrapped(start: str, text: str) -> list[str]:

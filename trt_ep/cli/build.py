@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from trt_ep.api.explanation import checks
+from trt_ep.api.explanation import checks, plan_reports
 from trt_ep.cache.settings import format_size
 from trt_ep.cli.inputs import Files, input_options, load_feeds
 from trt_ep.cli.output import echo, print_json
@@ -102,7 +102,7 @@ def _build(
         )
         if output and output.path:
             echo(f"  Wrote {output.path}, {format_size(output.path.stat().st_size)}.")
-        for line in checks(explanation):
+        for line in (*plan_reports(explanation), *checks(explanation)):
             echo(f"  {line}")
     if opener.verify and opener.emulated:
         echo(

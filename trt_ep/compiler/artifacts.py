@@ -27,7 +27,7 @@ from trt_ep.spec.consistency import MALFORMED, check_profiles
 from trt_ep.spec.digest import Bytes, digest
 from trt_ep.spec.options import BuildOptions, Options, Variant
 from trt_ep.spec.partitioning import RULES, Partition, Partitioning, Receipt
-from trt_ep.spec.profiles import Profiles
+from trt_ep.spec.profiles import Profiles, Ties
 from trt_ep.spec.records import Finding, Refusals
 
 log = logging.getLogger("trt_ep")
@@ -45,6 +45,11 @@ class StoredPlan:
     plan: Bytes
     profiles: Profiles
     receipt: Receipt | None  # Version 1 of the rules kept none.
+
+    @property
+    def ties(self) -> Ties:
+        """The axes that must be equal in every run of the plan."""
+        return self.receipt.ties if self.receipt else ()
 
 
 class Artifacts:
@@ -136,26 +141,33 @@ class Artifacts:
             about = self._about | {"steps": [partition.backend for partition in partitioning.partitions]}
             self._store.put(key, about, payloads.encode(partitioning))
 
-    def plan_key(self, partition: Partition, profiles: object = None) -> Key:
+    def plan_key(self, partition: Partition, profiles: object = None, ties: Ties = ()) -> Key:
         """The key of a partition's plan. Without profiles, it names only the family."""
         variant = {"target": ",".join(self.targets)}
         if profiles is not None:
             variant["profiles"] = json.dumps(profiles, separators=(",", ":"))
+        if ties:
+            variant["ties"] = json.dumps(ties, separators=(",", ":"))
         family = dict(zip(("graph", "weights"), partition.digests, strict=True))
         return Key("engine", family | self._common | _rules_part(self._rules), variant)
 
-    def load_plan(self, partition: Partition, serves: Callable[[Profiles], bool]) -> StoredPlan | None:
+    def load_plan(self, partition: Partition, serves: Callable[[Profiles, Ties], bool]) -> StoredPlan | None:
         """The newest plan whose profiles will do."""
 
         def describe(header: Header) -> tuple[Profiles, Receipt | None]:
             profiles = schemas.PROFILES.decode(json.loads(header.key.variant["profiles"]))
-            check_profiles(profiles, partition.network)
-            return profiles, Nullable(schemas.RECEIPT).decode(header.about.get("receipt"))
+            receipt = Nullable(schemas.RECEIPT).decode(header.about.get("receipt"))
+            check_profiles(profiles, partition.network, receipt.ties if receipt else ())
+            return profiles, receipt
 
         for header in self._usable(self.plan_key(partition)):
             found = self._read(header.key, describe, header)
-            if self._store and found and serves(found[0]) and (entry := self._store.get(header.key)) and entry.payloads:
-                return StoredPlan(header.key, entry.payloads[0], *found)
+            if not (self._store and found):
+                continue
+            profiles, receipt = found
+            entry = self._store.get(header.key) if serves(profiles, receipt.ties if receipt else ()) else None
+            if entry and entry.payloads:
+                return StoredPlan(header.key, entry.payloads[0], profiles, receipt)
         return None
 
     def save_plan(self, partition: Partition, stored: StoredPlan) -> None:

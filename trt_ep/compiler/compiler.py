@@ -12,9 +12,10 @@ from trt_ep.errors import BuildError, DeviceError, SessionClosed
 from trt_ep.gpu.device import Device
 from trt_ep.host import forks
 from trt_ep.spec.digest import Bytes
+from trt_ep.spec.growth import Growth
 from trt_ep.spec.options import Options
 from trt_ep.spec.partitioning import Partition, Partitioning, Receipt, Subgraph, Verdicts
-from trt_ep.spec.profiles import Profile, Profiles, describe, exactly
+from trt_ep.spec.profiles import Profile, Profiles, Shapes, Ties, describe, exactly
 
 if TYPE_CHECKING:
     from trt_ep.compiler.builder.messages import Outcome
@@ -89,13 +90,23 @@ class Compiler:
             )
             return self.finish(partitioner)
 
-    def build(self, partition: Partition, subgraph: Subgraph, profiles: Profiles) -> StoredPlan:
+    def build(self, partition: Partition, subgraph: Subgraph, profiles: Profiles, ties: Ties) -> StoredPlan:
         """A plan, which is lost unless it is passed to `keep`. Raises BuildError."""
         ranges = "; ".join(describe(partition.boundary[0], profile) for profile in profiles)
         log.info("Building an engine of %s for %s", partition.extent, ranges)
         self._activity = f"Building an engine of {partition.extent}"
-        plan, receipt = self._plan(subgraph, profiles)
-        return StoredPlan(self.artifacts.plan_key(partition, profiles), plan, profiles, receipt)
+        plan, receipt = self._plan(subgraph, profiles, ties)
+        return StoredPlan(self.artifacts.plan_key(partition, profiles, ties), plan, profiles, receipt)
+
+    def limits(self, subgraph: Subgraph, growth: Growth) -> Shapes | None:
+        """The largest input shapes for which TensorRT would still allocate statically, or None if it cannot tell."""
+        self._activity = "Working out an engine's ranges"
+        sizes = {name: len(data) for name, data in subgraph.weights.items()}
+        try:
+            return self._ask(lambda worker: worker.measure(subgraph.model, sizes, growth)).limits
+        except BuildError as error:
+            log.info("TensorRT cannot tell how large an engine's tensors get: %s", error)
+            return None
 
     def keep(self, partition: Partition, stored: StoredPlan) -> None:
         """Caches and counts the plan that is to become the engine."""
@@ -105,7 +116,7 @@ class Compiler:
 
     def trial(self, subgraph: Subgraph, profile: Profile) -> tuple[Bytes, Receipt]:
         """A build that is not kept. Raises BuildError."""
-        return self._plan(subgraph, (profile,))
+        return self._plan(subgraph, (profile,), ())
 
     def check_open(self) -> None:
         """Raises once `cancel` has been called."""
@@ -137,13 +148,13 @@ class Compiler:
             message = f"{self._device.edition.label} cannot build for {targets}: {error}. Run trt-ep doctor."
             raise DeviceError(message) from None
 
-    def _plan(self, subgraph: Subgraph, profiles: Profiles) -> tuple[Bytes, Receipt]:
+    def _plan(self, subgraph: Subgraph, profiles: Profiles, ties: Ties) -> tuple[Bytes, Receipt]:
         key = self.artifacts.timing_key()
         timings = self.artifacts.load_blob(key)
 
         def build(worker: Worker) -> Outcome:
             try:
-                return worker.build(subgraph, profiles, self.artifacts.targets, timings)
+                return worker.build(subgraph, profiles, self.artifacts.targets, timings, ties)
             except BuildError:
                 self._refused += 1
                 raise
@@ -170,8 +181,9 @@ class Compiler:
         """A partitioner that asks this compiler's builder, and goes on from any earlier verdicts."""
         from trt_ep.compiler.partitioner import Partitioner
 
+        target = self._device.edition.target(self.artifacts.targets)
         return Partitioner(
-            self._source, self._options, lambda part: self._ask(lambda w: w.query(*part.outline())), earlier
+            self._source, self._options, target, lambda part: self._ask(lambda w: w.query(*part.outline())), earlier
         )
 
     def finish(self, partitioner: Partitioner, mended: bool = False) -> Partitioning:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import itertools
 import re
 from collections import Counter
@@ -18,10 +19,11 @@ from trt_ep.graph.branches import branches_need_other_shapes, is_decided_on_host
 from trt_ep.graph.caches import caches_of_free_length
 from trt_ep.graph.grouping import Group, Reasons, bad_crossings, group_nodes, narrowest_cut
 from trt_ep.graph.lowered import Lowered, named_in
+from trt_ep.graph.lowerings.attention.exported import lacks_shapes
 from trt_ep.graph.nodes import label, op_of, walk
 from trt_ep.graph.prepared import Nodes, Prepared
 from trt_ep.spec.options import Options
-from trt_ep.spec.partitioning import Network, Partition, Partitioning, Verdicts
+from trt_ep.spec.partitioning import Network, Partition, Partitioning, Target, Verdicts
 
 _DEEPEST_EXPANSION = 3
 
@@ -42,11 +44,14 @@ Test = Callable[[Parsed], object]
 class Partitioner:
     """Turns TensorRT's failures into verdicts on nodes, until every engine that is left parses."""
 
-    def __init__(self, source: Source, options: Options, query: Query, earlier: Verdicts | None = None) -> None:
+    def __init__(
+        self, source: Source, options: Options, target: Target, query: Query, earlier: Verdicts | None = None
+    ) -> None:
         """With `earlier`, it goes on from the verdicts of a partitioning that has failed."""
         self._source = source
         self._placement = options.placement
         self._half = bool(options.engine.precision)
+        self._target = target
         self._query = query
         self._refined = earlier is not None
         self.verdicts = copy.deepcopy(earlier) if earlier else Verdicts()
@@ -59,7 +64,7 @@ class Partitioner:
         if (
             not self._refined
             and self.prepared.nodes
-            and (self._ifs_to_open() or self._excluded() or self._trial(self.prepared.nodes))
+            and (self._ifs_to_open() or self._excluded() or self._lacks_shapes() or self._trial(self.prepared.nodes))
         ):
             self._refined, self.prepared = True, self._source.prepared(refined=True)
         prepared, kept_off = None, {}
@@ -83,7 +88,7 @@ class Partitioner:
         partitioning = describe(prepared, groups, reasons, parsed, self.verdicts, self._half, self._refined)
         on_tensorrt = (each.digests for each in partitioning.partitions if each.backend == "tensorrt")
         self._source.lowered = dict(zip(on_tensorrt, (each.lowered for each in parsed.values()), strict=True))
-        return partitioning
+        return dataclasses.replace(partitioning, target=self._target)
 
     def blame(self, failure: Failure, verb: str, test: Test | None = None, may_rewrite: bool = True) -> list[Failure]:
         """Finds the least parts of `failure` that fail too, passes a verdict on each, and returns them."""
@@ -166,7 +171,10 @@ class Partitioner:
         )
 
     def _lower(self, nodes: Nodes, half: bool) -> Lowered:
-        return Lowered(self.prepared, nodes, self.verdicts, half)
+        return Lowered(self.prepared, nodes, self.verdicts, half, self._target)
+
+    def _lacks_shapes(self) -> bool:
+        return any(lacks_shapes(node, self._half) for node in self.prepared.model.graph.all_nodes())
 
     def _ifs_to_open(self) -> dict[str, str]:
         ifs = (

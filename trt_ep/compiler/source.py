@@ -60,7 +60,7 @@ class Source:
         if not (lowered := self.lowered.get(partition.digests)):
             verdicts, half = partitioning.verdicts, bool(self._options.engine.precision)
             prepared = self.prepared(refined=partitioning.refined).opening(verdicts.opened)
-            lowered = Lowered(prepared, self.nodes_of(prepared, partition), verdicts, half)
+            lowered = Lowered(prepared, self.nodes_of(prepared, partition), verdicts, half, partitioning.target)
         return lowered.subgraph()
 
     def nodes_of(self, prepared: Prepared, partition: Partition) -> Nodes:

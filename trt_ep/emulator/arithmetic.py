@@ -15,6 +15,7 @@ import onnx_ir as ir
 from onnx.reference import ReferenceEvaluator
 
 from trt_ep.errors import TrtEpError, from_onnxruntime
+from trt_ep.graph.lowerings.attention.kv_cache import cleared_from
 from trt_ep.graph.nodes import all_values, op_of, operands
 from trt_ep.graph.rewrite import Writer
 from trt_ep.graph.serialize import for_onnxruntime
@@ -55,7 +56,7 @@ class Arithmetic:
 def _runner_for(model: ir.Model) -> OrtModel | ReferenceEvaluator:
     """ONNX Runtime lacks a few kernels, and has some only until opset 22, which changed nothing but their types."""
     opset = model.opset_imports.get("", 0)
-    for version in dict.fromkeys((opset, min(opset, 21))):
+    for version in dict.fromkeys((opset, min(opset, 23), min(opset, 21))):
         model.opset_imports[""] = version
         with suppress(TrtEpError):
             return one_off(for_onnxruntime(model))
@@ -66,14 +67,23 @@ def _runner_for(model: ir.Model) -> OrtModel | ReferenceEvaluator:
 def _spell_out_attention(model: ir.Model) -> None:
     """ONNX Runtime 1.23 pairs grouped heads wrongly and broadcasts few masks, so each head gets its own of both."""
     for node in list(model.graph.all_nodes()):
-        if op_of(node) == "Attention" and "q_num_heads" not in node.attributes and len(node.inputs) <= 4:
-            op, (query, key, value, mask) = Writer(model, node), operands(node, 4)
+        if op_of(node) == "Attention" and "q_num_heads" not in node.attributes and operands(node, 5)[4] is None:
+            op = Writer(model, node)
+            query, key, value, mask, _, _, lengths = operands(node, 7)
+            assert key is not None
+            assert value is not None
+            if lengths is not None:  # TensorRT's kernel reads nothing after a row's length.
+                key = cleared_from(op, key, op.Cast(lengths, to=ir.DataType.INT32))
+                value = cleared_from(op, value, op.Cast(lengths, to=ir.DataType.INT32))
+                node.resize_inputs(4)
             heads, kv_heads = (op.Squeeze(op.Shape(each, start=1, end=2)) for each in (query, key))
             groups = op.Div(op.Range(0, heads, 1), op.Div(heads, kv_heads))
             node.replace_input_with(1, op.Gather(key, groups, axis=1))
             node.replace_input_with(2, op.Gather(value, groups, axis=1))
             if mask is not None:
-                node.replace_input_with(3, op.Expand(mask, op.Concat(op.Shape(query, end=3), [1], axis=0)))
+                node.replace_input_with(
+                    3, op.Expand(mask, op.Concat(op.Shape(query, end=3), op.Shape(key, start=2, end=3), axis=0))
+                )
             assert node.graph is not None
             node.graph.insert_before(node, op.nodes)
 

@@ -18,7 +18,7 @@ from trt_ep.errors import TrtEpError
 from trt_ep.gpu.cuda import ALIGNMENT
 from trt_ep.spec.dtypes import Array
 from trt_ep.spec.partitioning import Port
-from trt_ep.spec.profiles import Shape, Shapes, holds
+from trt_ep.spec.profiles import Shape, Shapes, holds, keeps_ties
 
 if TYPE_CHECKING:
     from trt_ep.emulator.engine import CudaEngine
@@ -159,6 +159,7 @@ class ExecutionContext:
         input_shapes = {port: self._shapes.get(port.name, port.shape) for port in self._network.inputs}
         sources = {port: self._bound(port, shape) for port, shape in input_shapes.items()}
         scratch = self._checked_scratch(sizes)
+        self._allocate_activations(sizes)
         inference = Inference(self._machine, self._engine._computation, self._progress, sources, input_shapes, sizes)
         early = inference.begin(stream, shapes)
         targets = {port: self._target(port, shapes[port.name], early, handle) for port in self._network.outputs}
@@ -214,6 +215,14 @@ class ExecutionContext:
             raise Invalid("an engine that needs scratch memory for any shape has none")
         return [self._region(*self._scratch, self._engine._device, "scratch memory")] if self._scratch[0] else []
 
+    def _allocate_activations(self, sizes: Shapes) -> None:
+        """A profile that is too wide for static memory takes its activations from CUDA's pool at each enqueue."""
+        memory = self._engine._origin.memory
+        if memory and memory[self._profile or 0].allocates_at_run_time:
+            with self._machine.lock:
+                if not self._machine.memory.grow_pool(self._engine._device, self._scratch_needed(sizes)):
+                    raise Invalid("cudaMallocAsync failed: out of memory")
+
     def _scratch_needed(self, sizes: Shapes) -> int:
         pairs = zip(self._network.inputs, sizes, strict=True)
         activations = sum(4 * math.prod(shape) for port, shape in pairs if not port.is_shape_tensor)
@@ -230,6 +239,8 @@ class ExecutionContext:
             raise Invalid("the profile or a shape is not set")
         if not _holds(self._engine._origin.profiles[self._profile], sizes):
             raise Invalid(f"{sizes} is outside the profile")
+        if not keeps_ties(self._engine._origin.ties, sizes):
+            raise Invalid("dimensions with the same name must be equal")
         return sizes
 
     def _output_shapes(self, sizes: Shapes) -> Mapping[str, Shape]:

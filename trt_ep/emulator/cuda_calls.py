@@ -73,6 +73,9 @@ class CudaCalls:
 
     def _wait(self, mark: Mark) -> None:
         mark.stream.run_to(mark)
+        with self._machine.lock:
+            memory = self._machine.memory
+            memory.shrink_pool(mark.stream.device, memory.release_thresholds[mark.stream.device])
         error, mark.stream.error = mark.stream.error, 0
         if error:
             raise Failure(error)

@@ -10,7 +10,7 @@ from cuda.bindings import runtime as real
 
 from trt_ep.emulator.cuda_calls import CudaCalls, Error, Failure, cuda_call
 from trt_ep.emulator.memory import Region
-from trt_ep.emulator.streams import Stream, Work
+from trt_ep.emulator.streams import Stream, Work, native
 
 Kind = real.cudaMemcpyKind
 
@@ -42,6 +42,23 @@ class MemoryCalls(CudaCalls):
     @cuda_call(unsafe=True)
     def cudaFreeHost(self, ptr: int) -> None:
         self._free(ptr, pinned=True)
+
+    @cuda_call(1)
+    def cudaDeviceGetMemPool(self, device: int) -> Any:
+        return real.cudaMemPool_t(device + 1)
+
+    @cuda_call(1)
+    def cudaMemPoolGetAttribute(self, memPool: Any, attr: Any) -> int:
+        return self._machine.memory.release_thresholds[_device_of(memPool, attr)]
+
+    @cuda_call()
+    def cudaMemPoolSetAttribute(self, memPool: Any, attr: Any, value: Any) -> None:
+        self._machine.memory.release_thresholds[_device_of(memPool, attr)] = int(value)
+
+    @cuda_call()
+    def cudaMemPoolTrimTo(self, memPool: Any, minBytesToKeep: int) -> None:
+        with self._machine.lock:
+            self._machine.memory.shrink_pool(native(memPool) - 1, minBytesToKeep)
 
     @cuda_call(1)
     def cudaPointerGetAttributes(self, ptr: int) -> Any:
@@ -112,6 +129,13 @@ class MemoryCalls(CudaCalls):
             target.write(data)
 
         stream.enqueue(Work("a copy", perform, [source], [target]))
+
+
+def _device_of(pool: Any, attribute: Any) -> int:
+    """Device N's pool has the handle N + 1. Its release threshold is the one attribute that is emulated."""
+    if attribute != real.cudaMemPoolAttr.cudaMemPoolAttrReleaseThreshold:
+        raise Failure(Error.cudaErrorNotSupported)
+    return native(pool) - 1
 
 
 def _address(pointer: Any) -> int:

@@ -46,7 +46,7 @@ class Runtime(_ThreadSafe):
         if receipt and receipt.plan != digest(plan):
             self._machine.violations.append("a plan is not the one that TensorRT built for its partition")
             return None
-        if receipt and receipt.profiles != self._origin.profiles:
+        if receipt and (receipt.profiles, receipt.ties) != (self._origin.profiles, self._origin.ties):
             self._machine.violations.append("a plan was built for other ranges than those that it is used for")
             return None
         return CudaEngine(self._machine, self._trt, self._origin, len(plan) - streamable, streamable)

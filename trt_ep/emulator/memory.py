@@ -56,6 +56,10 @@ class Memory:
         self.limit = 1 << 36  # Of each device.
         # Device and size, by engines and contexts, whose destructors take no lock.
         self.held: dict[int, tuple[int, int]] = {}
+        # CUDA's pool for stream-ordered allocations, by device: the bytes that it has mapped, and those that it keeps.
+        self.pooled: Counter[int | None] = Counter()
+        self.release_thresholds: Counter[int] = Counter()
+        self.pool_growths = 0
         self._violation = violation
         self._addresses: list[int] = []
         self._blocks: dict[int, Block] = {}
@@ -65,12 +69,25 @@ class Memory:
     @property
     def in_use(self) -> int:
         """The bytes taken on all devices and in pinned memory, engines and contexts included."""
-        return self._allocated.total() + sum(size for _, size in list(self.held.values()))
+        return self._allocated.total() + self.pooled.total() + sum(size for _, size in list(self.held.values()))
 
     def free_on(self, device: int | None) -> int:
         """The bytes left on a device, or in pinned memory for None."""
         held = sum(size for owner, size in list(self.held.values()) if owner == device)
-        return (_PINNED_LIMIT if device is None else self.limit) - self._allocated[device] - held
+        return (_PINNED_LIMIT if device is None else self.limit) - self._allocated[device] - self.pooled[device] - held
+
+    def grow_pool(self, device: int, size: int) -> bool:
+        """Has the device's pool map at least this many bytes. Returns False if the device has no room."""
+        if size - self.pooled[device] > self.free_on(device):
+            return False
+        if size > self.pooled[device]:
+            self.pooled[device] = size
+            self.pool_growths += 1
+        return True
+
+    def shrink_pool(self, device: int, kept: int) -> None:
+        """Has the device's pool give back all but this many bytes."""
+        self.pooled[device] = min(self.pooled[device], kept)
 
     def allocate(self, size: int, device: int | None) -> int:
         """The address of a new block on a device, or in pinned memory for None. The caller checks for room."""

@@ -80,6 +80,7 @@ class _Search:
         self._partition = partition
         self._inputs = inputs
         self._verdicts = program.executor.partitioning.verdicts
+        self._target = program.executor.partitioning.target
         self._prepared = program.source.prepared(refined=True).opening(self._verdicts.opened)
         self.nodes = program.source.nodes_of(self._prepared, partition)
 
@@ -116,7 +117,7 @@ class _Search:
             log.warning("The smallest model that is off, with its inputs and right outputs, is in %s", target)
 
     def _lowered(self, nodes: Nodes) -> Lowered:
-        return Lowered(self._prepared, nodes, self._verdicts, bool(self._options.engine.precision))
+        return Lowered(self._prepared, nodes, self._verdicts, bool(self._options.engine.precision), self._target)
 
     def _reference(self, nodes: Nodes, outputs: Any, inputs: Any = None) -> Reference:
         model = self._prepared.cut_out(nodes, self._partition.inputs if inputs is None else inputs, outputs)
@@ -143,7 +144,7 @@ class _Search:
         run.usages = []
         with self._gpu.cuda.current():
             try:
-                origin = EngineOrigin(part.network, receipt.profiles, receipt, lambda: subgraph)
+                origin = EngineOrigin(part.network, receipt.profiles, receipt, lambda: subgraph, (), receipt.memory)
                 step.manager.publish(Engine(self._gpu, plan, origin, self._options, b"", lambda kernels: None))
                 step.run(values, Task((HOST,) * len(outputs)), run)
             finally:

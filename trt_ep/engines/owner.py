@@ -21,7 +21,7 @@ from trt_ep.runtime.executor import Repartitioned
 from trt_ep.runtime.fallback_step import FallbackStep
 from trt_ep.runtime.run import Run
 from trt_ep.spec.partitioning import Partition, Partitioning
-from trt_ep.spec.profiles import Shapes, describe, exactly, nearest
+from trt_ep.spec.profiles import Shapes, describe, exactly
 
 if TYPE_CHECKING:
     from trt_ep.engines.program import Program
@@ -103,11 +103,14 @@ class EngineOwner:
             self._standby.close()
 
     def _policy(self, shapes: Shapes, run: Run) -> str:
-        policy, is_being_replaced = self._options.on_new_shape, nearest(self.supplier.profiles, shapes) is not None
+        policy, is_being_replaced = self._options.on_new_shape, self.supplier.holds(shapes)
         if run.warming is not None or is_being_replaced:
             return "build"
-        if policy in ("error", "fallback") and any(p.holds(run.feeds, self._gpu.to_host) for p in self._program.given):
-            # The inputs are within the user's profiles. It is an inner tensor whose range only runs can show.
+        if policy in ("error", "fallback") and (
+            self.supplier.breaks_only_ties(shapes)
+            or any(given.holds(run.feeds, self._gpu.to_host) for given in self._program.given)
+        ):
+            # The inputs are within the profiles. What fails is a tie, or an inner range that only runs can show.
             return "build" if self._options.strict or not self._options.build else "background"
         return policy
 

@@ -1,4 +1,4 @@
-"""Finds the widest ranges that the builder accepts, and never asks it twice for what it has refused."""
+"""Finds the most generous ranges that the builder accepts, and never asks it twice for what it has refused."""
 
 from __future__ import annotations
 
@@ -7,10 +7,10 @@ import logging
 from collections.abc import Callable
 
 from trt_ep.compiler.artifacts import StoredPlan
-from trt_ep.engines.ranges import Axis, Ranges, Width
+from trt_ep.engines.ranges import Ranges, Width
 from trt_ep.errors import BuildError
 from trt_ep.spec.digest import digest
-from trt_ep.spec.profiles import Profiles, Shapes
+from trt_ep.spec.profiles import Axis, Profiles, Shapes
 from trt_ep.spec.records import Refusals
 
 log = logging.getLogger("trt_ep")
@@ -42,25 +42,25 @@ class RangeSearch:
                 del refused[next(iter(refused))]
             raise
 
-    def widest(self, current: Profiles, shapes: Shapes, opt: Shapes) -> StoredPlan:
+    def widest(self, current: Profiles, shapes: Shapes, opt: Shapes, limits: Shapes | None) -> StoredPlan:
         """A plan for all of `current` and for `shapes`. Raises BuildError if not even those exact shapes build."""
         wanted = {(at, axis): Width(width) for at, axis, width in self._refusals.widths}
         for tuned in dict.fromkeys((opt, shapes)):
             try:
-                return self.attempt(self._ranges.extended(current, shapes, tuned, wanted))
+                return self.attempt(self._ranges.extended(current, shapes, tuned, wanted, limits))
             except BuildError as error:
                 log.info("A wide profile does not build, so the axes at fault are looked for: %s", error)
                 if "kOPT" not in str(error):  # TensorRT's word when it finds the usual shapes not to suit the model.
                     break
         groups = self._ranges.groups(shapes)
         widths = {axis: Width.PINNED for group in groups for axis in group}
-        best = self.attempt(self._ranges.extended(current, shapes, tuned, widths))
+        best = self.attempt(self._ranges.extended(current, shapes, tuned, widths, limits))
 
         def widen(axes: list[Axis], least: Width) -> bool:
             nonlocal best
-            wider = widths | {axis: max(least, wanted.get(axis, Width.WIDE)) for axis in axes}
+            wider = widths | {axis: max(least, wanted.get(axis, Width.GENEROUS)) for axis in axes}
             try:
-                if (profiles := self._ranges.extended(current, shapes, tuned, wider)) != best.profiles:
+                if (profiles := self._ranges.extended(current, shapes, tuned, wider, limits)) != best.profiles:
                     best = self.attempt(profiles)
             except BuildError:
                 return False
@@ -70,11 +70,11 @@ class RangeSearch:
         pending = [groups]
         while pending:
             part = pending.pop()
-            if widen([axis for group in part for axis in group], Width.WIDE):
+            if widen([axis for group in part for axis in group], Width.GENEROUS):
                 continue
             if len(part) > 1:
                 pending += part[: len(part) // 2], part[len(part) // 2 :]
-            elif not widen(part[0], Width.MODERATE):
+            else:
                 widen(part[0], Width.GROWN)
         self._refusals.widths = [(*axis, int(width)) for axis, width in widths.items() if width]
         return best

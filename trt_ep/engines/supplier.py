@@ -21,8 +21,8 @@ from trt_ep.gpu.tensors import Gpu
 from trt_ep.runtime.engine import Engine, PlanRefused
 from trt_ep.runtime.engine_step import EngineStep
 from trt_ep.runtime.trace import Laps
-from trt_ep.spec.partitioning import RULES, Partitioning
-from trt_ep.spec.profiles import Profiles, Shapes, describe, exactly, nearest, opt_shapes
+from trt_ep.spec.partitioning import RULES, Partitioning, ProfileMemory
+from trt_ep.spec.profiles import Profiles, Shapes, Ties, describe, exactly, keeps_ties, nearest, opt_shapes
 from trt_ep.spec.records import Finding, Refusals
 
 if TYPE_CHECKING:
@@ -51,6 +51,8 @@ class Supplier:
             step.partition, partitioning, program.given, wide=not gpu.cuda.device.edition.times_kernels
         )
         self.profiles: Profiles = ()  # They outlast an engine that is freed to make room for the next.
+        self.ties: Ties = ()
+        self.memory: tuple[ProfileMemory, ...] = ()  # For each of the profiles, if the builder has told.
         self.partitioning = partitioning
         self.last_engine: Engine | None = None  # It may be closed, but keeps what `verify` found.
         self.stored: StoredPlan | None = None  # The present engine's plan, only until a compiled file is written.
@@ -65,10 +67,18 @@ class Supplier:
         self._builds = 0
         self._unloaded: StoredPlan | None = None  # Built, but not yet loaded, so that it is not built again.
 
+    def holds(self, shapes: Shapes) -> bool:
+        """Whether the present engine, or the one that was last loaded, takes these shapes."""
+        return nearest(self.profiles, shapes) is not None and keeps_ties(self.ties, shapes)
+
+    def breaks_only_ties(self, shapes: Shapes) -> bool:
+        """Whether the shapes are within the engine's ranges, but differ on axes that share a name."""
+        return nearest(self.profiles, shapes) is not None and not keeps_ties(self.ties, shapes)
+
     def load_stored(self, shapes: Shapes | None) -> bool:
         """Loads a plan that is already built, if there is one that holds the shapes."""
-        serves = partial(self.ranges.serve, shapes, self.profiles if self._options.build else ())
-        if self._unloaded and serves(self._unloaded.profiles):
+        serves = partial(self._serves, shapes)
+        if self._unloaded and serves(self._unloaded.profiles, self._unloaded.ties):
             return self._load(self._unloaded, cached=False)
         while stored := self._artifacts.load_plan(self._partition, serves):
             if self._load(stored, cached=True):
@@ -79,12 +89,14 @@ class Supplier:
     def supply(self, request: Request | None) -> None:
         """Gets an engine for the user's profiles and for the request, or else a new partitioning. Or it raises."""
         shapes, artifacts = request.shapes if request else None, self._artifacts
-        if shapes is not None and self._step.manager.engine and nearest(self.profiles, shapes) is not None:
+        if shapes is not None and self._step.manager.engine and self.holds(shapes):
             return
         if shapes is not None and not self.ranges.admit(shapes):
             raise BuildError("a tensor's shape is not the one that ONNX's shape inference gives")
         if self.load_stored(shapes):
             return
+        if not self._options.build and shapes is not None and self.breaks_only_ties(shapes):
+            raise BuildError("axes that share a name in the model differ, and build=False forbids an engine for that")
         if not self._options.build:
             asked = (exactly(shapes),) if shapes else self.ranges.whole or None
             raise artifacts.no_plan(self._partition, asked, self.profiles)
@@ -119,6 +131,19 @@ class Supplier:
         """Lets go of a plan that never loaded."""
         self._unloaded = self.stored = None
 
+    def _serves(self, shapes: Shapes | None, profiles: Profiles, ties: Ties) -> bool:
+        if ties and self._program.keeps_plans:
+            return False
+        if not self._options.build:
+            return self.ranges.serve(shapes, (), profiles, ties)
+        has_new_tie = self.profiles and not all(any({*new} <= {*old} for old in self.ties) for new in ties)
+        return not has_new_tie and self.ranges.serve(shapes, self.profiles, profiles, ties)
+
+    def _ties_for(self, profiles: Profiles, shapes: Shapes | None) -> Ties:
+        if self._program.keeps_plans:  # A compiled file has no source that could answer a run which breaks a tie.
+            return ()
+        return self.ranges.ties(profiles, shapes, self.ties if self.profiles else None)
+
     def _build(self, shapes: Shapes | None) -> StoredPlan | None:
         """None if the partitioning is stale: other versions of onnx or onnx_ir have made another graph of it."""
         partition, source, ranges = self._partition, self._program.source, self.ranges
@@ -126,16 +151,23 @@ class Supplier:
         if partition.digests not in source.lowered and subgraph.digests() != partition.digests:
             return None
         self._refusals = refusals = self._artifacts.load_refusals(partition) or self._refusals
-        search = RangeSearch(ranges, refusals, partial(self._compiler.build, partition, subgraph))
+
+        def build(profiles: Profiles) -> StoredPlan:
+            return self._compiler.build(partition, subgraph, profiles, self._ties_for(profiles, shapes))
+
+        search = RangeSearch(ranges, refusals, build)
         try:
             if shapes is None or (
                 not ranges.has_gaps and nearest(ranges.whole, shapes) is not None and not self.profiles
             ):
                 stored = search.attempt(ranges.whole)
+            elif self.breaks_only_ties(shapes):
+                stored = search.attempt(self.profiles)
             else:
                 tuned = next((opt_shapes(profile) for profile in (*self.profiles, *ranges.whole)), None)
                 opt = ranges.usual(self._step.history()) or tuned or ranges.without_empty(shapes)
-                stored = search.widest(self.profiles, shapes, opt)
+                limits = self._compiler.limits(subgraph, ranges.growth(shapes)) if ranges.starts_wide else None
+                stored = search.widest(self.profiles, shapes, opt, limits)
         finally:
             if refusals.builds and not search.met_transient_fault:
                 self._artifacts.save_refusals(partition, refusals)
@@ -170,6 +202,8 @@ class Supplier:
                 return False
         if self._partition.not_in_fp16 and not self.profiles:
             log.warning("An engine of %s is not in fp16: %s", self._partition.extent, self._partition.not_in_fp16)
+        self.ties = stored.ties
+        self.memory = stored.receipt.memory if stored.receipt else ()
         self.profiles, self._unloaded = stored.profiles, None
         self.stored = stored if self._program.keeps_plans else None
         return True
@@ -212,10 +246,9 @@ class Supplier:
         receipt = stored.receipt if self.partitioning.rules == RULES else None
         subgraph = partial(source.as_built if receipt else source.original, self.partitioning, self._partition)
         profiles = stored.profiles * self._options.engine.profile_copies
-        origin, key = (
-            EngineOrigin(self._partition.network, profiles, receipt, subgraph),
-            artifacts.kernels_key(stored),
-        )
+        memory = stored.receipt.memory if stored.receipt else ()
+        origin = EngineOrigin(self._partition.network, profiles, receipt, subgraph, stored.ties, memory)
+        key = artifacts.kernels_key(stored)
         return Engine(
             self._gpu, stored.plan, origin, self._options, artifacts.load_blob(key), partial(artifacts.save_blob, key)
         )

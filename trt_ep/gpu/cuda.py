@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from trt_ep.errors import DeviceError, DeviceLost, OutOfMemory
+from trt_ep.gpu.async_pool import AsyncPool
 from trt_ep.gpu.device import Device
 
 log = logging.getLogger("trt_ep")
@@ -33,6 +34,7 @@ class Cuda:
         self.to_device = self.api.cudaMemcpyKind.cudaMemcpyHostToDevice
         self.to_host = self.api.cudaMemcpyKind.cudaMemcpyDeviceToHost
         self.within_device = self.api.cudaMemcpyKind.cudaMemcpyDeviceToDevice
+        self.async_pool = AsyncPool(self)
         self._driver = device.driver
         self._own_context: int | None = None
         self._native = get_cuda_native_handle

@@ -14,8 +14,8 @@ from trt_ep.gpu.edition import Edition
 from trt_ep.host.locks import new_lock
 from trt_ep.host.model_file import ModelFile
 from trt_ep.spec.digest import Bytes
-from trt_ep.spec.partitioning import Network, Receipt, Subgraph
-from trt_ep.spec.profiles import Profile
+from trt_ep.spec.partitioning import Network, ProfileMemory, Receipt, Subgraph
+from trt_ep.spec.profiles import Profile, Ties
 
 log = logging.getLogger("trt_ep")
 
@@ -28,6 +28,13 @@ class EngineOrigin:
     profiles: tuple[Profile, ...]
     receipt: Receipt | None
     subgraph: Callable[[], Subgraph]
+    ties: Ties = ()
+    memory: tuple[ProfileMemory, ...] = ()
+
+    @property
+    def allocates_at_run_time(self) -> bool:
+        """Whether some profile does. A plan from before this was recorded may, if it has ranges."""
+        return any(each.allocates_at_run_time for each in self.memory) if self.memory else self.network.is_dynamic
 
 
 class Device(Protocol):

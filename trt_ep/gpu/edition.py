@@ -10,6 +10,7 @@ from functools import cache, cached_property
 from typing import Any
 
 from trt_ep.host.posix import address_limit
+from trt_ep.spec.partitioning import Target
 
 FULL = "tensorrt"
 RTX = "tensorrt_rtx"
@@ -60,6 +61,18 @@ class Edition:
 
     def _is_newer(self, architecture: str) -> bool:
         return all(int(architecture[2:]) > int(target[2:]) for target in self.known_targets)
+
+    def target(self, targets: Sequence[str]) -> Target:
+        """Returns what the rules must know to write graphs that this edition builds well for these GPUs."""
+        return Target(
+            is_turing=self.is_rtx and "sm75" in targets,
+            has_key_value_lengths=hasattr(getattr(self.trt, "IAttention", None), "key_value_lengths"),
+            trusts_causal_flag=not self.is_rtx and int(self.trt.__version__.partition(".")[0]) >= 11,
+        )
+
+    def set_key_value_lengths(self, attention: Any, lengths: Any) -> None:
+        """Tells an IAttention how many keys each row has. Only an edition whose `target` says so can be told."""
+        attention.key_value_lengths = lengths
 
     def set_targets(self, config: Any, targets: Sequence[str]) -> bool:
         """Tells a builder config which GPUs to build for, and returns whether it took them all."""

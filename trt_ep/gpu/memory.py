@@ -94,6 +94,7 @@ def allocate(cuda: Cuda, size: int, pinned: bool) -> tuple[int, int]:
     try:
         return attempt(rounded(size))
     except OutOfMemory:
-        if rounded(size) == aligned(size):
+        has_trimmed = not pinned and cuda.async_pool.trim()
+        if rounded(size) == aligned(size) and not has_trimmed:
             raise
         return attempt(aligned(size))

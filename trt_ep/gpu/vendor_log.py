@@ -8,6 +8,7 @@ from __future__ import annotations
 import logging
 import threading
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 log = logging.getLogger("trt_ep.tensorrt")
@@ -18,14 +19,17 @@ _this_thread = threading.local()  # TensorRT logs an error on the thread whose c
 
 
 def make_logger(trt: Any) -> Any:
-    """An ILogger that records what is at least as severe as its `least_level`."""
+    """An ILogger that records what is at least as severe as its `least_level`. Its `watch` sees every message."""
 
     class Logger(trt.ILogger):  # type: ignore[misc]
         def __init__(self) -> None:
             trt.ILogger.__init__(self)
             self.least_level = logging.WARNING
+            self.watch: Callable[[str], None] | None = None
 
         def log(self, severity: Any, message: str) -> None:
+            if self.watch:
+                self.watch(message)
             if (level := _LEVELS[int(severity)]) >= self.least_level:
                 record(level, message)
 

@@ -11,29 +11,36 @@ import onnx_ir as ir
 from trt_ep.graph.extract import copy_of
 from trt_ep.graph.nodes import all_values, label, walk
 from trt_ep.graph.pipeline import run_passes
+from trt_ep.graph.positions import PRODUCTS
 from trt_ep.graph.prepared import Nodes, Prepared
 from trt_ep.graph.screen import objection
 from trt_ep.graph.serialize import is_weight, raw_bytes, to_proto
 from trt_ep.graph.types import spec_of, static_sizes
 from trt_ep.spec import dtypes
-from trt_ep.spec.partitioning import Network, Subgraph, Verdicts
+from trt_ep.spec.partitioning import Network, Subgraph, Target, Verdicts, lengths_name
 
+_COMPUTES_POSITIONS = "kept in fp32: it computes angles, positions, indices or sizes"
 _NODE_NAME = re.compile(r"node_(\d+)_")
 
 
 class Lowered:
     """A partition after every pass. Each node has, in `meta["origin"]`, the position of the one that it stands for."""
 
-    def __init__(self, prepared: Prepared, nodes: Nodes, verdicts: Verdicts, half: bool) -> None:
+    def __init__(self, prepared: Prepared, nodes: Nodes, verdicts: Verdicts, half: bool, target: Target) -> None:
         self.nodes = nodes
         inputs, outputs = prepared.boundary(nodes)
         self.model = model = copy_of(prepared.model, nodes, inputs, outputs)
         self.input_names = tuple(map(prepared.name_of, inputs))
         model.meta["notes"] = {}
+        model.meta["target"] = target
         for position, outer in enumerate(model.graph):
             for node in walk(outer):
                 node.meta.update(origin=position, half=half and outer.name not in verdicts.in_fp32)
                 node.meta["expand"] = verdicts.expanded.get(outer.name or "", 0)
+                if node.name in prepared.position_nodes:
+                    node.meta.update(half=False, computes_positions=True)
+                    if half and node.op_type in PRODUCTS:
+                        model.meta["notes"].setdefault(_COMPUTES_POSITIONS, set()).add(position)
             if half and (why := verdicts.in_fp32.get(outer.name or "")):
                 model.meta["notes"].setdefault(f"kept in fp32: {why}", set()).add(position)
         run_passes(model)
@@ -42,7 +49,9 @@ class Lowered:
     @property
     def objections(self) -> dict[ir.Node, str]:
         """The partition's nodes that TensorRT must not get, each with the reason."""
-        found = ((node, objection(node)) for node in reversed(list(self.model.graph.all_nodes())))
+        found = (
+            (node, objection(node, self.model.meta["target"])) for node in reversed(list(self.model.graph.all_nodes()))
+        )
         return {self.nodes[node.meta["origin"]]: why for node, why in found if why}
 
     @property
@@ -122,6 +131,8 @@ class Lowered:
             counts[node.meta["origin"]] = count = counts.get(node.meta["origin"], -1) + 1
             node.name, node.doc_string = f"node_{node.meta['origin']}_{count}", None
             node.metadata_props.clear()
+            if node.op_type == "Attention" and node.meta.get("has_lengths") and (lengths := node.inputs[6]):
+                lengths.name = lengths_name(node.name)
 
 
 def named_in(nodes: Nodes, message: str) -> Nodes:

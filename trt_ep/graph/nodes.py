@@ -79,6 +79,12 @@ def constant(value: ir.Value | None) -> Array | None:
     return None if value is None or value.const_value is None else value.const_value.numpy()
 
 
+def scalar(value: ir.Value | None) -> float | None:
+    """The number in a constant that has one element, or None for any other value."""
+    tensor = None if value is None else value.const_value
+    return float(tensor.numpy().item()) if tensor is not None and tensor.size == 1 else None
+
+
 def made_by(value: ir.Value | None, *ops: str) -> ir.Node | None:
     """The node that produces the value, if it is one of these operators."""
     node = value.producer() if value is not None else None

@@ -13,10 +13,8 @@ from trt_ep.graph.lowerings import (
     einsum,
     feature_scaling,
     fused_products,
-    group_query_attention,
     log_sum_exp,
     loops,
-    multi_head_attention,
     narrow_integers,
     normalization,
     pooling,
@@ -28,22 +26,25 @@ from trt_ep.graph.lowerings import (
     unused_outputs,
     vectors,
 )
+from trt_ep.graph.lowerings.attention import exported, group_query_attention, multi_head_attention, standard
 from trt_ep.graph.nodes import op_of
 from trt_ep.graph.passes import expand, float_sizes, fold, half, opset
 from trt_ep.graph.rewrite import Rules
 
 PASSES: tuple[Callable[[ir.Model], None], ...] = (
     unused_outputs.rules,
+    standard.rules,
     expand.expand_functions,
     loops.rules,
     sequences.rules,
     add_zeros.rules,
+    activations.rules,
+    fused_products.rules,
+    exported.rules,
     group_query_attention.rules,
     multi_head_attention.rules,
     rotary.rules,
     normalization.rules,
-    activations.rules,
-    fused_products.rules,
     quantization.weight_only_rules,
     quantization.int8_rules,
     tensor_scatter.rules,

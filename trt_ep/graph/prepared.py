@@ -14,6 +14,7 @@ from trt_ep.graph.infer import infer, refine
 from trt_ep.graph.load import load, name_dimensions
 from trt_ep.graph.nodes import attribute, reads
 from trt_ep.graph.passes.fold import fold_constants
+from trt_ep.graph.positions import position_nodes
 from trt_ep.graph.serialize import for_onnxruntime
 from trt_ep.graph.types import spec_of
 from trt_ep.host.model_file import ModelFile
@@ -78,6 +79,11 @@ class Prepared:
         model = copy_of(self.model, list(self.model.graph), self.model.graph.inputs, self.model.graph.outputs)
         refine(model, self.symbols)
         return Prepared(model, self.signature, self.symbols)
+
+    @cached_property
+    def position_nodes(self) -> frozenset[str | None]:
+        """The names of the nodes, in bodies too, that compute angles, positions, indices or sizes."""
+        return frozenset(node.name for node in position_nodes(self.model.graph))
 
     def opening(self, names: Collection[str]) -> Prepared:
         """The same model with just these Ifs opened."""

@@ -22,6 +22,7 @@ import onnx_ir as ir
 
 from trt_ep.graph.infer import infer_node
 from trt_ep.graph.nodes import add_constant, bodies, is_used, op_of, prune, walk
+from trt_ep.spec.partitioning import Target
 
 log = logging.getLogger("trt_ep")
 
@@ -90,6 +91,16 @@ class Writer:
     def cast(self, value: ir.Value, dtype: ir.DataType | None) -> ir.Value:
         """A Cast, unless the value already has that type."""
         return value if value.dtype == dtype else self.Cast(value, to=dtype)
+
+    @property
+    def target(self) -> Target:
+        """What the engine is built for."""
+        target: Target = self.model.meta["target"]
+        return target
+
+    def note_unchanged(self, note: str) -> None:
+        """Has `explain()` say this of a node that the rule leaves as it is."""
+        self.model.meta["notes"].setdefault(note, set()).add(self._replaced.meta["origin"])
 
     def fresh_name(self) -> str:
         """A name that no other value in the model has."""

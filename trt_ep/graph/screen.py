@@ -11,18 +11,21 @@ import onnx_ir as ir
 from trt_ep.graph.nodes import attribute, constant, made_by, op_of, operands
 from trt_ep.graph.types import spec_of, static_sizes
 from trt_ep.spec import dtypes
+from trt_ep.spec.partitioning import Target
 
 _MAX_RANK = 8
 _MOST_BOXES = 5000
+_MATRIX_PRODUCTS = ("MatMul", "Gemm", "Attention", "LSTM", "GRU", "RNN")
 _PLUGIN_DOMAINS = ("trt.plugins", "trt")
 # Usable inside an engine, but not as its input or output.
 _INNER_TYPES = {"tensor(float8e4m3fn)", "tensor(float8e8m0)", "tensor(float4e2m1)", "tensor(int4)"}
 
 
-def objection(node: ir.Node) -> str | None:
+def objection(node: ir.Node, target: Target) -> str | None:
     """Why TensorRT must not get a node that has been through all the passes."""
     checks = (_foreign, ignored_input, _loop, _pooling, _recurrent, _suppression, _types)
-    return node.meta.get("objection") or next(filter(None, (check(node) for check in checks)), None)
+    found = node.meta.get("objection") or next(filter(None, (check(node) for check in checks)), None)
+    return found or (_on_turing(node) if target.is_turing else None)
 
 
 def crossing_objection(value: ir.Value, entering: bool) -> str | None:
@@ -46,6 +49,15 @@ def _types(node: ir.Node) -> str | None:
     return None
 
 
+def _on_turing(node: ir.Node) -> str | None:
+    """The parser takes these, and each would cost a failed build to find."""
+    if op_of(node) not in _MATRIX_PRODUCTS or node.outputs[0].dtype != ir.DataType.FLOAT:
+        return None
+    if node.meta.get("half"):
+        return "TensorRT-RTX has no float32 matrix products on RTX 20 cards, and this one is not safe in fp16"
+    return 'TensorRT-RTX has no float32 matrix products on RTX 20 cards; precision="fp16" puts them on the GPU'
+
+
 def _foreign(node: ir.Node) -> str | None:
     if not node.domain or (node.domain in _PLUGIN_DOMAINS and not onnx.defs.has(node.op_type)):
         return None
@@ -54,7 +66,7 @@ def _foreign(node: ir.Node) -> str | None:
 
 def ignored_input(node: ir.Node) -> str | None:
     """The objection to a node with an input that TensorRT ignores. It is first offered as its function body."""
-    if op_of(node) == "Attention" and operands(node, 7)[6] is not None:
+    if op_of(node) == "Attention" and operands(node, 7)[6] is not None and not node.meta.get("has_lengths"):
         return "TensorRT ignores its input nonpad_kv_seqlen"
     return None
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from itertools import chain
 from typing import Any, NoReturn
 
-from trt_ep.errors import DeviceError, InvalidArgument, TrtEpError
+from trt_ep.errors import DeviceError, InvalidArgument, OutOfMemory, TrtEpError
 from trt_ep.gpu import vendor_log
 from trt_ep.gpu.memory import Arena, aligned_host_array
 from trt_ep.runtime.allocator import OutputAllocator
@@ -133,7 +133,8 @@ class Context:
         if not self._context.execute_async_v3(self._stream):
             if self.allocator:
                 self.allocator.raise_any_error()
-            self._fail("execute_async_v3")
+            # TensorRT reports an allocation that fails inside an enqueue as it does any other failure.
+            self._fail("execute_async_v3", OutOfMemory if self._engine.allocates_at_run_time else DeviceError)
 
     def close(self) -> None:
         """The stream must be drained."""
@@ -153,7 +154,7 @@ class Context:
         # It may have queued copies, and TensorRT does not say that shapes may change under those.
         self._cuda.call("cudaStreamSynchronize", self._stream)
 
-    def _fail(self, call: str) -> NoReturn:
+    def _fail(self, call: str, kind: type[DeviceError] = DeviceError) -> NoReturn:
         reason = vendor_log.report()
         self._cuda.call("cudaStreamSynchronize", self._stream)  # If the GPU is lost, this raises and says so.
-        raise DeviceError(f"TensorRT's {call} failed{reason}")
+        raise kind(f"TensorRT's {call} failed{reason}")

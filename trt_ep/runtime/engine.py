@@ -69,6 +69,8 @@ class Engine:
     ) -> None:
         self.gpu = gpu
         self.profiles = origin.profiles[: len(origin.profiles) // options.engine.profile_copies]
+        self.ties = origin.ties
+        self.allocates_at_run_time = origin.allocates_at_run_time
         self.trt = gpu.cuda.device.edition.trt
         self.graph_problem: str | None = None  # Why it cannot use CUDA graphs.
         self.has_data_dependent_outputs = False  # Only a context can tell.
@@ -84,6 +86,7 @@ class Engine:
         self._advice = _STREAM_MORE if options.weight_budget else _STREAM
         self._config: Any = None
         self._kernels: Any = None
+        gpu.cuda.async_pool.trim()  # The weights need the room more than the next run does.
         self._engine = gpu.cuda.device.load_engine(plan, origin)
         if self._engine is None:
             if self._lacks_memory(reason := vendor_log.report(), len(plan)):
@@ -104,6 +107,8 @@ class Engine:
             if options.cuda_graph and streams_weights:
                 self.graph_problem = "its weights are streamed"
             self._configure(options.cuda_graph and not streams_weights)
+            if self.allocates_at_run_time:
+                gpu.cuda.async_pool.keep_memory()
         except BaseException:
             self._kernels = self._config = self._engine = None
             raise
@@ -148,6 +153,7 @@ class Engine:
                 self._kernels = None
                 self._engine = None
             vendor_log.report()
+            self.gpu.cuda.async_pool.trim()
 
     def _lacks_memory(self, reason: str, size: int) -> bool:
         return not self.gpu.cuda.has_free(size + _HEADROOM) or bool(_LACK_OF_MEMORY.search(reason))

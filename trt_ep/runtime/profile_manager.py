@@ -65,7 +65,7 @@ class ProfileManager:
             with self._lock:
                 generation, slot = self._current, None
                 if generation and usage.generation is not generation:
-                    usage.choice = usage.view.choose(generation.engine.profiles, usage.shapes)
+                    usage.choice = usage.view.choose(generation.engine.profiles, generation.engine.ties, usage.shapes)
                     usage.generation = generation
                 if not generation or usage.choice is None:
                     self._stop_waiting(run)
@@ -113,6 +113,7 @@ class ProfileManager:
                 generation.note_shortage()
         self._dispose(slot)
         self._gpu.pool.trim()
+        self._gpu.cuda.async_pool.trim()
         if crowded or had_others or generation.shortages != slot.shortages_before or generation is not self._current:
             return True
         if sum(peer._make_room() for peer in peers) or self.evict_rivals():

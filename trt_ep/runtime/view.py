@@ -14,7 +14,7 @@ import numpy as np
 from trt_ep.gpu.relay import LARGE_BYTES
 from trt_ep.spec import dtypes
 from trt_ep.spec.partitioning import Partition
-from trt_ep.spec.profiles import Profiles, Shape, Shapes, Span, holds, nearest
+from trt_ep.spec.profiles import Profiles, Shape, Shapes, Span, Ties, holds, nearest
 
 _MOST_REMEMBERED_SHAPES = 16384  # A decoder meets the same few thousand lengths in every conversation.
 _BATCH = 32
@@ -36,6 +36,29 @@ class Usage:
         self.runs = 0  # That succeeded. Threads may lose a count, which does no harm.
         self.generation: object = None  # Whose profile `choice` is.
         self.choice: int | None = None
+
+
+class _Tied:
+    """Checks an engine's ties on a view's shapes. Inputs that are tied alike, such as caches, are checked once."""
+
+    def __init__(self, ties: Ties, positions: Sequence[int], carried: Mapping[int, Shape]) -> None:
+        members: dict[int, list[tuple[int, int]]] = {}
+        for number, group in enumerate(ties):
+            for at, axis in group:
+                members.setdefault(at, []).append((axis, number))
+        labels = [tuple(members.get(at, ())) for at in positions]
+        self._labels = list(dict.fromkeys(labels))
+        self._kinds = [self._labels.index(each) for each in labels]
+        self._fixed = {(number, carried[at][axis]) for at in carried for axis, number in members.get(at, ())}
+        self._count = len(ties)
+
+    def are_equal(self, shapes: Shapes) -> bool:
+        """Whether each group has one size."""
+        sizes = set(self._fixed)
+        for kind, shape in set(zip(self._kinds, shapes, strict=False)):
+            for axis, number in self._labels[kind]:
+                sizes.add((number, shape[axis] if axis < len(shape) else -1))
+        return len(sizes) == self._count
 
 
 class View:
@@ -71,6 +94,7 @@ class View:
         self._extremes: list[Shapes] = []  # Of the usages that have been forgotten.
         self._profiles: Profiles | None = None
         self._bounds: list[_Bounds] = []
+        self._tied: _Tied | None = None
 
     def add(self, shapes: Shapes) -> Usage:
         """For shapes that `usages` lacks."""
@@ -89,15 +113,18 @@ class View:
         known = {**self.carried, **dict(zip(self.positions, shapes, strict=True))}
         return tuple(known[at] for at in range(len(known)))
 
-    def choose(self, profiles: Profiles, shapes: Shapes) -> int | None:
+    def choose(self, profiles: Profiles, ties: Ties, shapes: Shapes) -> int | None:
         """The profile that holds the shapes and has the nearest opt. Called under the profile manager's lock."""
         if profiles is not self._profiles:
             self._profiles, self._bounds = profiles, []
+            self._tied = _Tied(ties, self.positions, self.carried) if ties else None
             for index, profile in enumerate(profiles):
                 if holds(tuple(profile[at] for at in self.carried), tuple(self.carried.values())):
                     boxes = [_corners(profile[at]) for at in self.positions]
                     distinct = list(dict.fromkeys(boxes))
                     self._bounds.append((index, distinct, list(map(distinct.index, boxes))))
+        if self._tied and not self._tied.are_equal(shapes):
+            return None
         found = None
         for index, boxes, kinds in self._bounds:
             for kind, shape in set(zip(kinds, shapes, strict=False)):

@@ -6,7 +6,7 @@ import math
 
 from trt_ep.spec import dtypes
 from trt_ep.spec.partitioning import Network, Partition, Partitioning
-from trt_ep.spec.profiles import LARGEST_SIZE, Profiles
+from trt_ep.spec.profiles import LARGEST_SIZE, Profiles, Ties
 
 MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError, StopIteration)
 """What reading a stored record can raise."""
@@ -39,8 +39,9 @@ def check_partitioning(partitioning: Partitioning) -> None:
     _require(known.issuperset(spec.name for spec in signature.outputs))
 
 
-def check_profiles(profiles: Profiles, network: Network) -> None:
-    """Raises ValueError unless each has a range for every size of every input."""
+def check_profiles(profiles: Profiles, network: Network, ties: Ties) -> None:
+    """Raises ValueError unless each has a range for every size of every input, and the ties name such sizes."""
+    _require(all(at >= 0 and 0 <= axis < len(network.inputs[at].shape) for group in ties for at, axis in group))
     _require(bool(profiles))
     for profile in profiles:
         _require([len(spans) for spans in profile] == [len(port.sizes) for port in network.inputs])

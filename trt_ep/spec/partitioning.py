@@ -78,6 +78,11 @@ class Subgraph:
         return digest(self.model), digest(*self.weights.values())
 
 
+def lengths_name(attention: str) -> str:
+    """The name of an Attention node's `nonpad_kv_seqlen`. The parser ignores it, so the builder looks it up."""
+    return f"lengths_of_{attention}"
+
+
 @dataclass(frozen=True)
 class ProfileMemory:
     """What the builder says of one profile's activations."""

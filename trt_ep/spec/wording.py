@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+NOT_FUSED = "its attention is not fused, so its scores are written out"
+
 
 def counted(number: int, noun: str, plural: str = "") -> str:
     """A number with its noun, as in "3 nodes"."""

@@ -9,15 +9,18 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from trt_ep.compiler.builder.messages import Job, Outcome
+from trt_ep.compiler.builder.sizes import TensorSizes
 from trt_ep.gpu import vendor_log
 from trt_ep.gpu.edition import Edition
 from trt_ep.spec.digest import digest
+from trt_ep.spec.growth import generous_limits
 from trt_ep.spec.options import BuildOptions
-from trt_ep.spec.partitioning import Network, Port, Receipt, Subgraph
+from trt_ep.spec.partitioning import Network, Port, ProfileMemory, Receipt, Subgraph, lengths_name
 from trt_ep.spec.profiles import Profile, Span
 
 # TensorRT-RTX logs this on a machine without a GPU, and builds all the same.
 _NO_GPU = re.compile(r"\n?.*cudaError (35|100):.*")
+_SCRATCH = "Total Activation Memory: "
 
 
 class _Refused(Exception):
@@ -26,6 +29,21 @@ class _Refused(Exception):
 
 class _BadOption(Exception):
     pass
+
+
+class _MemoryReport:
+    """Reads each profile's memory from the builder's log. Without a GPU, nothing else tells of it."""
+
+    def __init__(self) -> None:
+        self.profiles: list[ProfileMemory] = []
+        self._allocates = False
+
+    def read(self, message: str) -> None:
+        if "Enable Runtime Tensor Allocation" in message:
+            self._allocates = True
+        elif message.startswith(_SCRATCH):
+            self.profiles.append(ProfileMemory(int(message.removeprefix(_SCRATCH).split()[0]), self._allocates))
+            self._allocates = False
 
 
 class Toolchain:
@@ -50,6 +68,10 @@ class Toolchain:
             outcome.network = _name_and_describe(network)
             if job.profiles:
                 plan = self._build(network, config, job, Subgraph(job.model, weights), outcome)
+            elif job.growth:
+                sizes = TensorSizes(self._trt, network, outcome.network.inputs)
+                self._logger.least_level = logging.CRITICAL  # Shapes that do not suit the model are expected here.
+                outcome.limits = generous_limits(job.growth, sizes.largest)
             else:
                 outcome.inner_shapes = _inner_shapes(network)
         except (_Refused, _BadOption) as refusal:
@@ -113,20 +135,38 @@ class Toolchain:
                 timings = config.create_timing_cache(b"")
                 if not config.set_timing_cache(timings, False):
                     raise _Refused
-        for layer in network:
-            if layer.type.name == "ATTENTION_INPUT":
-                layer.__class__ = self._trt.IAttentionInputLayer  # The bindings' way to downcast.
-                layer.attention.decomposable = True  # The build would otherwise fail where no fused kernel fits.
+        self._complete_attention(network)
+        for number, group in enumerate(job.ties):
+            for at, axis in group:
+                network.get_input(at).set_dimension_name(axis, f"tie_{number}")
         config.progress_monitor = self._monitor
-        plan = self._builder.build_serialized_network(network, config)
+        report = _MemoryReport()
+        self._logger.watch = report.read
+        try:
+            plan = self._builder.build_serialized_network(network, config)
+        finally:
+            self._logger.watch = None
         if plan is None:
             raise _Refused
         if timings is not None:
             outcome.timing_cache = bytes(timings.serialize())
         streams = config.get_flag(self._trt.BuilderFlag.WEIGHT_STREAMING)
         streamable = sum(map(len, given.weights.values())) if streams else 0
-        outcome.receipt = Receipt(given.digests(), profiles, digest(memoryview(plan).cast("B")), streamable)
+        checksum = digest(memoryview(plan).cast("B"))
+        outcome.receipt = Receipt(given.digests(), profiles, checksum, streamable, job.ties, tuple(report.profiles))
         return plan
+
+    def _complete_attention(self, network: Any) -> None:
+        """Sets on each attention what ONNX cannot hold, or the parser ignores."""
+        casts = {layer.get_output(0).name: layer.get_input(0) for layer in network if layer.type.name == "CAST"}
+        for layer in network:
+            if layer.type.name == "ATTENTION_INPUT":
+                layer.__class__ = self._trt.IAttentionInputLayer  # The bindings' way to downcast.
+                layer.attention.decomposable = True  # The build would otherwise fail where no fused kernel fits.
+                # ONNX wants the lengths in int64, so they come from a Cast of the int32 that TensorRT wants.
+                lengths = casts.get(lengths_name(layer.name.removesuffix("_AttentionInput")))
+                if lengths is not None:
+                    self._edition.set_key_value_lengths(layer.attention, lengths)
 
     def _add_profile(self, config: Any, ports: tuple[Port, ...], profile: Profile) -> Profile:
         """Returns the ranges as TensorRT has recorded them."""

@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from trt_ep.spec.digest import Bytes
+from trt_ep.spec.growth import Growth
 from trt_ep.spec.options import BuildOptions
 from trt_ep.spec.partitioning import Network, Receipt
-from trt_ep.spec.profiles import Profile
+from trt_ep.spec.profiles import Profile, Shapes, Ties
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,8 @@ class Job:
     targets: tuple[str, ...] = ()
     timing_cache: bytes = b""
     verbose: bool = False
+    ties: Ties = ()
+    growth: Growth | None = None  # It makes a query look for the limits of a profile.
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,7 @@ class Outcome:
     bad_option: bool = False
     network: Network = field(default_factory=Network)
     inner_shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    limits: Shapes | None = None
     receipt: Receipt | None = None
     plan: Bytes = b""  # Filled in by the session, from what came with it.
     timing_cache: bytes = b""

@@ -19,9 +19,10 @@ from trt_ep.host import forks, janitor, posix
 from trt_ep.host.interpreter import python_command, python_environment
 from trt_ep.host.locks import new_lock
 from trt_ep.spec.digest import Bytes
+from trt_ep.spec.growth import Growth
 from trt_ep.spec.options import Options
 from trt_ep.spec.partitioning import Subgraph
-from trt_ep.spec.profiles import Profiles
+from trt_ep.spec.profiles import Profiles, Ties
 
 log = logging.getLogger("trt_ep.tensorrt")
 
@@ -60,10 +61,16 @@ class Worker:
         """What the parser makes of a model. Raises BuildError if it refuses."""
         return self._perform(dataclasses.replace(self._job, model=model, weight_sizes=weight_sizes), ())
 
-    def build(self, subgraph: Subgraph, profiles: Profiles, targets: tuple[str, ...], timing_cache: bytes) -> Outcome:
+    def measure(self, model: bytes, weight_sizes: Mapping[str, int], growth: Growth) -> Outcome:
+        """An outcome with the limits up to which the inputs can grow. Raises BuildError if the parser refuses."""
+        return self._perform(dataclasses.replace(self._job, model=model, weight_sizes=weight_sizes, growth=growth), ())
+
+    def build(
+        self, subgraph: Subgraph, profiles: Profiles, targets: tuple[str, ...], timing_cache: bytes, ties: Ties = ()
+    ) -> Outcome:
         """An outcome with a plan. Raises BuildError if there is none."""
         sizes = {name: len(data) for name, data in subgraph.weights.items()}
-        job = Job(subgraph.model, sizes, self._job.options, profiles, targets, timing_cache, self._job.verbose)
+        job = Job(subgraph.model, sizes, self._job.options, profiles, targets, timing_cache, self._job.verbose, ties)
         while not _one_build_at_a_time.acquire(timeout=_TICK_SECONDS):
             self.check_open()
         try:

@@ -11,7 +11,7 @@ from trt_ep.gpu.device import Device
 from trt_ep.host.model_file import ModelFile
 from trt_ep.spec.options import Options, Variant
 from trt_ep.spec.partitioning import Partition, Partitioning
-from trt_ep.spec.profiles import Profiles, describe
+from trt_ep.spec.profiles import Profiles, Ties, describe
 
 
 class CompiledArtifacts(Artifacts):
@@ -25,10 +25,11 @@ class CompiledArtifacts(Artifacts):
         """The partitioning that the file holds."""
         return self._contents.partitioning
 
-    def load_plan(self, partition: Partition, serves: Callable[[Profiles], bool]) -> StoredPlan | None:
+    def load_plan(self, partition: Partition, serves: Callable[[Profiles, Ties], bool]) -> StoredPlan | None:
         """The file's one plan for the partition, if its profiles will do."""
         plan, profiles, receipt = self._contents.plans[partition.identity]
-        return StoredPlan(self.plan_key(partition, profiles), plan, profiles, receipt) if serves(profiles) else None
+        stored = StoredPlan(self.plan_key(partition, profiles), plan, profiles, receipt)
+        return stored if serves(profiles, stored.ties) else None
 
     def no_plan(self, partition: Partition, asked: Profiles | None, present: Profiles) -> TrtEpError:
         """Says which shapes the file holds, and how to build one that holds more."""

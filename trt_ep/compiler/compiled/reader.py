@@ -105,7 +105,7 @@ class _Reader:
             if partition.backend == "fallback":
                 fallbacks[at] = self._fallback(part, nodes)
             else:
-                check_profiles(part.profiles, partition.network)
+                check_profiles(part.profiles, partition.network, part.receipt.ties if part.receipt else ())
                 plans[partition.identity] = self._plan(part, attributes_of(nodes[0])), part.profiles, part.receipt
         if manifest.data_file:
             weights = {name: data for each in fallbacks.values() for name, data in each.weights.items()}

@@ -12,7 +12,7 @@ from collections.abc import MutableMapping
 import numpy as np
 import onnx_ir as ir
 
-from trt_ep.graph.nodes import add_constant, bodies, op_of, prune
+from trt_ep.graph.nodes import add_constant, bodies, made_by, op_of, prune
 
 _SINGLE, _HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
 # Worth a cast to reach.
@@ -29,6 +29,7 @@ _FOLLOWING = {
     *("Relu", "LeakyRelu", "PRelu", "Elu", "Gelu", "Erf", "Tanh", "Sigmoid", "HardSigmoid", "HardSwish"),
     *("AveragePool", "GlobalMaxPool", "GlobalAveragePool", "Shape", *_MOVING),
 }
+_NORMALIZATIONS = {"LayerNormalization", "RMSNormalization", "GroupNormalization", "InstanceNormalization"}
 _LARGEST, _SMALLEST = float(np.finfo(np.float16).max), float(np.finfo(np.float16).smallest_normal)
 
 
@@ -43,6 +44,9 @@ class _Converter:
     def __init__(self, model: ir.Model) -> None:
         self._model = model
         self._born_half: set[ir.Value] = set()  # The float32 copies of results that were computed in float16.
+        # These are computed in float32, but are small by construction, so what reads them may be in float16.
+        self._normalized: set[ir.Value] = set()
+        self._waves: set[ir.Value] = set()  # Sines and cosines, which join a float16 operand but start nothing.
         # Attention masks and the like, and what is computed from them until a sensitive operator tames it.
         self._extreme = {value for value in model.graph.initializers.values() if _out_of_range(value.const_value)}
         # Dequantized activations. A Cast between one and its reader would keep TensorRT from its int8 kernels.
@@ -61,11 +65,21 @@ class _Converter:
                 self.convert(body, ChainMap({}, halves))
             floats = [value for value in node.inputs if value is not None and value.dtype == _SINGLE]
             filled = [each.value for each in node.attributes.values() if each.type == ir.AttributeType.TENSOR]
-            if not self._extreme.isdisjoint(floats) or any(map(_out_of_range, filled)):
+            if floats and node.meta.get("half") and node.meta.get("is_fused"):
+                self._convert_node(graph, node, halves)  # One float32 node would keep TensorRT from fusing the rest.
+            elif not self._extreme.isdisjoint(floats) or any(map(_out_of_range, filled)):
                 if (op_of(node) in _FOLLOWING and not _clips_into_range(node)) or filled:
                     self._extreme.update(node.outputs)
             elif floats and node.meta.get("half") and self._is_safe(node, floats):
                 self._convert_node(graph, node, halves)
+            elif _normalizes(node):
+                self._normalized.add(node.outputs[0])
+            elif op_of(node) in ("Sin", "Cos") or self._only_passes_waves(node, floats):
+                self._waves.update(node.outputs)
+
+    def _only_passes_waves(self, node: ir.Node, floats: list[ir.Value]) -> bool:
+        computed = [value for value in floats if value.const_value is None]
+        return op_of(node) in (*_MOVING, "Cast", "Mul") and bool(computed) and self._waves.issuperset(computed)
 
     def _is_safe(self, node: ir.Node, floats: list[ir.Value]) -> bool:
         op = op_of(node)
@@ -79,10 +93,13 @@ class _Converter:
             op == "Gather" and floats[0].const_value is not None and floats[0].const_value.size >= 1024
         ):
             return True
+        if op == "Cast" and floats:  # Exporters cast float32 to float32 around a normalization.
+            return floats[0] in self._born_half or floats[0] in self._normalized
         if op == "Mul" and (floats[0] is floats[-1] or _only_summed(node.outputs[0])):
             return False  # A square or a dot product, which leaves float16's range long before its operands do.
-        computed = [value for value in floats if value.const_value is None]
-        return op in _FOLLOWING and bool(computed) and self._born_half.issuperset(computed)
+        features = [value for value in floats if value.const_value is None and value not in self._waves]
+        are_small = all(value in self._born_half or value in self._normalized for value in features)
+        return op in _FOLLOWING and bool(features) and are_small
 
     def _serves_half(self, weight: ir.Node) -> bool:
         """Whether only products and lookups in float16 read it, perhaps after more arithmetic with constants."""
@@ -98,6 +115,8 @@ class _Converter:
         node.meta["converted"] = True
         if op_of(node) == "DequantizeLinear":
             node.attributes.pop("output_dtype", None)
+        if op_of(node) == "Cast":
+            node.attributes["to"] = ir.AttrInt64("to", _HALF)
         for position, value in enumerate(node.inputs):
             if value is not None and value.dtype == _SINGLE:
                 if value not in halves and (tensor := value.const_value) is not None:
@@ -113,6 +132,21 @@ class _Converter:
             up.replace_input_with(0, value)
             halves[up.outputs[0]] = value
             self._born_half.add(up.outputs[0])
+
+
+def _normalizes(node: ir.Node) -> bool:
+    """Whether it is a normalization, or the division by a root mean square that ends one which is written out."""
+    if op_of(node) not in ("Div", "Mul"):
+        return op_of(node) in _NORMALIZATIONS
+    divisor = node.inputs[1]
+    if op_of(node) == "Mul":
+        inverse = made_by(divisor, "Reciprocal", "Div")
+        divisor = inverse.inputs[-1] if inverse else None
+    root = made_by(divisor, "Sqrt")
+    variance = root.inputs[0] if root else None
+    if with_epsilon := made_by(variance, "Add"):
+        variance = with_epsilon.inputs[0]
+    return made_by(variance, "ReduceMean") is not None
 
 
 def _in_half(tensor: ir.TensorProtocol) -> ir.TensorProtocol:

@@ -49,6 +49,12 @@ def take(op: Writer, entries: ir.Value, layout: Layout, heads: int, slots: ir.Va
     return op.Where(layout.is_filled, op.GatherElements(entries, source, axis=2), 0)
 
 
+def cleared_from(op: Writer, cache: ir.Value, lengths: ir.Value) -> ir.Value:
+    """Returns the cache with zeros after each row's int32 length. An earlier request may have left a NaN there."""
+    is_filled = op.Less(_along_slots(op, size_of(op, cache, 2)), op.Reshape(lengths, [-1, 1, 1, 1]))
+    return op.Where(is_filled, cache, 0)
+
+
 def encode(op: Writer, entries: ir.Value, scale: ir.Value | None) -> ir.Value:
     """The codes of an int8 cache, as floats. With no scale, the cache is not quantized."""
     if scale is None:

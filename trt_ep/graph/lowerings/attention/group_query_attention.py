@@ -12,8 +12,8 @@ from typing import NamedTuple, TypeVar
 
 import onnx_ir as ir
 
-from trt_ep.graph.lowerings import kv_cache
-from trt_ep.graph.lowerings.dot_product import DotProduct
+from trt_ep.graph.lowerings.attention import kv_cache
+from trt_ep.graph.lowerings.attention.dot_product import DotProduct
 from trt_ep.graph.lowerings.heads import (
     Size,
     axis_identity,
@@ -79,7 +79,6 @@ class _Layer:
             past and past.meta.get("in_place") for past in (self._past_key, self._past_value)
         )
         self._new_length = size_of(op, self._key or query, 1)
-        self._slots = self._count_slots()
         self._lengths = self._once("lengths", self._count_tokens)
 
     def lower(self) -> Results:
@@ -89,23 +88,29 @@ class _Layer:
         if attribute(node, "do_rotary"):
             query, key = self._rotate(query, head_size, self._query), self._rotate(key, head_size, self._key)
         key_scale, value_scale = (self._spread(scale, head_size) for scale in self._scales)
-        keys = self._append(self._past_key, kv_cache.encode(op, key, key_scale), head_size)
-        values = self._append(self._past_value, kv_cache.encode(op, value, value_scale), head_size)
         sink = self._sink or (op.constant([0.0]) if attribute(node, "smooth_softmax") == 1 else None)
         softcap = max(attribute(node, "softcap", 0.0), 0.0)
         product = DotProduct(
             op, node, query, self._heads, self._kv_heads, head_size, head_size, softcap, sink, self._gives_scores
         )
+        self._slots = self._count_slots(product.is_fused)
+        keys = self._append(self._past_key, kv_cache.encode(op, key, key_scale), head_size)
+        values = self._append(self._past_value, kv_cache.encode(op, value, value_scale), head_size)
         # Queries that are padding lose their window only on the CPU kernel's tiled path, which these conditions select.
         outrun = self._query.dtype == ir.DataType.FLOAT and not (softcap or sink or self._gives_scores)
-        visible, sees_any = self._once(("visible", outrun), lambda: self._visible(outrun))
-        kind = ("mask", visible, self._bias, product.is_fused, product.mask_type)
-        (mask,) = self._once(kind, lambda: [product.mask(visible, self._bias_by_slot())])
-        decoded = (
-            kv_cache.decode(op, keys, key_scale, query.dtype),
-            kv_cache.decode(op, values, value_scale, query.dtype),
-        )
-        result, scores, weights = product.attend(*decoded, mask)
+        visible, sees_any = self._once(("visible", outrun, product.is_fused), lambda: self._visible(outrun))
+        kind = ("mask", visible, self._bias, product.is_fused, query.dtype)
+        mask = self._once(kind, lambda: product.mask(visible, self._bias_by_slot()))
+        lengths = None
+        if not self._in_place:
+            seen_keys = kv_cache.decode(op, keys, key_scale, query.dtype)
+            seen_values = kv_cache.decode(op, values, value_scale, query.dtype)
+        elif self._skips_unused_slots(product.is_fused):
+            seen_keys, seen_values = keys, values
+            (lengths,) = self._once("row lengths", self._row_lengths)
+        else:
+            seen_keys, seen_values = self._filled_part(keys), self._filled_part(values)
+        result, scores, weights = product.attend(seen_keys, seen_values, mask, lengths=lengths)
         if sees_any is not None:
             result = op.Where(sees_any, result, 0)
         if self._evicts:
@@ -117,7 +122,7 @@ class _Layer:
             chosen = op.Where(visible, scores, 0) if attribute(node, "qk_output") == _BEFORE_SOFTMAX else weights
             results.append(op.Slice(chosen, [0], self._total_length(), [3]))
         if self._in_place:
-            op.notes.append("its cache is updated in place, so the unused part must hold no NaN or infinity")
+            op.notes.append("its cache is updated in place")
         return results
 
     def _check(self) -> None:
@@ -142,7 +147,7 @@ class _Layer:
     def _total_length(self) -> ir.Value:
         return self._op.Reshape(self._op.Cast(self._total, to=_INT64), [1])
 
-    def _count_slots(self) -> ir.Value:
+    def _count_slots(self, is_fused: bool) -> ir.Value:
         """How many keys each query is compared with, hidden ones included."""
         op = self._op
         if self._past_key is None:
@@ -150,7 +155,26 @@ class _Layer:
         capacity = size_of(op, self._past_key, 2)
         if self._evicts:
             return op.Add(capacity, self._new_length)
-        return capacity if self._in_place else op.Max(capacity, self._total_length())
+        if not self._in_place:
+            return op.Max(capacity, self._total_length())
+        if self._skips_unused_slots(is_fused) or not _follows_from_shapes(self._total):
+            return capacity
+        return op.Min(capacity, self._total_length())
+
+    def _skips_unused_slots(self, is_fused: bool) -> bool:
+        """Whether the kernel itself stops at each row's length, so that a token's cost does not follow the capacity."""
+        return is_fused and self._op.target.has_key_value_lengths
+
+    def _row_lengths(self) -> list[ir.Value]:
+        assert self._past_key is not None
+        op = self._op
+        capacity = op.Cast(size_of(op, self._past_key, 2), to=_INT32)
+        return [op.Min(op.Squeeze(self._lengths.after, [1, 2, 3]), capacity)]
+
+    def _filled_part(self, cache: ir.Value) -> ir.Value:
+        """Returns the slots that the longest row can have filled, with zeros after each row's own length."""
+        op = self._op
+        return kv_cache.cleared_from(op, op.Slice(cache, [0], self._slots, [2]), self._lengths.after)
 
     def _count_tokens(self) -> _Lengths:
         op = self._op
@@ -231,9 +255,12 @@ class _Layer:
 
     def _offsets(self) -> list[ir.Value]:
         offsets = self._op.Cast(self._op.Squeeze(self._lengths.kept, [1, 2, 3]), to=_INT64)
+        assert self._past_key is not None
         if not _follows_from_shapes(self._total):  # As a shape tensor, it would end the replay of CUDA graphs.
             return [offsets]
-        return [kv_cache.refusing_overflow(self._op, offsets, self._slots, self._total_length())]
+        return [
+            kv_cache.refusing_overflow(self._op, offsets, size_of(self._op, self._past_key, 2), self._total_length())
+        ]
 
     def _evict(self, cache: ir.Value, head_size: Size) -> ir.Value:
         assert self._past_key is not None

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-import numpy as np
 import onnx_ir as ir
 
-from trt_ep.graph.lowerings.dot_product import Attended, DotProduct
+from trt_ep.graph.lowerings.attention import fused
+from trt_ep.graph.lowerings.attention.dot_product import Attended, DotProduct
+from trt_ep.graph.lowerings.attention.masks import LOWEST, Mask
 from trt_ep.graph.lowerings.heads import (
     Size,
     axis_identity,
@@ -30,7 +31,6 @@ from trt_ep.graph.rewrite import Results, Rules, Unsupported, Writer
 rules = Rules()
 
 _INT32 = ir.DataType.INT32
-_LOWEST = float(np.finfo(np.float32).min)
 _SHARED_BUFFER = "its past and present must be one buffer; export it without past_present_share_buffer"
 
 
@@ -151,22 +151,22 @@ def _attend(
     filter_value = attribute(node, "mask_filter_value", -10000.0)
     is_only_causal = product.is_fused and is_causal and is_self and not (mask or bias or past_axis)
 
-    def make_mask() -> list[ir.Value | None]:
+    def make_mask() -> Mask:
         batch, queries, keys = size_of(op, heads.query, 0), size_of(op, heads.query, 2), size_of(op, heads.key, 2)
         past = size_of(op, *past_axis) if past_axis else op.constant([0])
         kept = mask and _unmasked(op, mask, batch, past, queries, keys)
-        padding = kept and op.Where(kept, product.penalty(0), product.penalty(filter_value))
-        visible = _not_later(op, past, queries, keys) if is_causal and not is_only_causal else None
-        total = product.mask(visible, padding, bias, hidden=_LOWEST)
-        # ONNX Runtime's Attention, unlike TensorRT's, wants a row for each query.
-        return [op.Expand(total, shape_from(op, 1, 1, queries, keys)) if total and product.is_fused else total]
+        padding = kept and op.Where(kept, op.constant(0.0), filter_value)
+        visible = _not_later(op, past, queries, keys) if is_causal else None
+        return product.mask(visible, padding, bias, hidden=LOWEST)
 
     source, key_source = node.inputs[0], node.inputs[1]
     assert source is not None
     lengths = (axis_identity(source, 1), is_self or key_source, past_axis and cache_identity(*past_axis))
-    key = ("mask", mask, bias, is_causal, filter_value, lengths, product.is_fused, product.mask_type)
-    (added,) = shared(op, node, key, make_mask)
-    attended = product.attend(heads.key, heads.value, added, is_only_causal)
+    key = ("mask", mask, bias, is_causal, filter_value, lengths, product.is_fused, heads.query.dtype)
+    if is_only_causal:
+        attended = product.attend(heads.key, heads.value, *fused.causal(op, node, heads.query, heads.key))
+    else:
+        attended = product.attend(heads.key, heads.value, shared(op, node, key, make_mask))
     return attended._replace(result=join_heads(op, attended.result, times(op, heads.value_size, count)))
 
 
