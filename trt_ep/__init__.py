@@ -8,10 +8,12 @@ from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 from trt_ep.host import forks as _forks
+from trt_ep.host import telemetry as _telemetry
 from trt_ep.spec.terminal import guard_logs as _guard_logs
 
 __version__ = "0.1.0"
 
+_telemetry.turn_off()
 _guard_logs()
 
 # Names load on first use, so that importing the package, as the builder process and the command do, is quick.
