@@ -48,9 +48,27 @@ def default_path(given: str | os.PathLike[str] | None, file: ModelFile) -> Path:
     """The given file, or else `STEM_ctx.onnx` in the given folder or beside the model."""
     if given and not (os.path.isdir(given) or os.fspath(given).endswith(os.sep)):
         return Path(os.path.abspath(given))
+    return _path_in(given, file)
+
+
+def _path_in(folder: str | os.PathLike[str] | None, file: ModelFile) -> Path:
     if file.path is None:
-        raise OptionError("The model is in memory and has no name, so the compiled file's whole path must be given")
-    return Path(os.path.abspath(given or file.path.parent), f"{file.path.stem}_ctx.onnx")
+        raise OptionError(
+            "The model is in memory and has no name, so the compiled file's whole path must be given, "
+            "such as model_ctx.onnx"
+        )
+    return Path(os.path.abspath(folder or file.path.parent), f"{file.path.stem}_ctx.onnx")
+
+
+def _means_folder(given: str, cache_dir: Any) -> bool:
+    """Whether a session's path stands for a folder, which need not exist yet.
+
+    ONNX Runtime's provider takes a path with no extension for one. The end of a version, as in `v1.2`, is no extension.
+    """
+    path = Path(os.path.abspath(given))
+    has_extension = path.suffix[1:2].isalpha()
+    holds_cache = bool(cache_dir) and Path(os.path.abspath(cache_dir)).is_relative_to(path)
+    return holds_cache or not has_extension
 
 
 def _read(settings: Mapping[str, Any], session_options: Any, file: ModelFile) -> Output | None:
@@ -68,7 +86,11 @@ def _read(settings: Mapping[str, Any], session_options: Any, file: ModelFile) ->
 
     if not flag("enable", False) and not settings.get("context_enable"):
         return None
-    path = default_path(entry("file_path") or settings.get("context_file_path"), file)
+    named = entry("file_path") or settings.get("context_file_path")
+    if named and _means_folder(named, settings.get("cache_dir")):
+        path = _path_in(named, file)
+    else:
+        path = default_path(named, file)
     return Output(
         path, flag("embed_mode", True), entry("node_name_prefix"), entry("model_external_initializers_file_name")
     )
@@ -81,6 +103,9 @@ def _check_destination(output: Output, file: ModelFile) -> None:
         return
     if output.path.is_dir():
         raise OptionError(f"The compiled file needs a name: {output.path} is a folder")
+    for folder in output.path.parents:
+        if os.path.isfile(folder):
+            raise OptionError(f"The compiled file {output.path} cannot be written: {folder} is a file, not a folder")
     data_file = PurePath(output.data_file)
     if data_file.is_absolute() or ".." in data_file.parts:
         raise OptionError(f"The file for initializers, {output.data_file!r}, must lie in the compiled file's folder")
