@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from support import STATIC, assert_same, call, floats, make_model, reference, rows
+from foreign import Foreign
+from support import STATIC, assert_same, bind, call, floats, make_model, reference, rows
 
 import trt_ep
 from trt_ep.emulator.streams import native
@@ -21,18 +22,26 @@ FOUR_ALIKE = make_model(
 class Consumer:
     """Another library, whose copies stay queued on its stream until someone waits for them."""
 
-    def __init__(self, emulator, stream=None):
+    def __init__(self, emulator, stream=None, route="dlpack"):
         self.api, self.arrays = emulator.cudart, []
+        self.route = route
         self.stream = stream or native(call(self.api.cudaStreamCreateWithFlags, self.api.cudaStreamNonBlocking))
 
     def read(self, value):
         self.arrays.append(np.zeros(value.shape(), np.float32))
-        self._copy(self.arrays[-1], dlpack.borrow(value, self.stream).address)
+        self._copy(self.arrays[-1], self.address_of(value))
         return self.arrays[-1]
 
     def write(self, value, array):
         self.arrays.append(array.copy())
-        self._copy(dlpack.borrow(value, self.stream).address, self.arrays[-1])
+        self._copy(self.address_of(value), self.arrays[-1])
+
+    def address_of(self, value):
+        if self.route == "data_ptr":
+            return value.data_ptr()
+        if self.route == "interface":
+            return value.__cuda_array_interface__["data"][0]
+        return dlpack.borrow(value, self.stream).address
 
     def finish(self):
         call(self.api.cudaStreamSynchronize, self.stream)
@@ -124,6 +133,97 @@ def test_clearing_one_side_of_a_binding_does_not_hide_an_export_from_the_other(o
         binding.clear_binding_outputs()
         assert_same(run(session, binding, x, "y")[0].numpy(), -Y)
         consumer.finish()
+
+
+@pytest.fixture(params=["dlpack", "interface", "data_ptr"])
+def consumer(request, emulator):
+    """One whose stream a session must follow unasked. A bare pointer implies the default stream."""
+    return Consumer(emulator, LEGACY_STREAM if request.param == "data_ptr" else None, request.param)
+
+
+@pytest.mark.parametrize("on_users_stream", [False, True])
+def test_every_run_follows_the_consumer_of_a_bound_input(open_emulated, emulator, consumer, on_users_stream):
+    given = {"user_compute_stream": Consumer(emulator).stream} if on_users_stream else {}
+    session = open_emulated(STATIC, providers=[("TensorrtExecutionProvider", given)])
+    x = trt_ep.OrtValue.ortvalue_from_numpy(0 * X, emulator)
+    binding = bind(session, x, "cpu")
+    session.run_with_iobinding(binding)
+    for sign in (1, -1, 1):
+        consumer.write(x, sign * X)
+        session.run_with_iobinding(binding)
+        assert_same(binding.copy_outputs_to_cpu(), [sign * Y])
+
+
+@pytest.mark.parametrize("buffer", ["value", "pointer", "tensor"])
+def test_a_bound_output_is_not_overwritten_while_its_consumer_reads_it(open_emulated, emulator, consumer, buffer):
+    session = open_emulated(STATIC)
+    theirs = Foreign(emulator.cudart, 0 * Y).synchronized()
+    binding = session.io_binding()
+    if buffer == "pointer":
+        binding.bind_output("y", *theirs.pointer())
+    elif buffer == "tensor":
+        binding.bind_ortvalue_output("y", theirs.as_dlpack())
+    else:
+        binding.bind_ortvalue_output("y", trt_ep.OrtValue.ortvalue_from_numpy(0 * Y, emulator))
+    results = [consumer.read(*run(session, binding, sign * X)) for sign in (1, -1, 1)]
+    consumer.finish()
+    theirs.free()
+    assert_same(results, [Y, -Y, Y])
+
+
+def test_each_use_of_a_value_follows_its_consumer(open_emulated, emulator, consumer):
+    session = open_emulated(STATIC)
+    value = trt_ep.OrtValue.ortvalue_from_numpy(0 * X, emulator)
+    consumer.write(value, X)
+    assert_same(session.run(None, {"x": value}), [Y])
+    consumer.write(value, -X)
+    assert_same(session.submit(None, {"x": value}).result(), [-Y])
+    consumer.write(value, X)
+    assert_same(value.numpy(), X)
+    earlier = consumer.read(value)
+    value.update_inplace(-X)
+    consumer.finish()
+    assert_same([earlier, value.numpy()], [X, -X])
+
+
+def test_memory_is_not_freed_while_its_consumer_reads_it(open_emulated, emulator, consumer):
+    session = open_emulated(STATIC)
+    result = consumer.read(*run(session, session.io_binding(), X, "y"))
+    session.close()
+    assert emulator.allocated_bytes == 0
+    consumer.finish()
+    assert_same(result, Y)
+
+
+def test_synchronize_inputs_covers_the_pointers_of_inputs_and_of_outputs(open_emulated, emulator):
+    session = open_emulated(STATIC)
+    consumer = Consumer(emulator, route="data_ptr")
+    x, y = (trt_ep.OrtValue.ortvalue_from_numpy(0 * X, emulator) for _ in range(2))
+    binding = bind(session, x)
+    binding.bind_ortvalue_output("y", y)
+    consumer.write(x, X)
+    binding.synchronize_inputs()
+    session.run_with_iobinding(binding)
+    first = consumer.read(y)
+    binding.bind_cpu_input("x", -X)
+    binding.synchronize_inputs()
+    session.run_with_iobinding(binding)
+    consumer.finish()
+    assert_same([first, y.numpy()], [Y, -Y])
+
+
+@pytest.mark.parametrize("on_users_stream", [False, True])
+def test_a_consumer_on_a_known_stream_costs_no_wait_for_the_whole_gpu(open_emulated, emulator, on_users_stream):
+    consumer = Consumer(emulator, None if on_users_stream else LEGACY_STREAM)
+    given = {"user_compute_stream": consumer.stream} if on_users_stream else {}
+    session = open_emulated(STATIC, providers=[("TensorrtExecutionProvider", given)])
+    x = trt_ep.OrtValue.ortvalue_from_numpy(0 * X, emulator)
+    binding = bind(session, x, "cpu")
+    for sign in (1, -1):
+        consumer.write(x, sign * X)
+        session.run_with_iobinding(binding)
+        assert_same(binding.copy_outputs_to_cpu(), [sign * Y])
+    assert emulator.calls["cudaDeviceSynchronize"] == 0
 
 
 @pytest.fixture

@@ -17,7 +17,6 @@ from trt_ep.gpu import dlpack
 from trt_ep.gpu.adopt import Waits, adopt, check_location, is_foreign_tensor
 from trt_ep.gpu.cuda import LEGACY_STREAM
 from trt_ep.gpu.tensors import DeviceTensor, Gpu, check_fits
-from trt_ep.runtime.cuda_graph import capture_lock
 from trt_ep.runtime.run import Run
 from trt_ep.spec import dtypes
 
@@ -48,10 +47,11 @@ class IOBinding(onnxruntime.IOBinding):
         self._stale_inputs: set[str] = set()
         self._stale_outputs: set[str] = set()
         self._arrangement: Arrangement | None = None
-        # The tensors of bound OrtValues, whose versions add up to `_versions`.
+        # The bound tensors that an OrtValue can export, whose versions add up to `_versions`.
         self._watched: dict[object, DeviceTensor] = {}
         self._versions = 0
         self._last_checked: object = None
+        self._consumers: set[int] = set()  # The streams that they have been exported to.
         self._has_pointers = False
         self._is_complete = False
         self._results: dict[str, Any] | None = None
@@ -120,12 +120,10 @@ class IOBinding(onnxruntime.IOBinding):
         self._bind_output(name, ortvalue)
 
     def synchronize_inputs(self) -> None:
-        """Waits for the whole GPU, as ONNX Runtime does, if an input may be written on a stream that is unknown."""
-        gpu = self._gpu
-        values = self._inputs.values()
-        if gpu and any(type(v) is DeviceTensor or (isinstance(v, OrtValue) and v._is_exported) for v in values):
-            with gpu.cuda.current(), capture_lock:
-                gpu.cuda.call("cudaDeviceSynchronize")
+        """Waits for the whole GPU, as ONNX Runtime does, since any stream may be using the memory that is bound."""
+        if gpu := self._gpu:
+            with gpu.cuda.current():
+                gpu.synchronize_device()
 
     def synchronize_outputs(self) -> None:
         """Waits for `user_compute_stream`. Without one, a run's outputs are ready when it returns."""
@@ -217,6 +215,8 @@ class IOBinding(onnxruntime.IOBinding):
             self._stale_outputs.update(self._outputs)
         if self._stale_inputs or self._stale_outputs or not self._is_complete:
             self._refresh()
+        elif gpu and self._consumers:
+            gpu.wait_for_consumers(self._consumers)
         if gpu and self._has_pointers and gpu.user_stream is None:
             gpu.wait_for(LEGACY_STREAM)  # A bare pointer names no stream, and most libraries work on this one.
         arrangement = self._arrangement or self._arranged()
@@ -259,12 +259,23 @@ class IOBinding(onnxruntime.IOBinding):
                 self._store(self._targets, name, None if type(value) is str else self._target(name, value, waits))
                 if _is_settled(value, self._targets[name]):
                     self._stale_outputs.discard(name)
+            self._watch()
+            for tensor in self._watched.values():
+                if tensor.consumers:
+                    waits.after_consumers(tensor)
+                    self._consumers.update(tensor.consumers)
         if not self._is_complete:
             self._feeds, self._is_complete, self._arrangement = checker.completed(self._feeds), True, None
+
+    def _watch(self) -> None:
         bound = [*self._inputs.items(), *enumerate(self._outputs.values())]
         self._has_pointers = any(type(value) is DeviceTensor for _, value in bound)
-        self._watched = {key: value._value for key, value in bound if type(value) is OrtValue and value._gpu}
+        # `get_outputs` wraps the caller's own buffers in OrtValues, which can be exported too.
+        targets = enumerate(map(self._targets.get, self._outputs))
+        self._watched = {position: target for position, target in targets if type(target) is DeviceTensor}
+        self._watched |= {key: value._value for key, value in bound if type(value) is OrtValue and value._gpu}
         self._versions = sum(map(_version, self._watched.values()))
+        self._consumers = set()
 
     def _store(self, tensors: dict[str, Any], name: str, new: Any) -> None:
         old, tensors[name] = tensors.get(name), new
@@ -281,6 +292,9 @@ class IOBinding(onnxruntime.IOBinding):
             value = shared
         elif not isinstance(value, np.ndarray | DeviceTensor):
             value = adopt(value, waits, name, to_write=True)
+            earlier = self._targets.get(name)
+            if type(value) is DeviceTensor is type(earlier) and earlier.owner is not None and value.is_same(earlier):
+                value = earlier  # The earlier tensor knows the streams that this output has been exported to.
         declared = self._output_types[name]
         if declared not in dtypes.BY_NAME or value.dtype != dtypes.BY_NAME[declared].dtype:
             raise InvalidArgument(f"The output {name!r} is {declared}, but its buffer holds {value.dtype}")
@@ -290,7 +304,7 @@ class IOBinding(onnxruntime.IOBinding):
 
 
 def _is_settled(bound: Any, converted: Any) -> bool:
-    """Whether later runs can take `converted` as it is: it is no copy, and no other library's stream writes it."""
+    """Whether later runs can take `converted` as it is: it is no copy, and has no producer to be asked again."""
     if type(bound) is OrtValue:
-        return converted is bound._value and not bound._is_exported
+        return converted is bound._value
     return bound is converted or type(bound) is str

@@ -28,6 +28,7 @@ from trt_ep.host.model_file import ModelFile
 from trt_ep.host.ort_model import profile_prefix
 from trt_ep.host.posix import after_fork
 from trt_ep.host.threads import Thread, run_sheltered
+from trt_ep.runtime.cuda_graph import capture_lock
 from trt_ep.runtime.dispatch import Dispatcher
 from trt_ep.runtime.executor import Repartitioned
 from trt_ep.runtime.run import Run
@@ -53,7 +54,7 @@ class Core:
         self.file = file
         self.options = options
         with forks.held_off():
-            self.gpu = Gpu(device, options.user_stream) if device else None
+            self.gpu = Gpu(device, options.user_stream, capture_lock) if device else None
         self.trace = Trace(prefix) if (prefix := profile_prefix(options.session_options)) is not None else None
         self.dispatcher = Dispatcher(
             min(options.contexts, _MOST_DISPATCH_THREADS) if options.per_thread else options.contexts

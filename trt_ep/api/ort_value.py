@@ -17,6 +17,7 @@ from trt_ep.gpu.device import Device
 from trt_ep.gpu.pool import UNKNOWN_STREAM, Buffer
 from trt_ep.gpu.tensors import DeviceTensor, Gpu
 from trt_ep.host.ort_model import unwrap, wrap
+from trt_ep.runtime.cuda_graph import capture_lock
 from trt_ep.spec import dtypes
 from trt_ep.spec.dtypes import Array
 
@@ -90,7 +91,9 @@ class OrtValue(onnxruntime.OrtValue):
 
     def data_ptr(self) -> int:
         """The address of its first element, on its own device."""
-        return int(self._value.address if self._gpu else self._value.ctypes.data)
+        if self._gpu:
+            self._export(LEGACY_STREAM)  # A bare pointer names no stream, and most libraries work on this one.
+        return self._address
 
     def device_name(self) -> str:
         """Either "cpu" or "cuda", even on the emulator."""
@@ -174,7 +177,7 @@ class OrtValue(onnxruntime.OrtValue):
             with self._gpu.cuda.current():
                 self._gpu.cuda.order(stream or LEGACY_STREAM, writing)
         strides = None if self._gpu else self._value.strides
-        view = dlpack.View(self.data_ptr(), self._value.shape, strides, self._value.dtype, self._value)
+        view = dlpack.View(self._address, self._value.shape, strides, self._value.dtype, self._value)
         return dlpack.export(view, self.__dlpack_device__(), max_version)
 
     @property
@@ -201,15 +204,16 @@ class OrtValue(onnxruntime.OrtValue):
         return onnxruntime.capi._pybind_state.OrtValue.from_dlpack(self.__dlpack__(), False)
 
     @property
-    def _is_exported(self) -> bool:
-        """Whether another library has been given its memory."""
-        return bool(self._gpu and type(self._value.owner) is Buffer and self._value.owner.consumers)
+    def _address(self) -> int:
+        return int(self._value.address if self._gpu else self._value.ctypes.data)
 
     def _export(self, consumer: int) -> int | None:
-        """Returns the stream that may still be writing it."""
+        """Notes that another library may use it on this stream. Returns the stream that may still be writing it."""
         tensor = self._value
         if isinstance(tensor.owner, Buffer):
             tensor.owner.lend(consumer)
+        if consumer not in tensor.consumers:
+            tensor.consumers += (consumer,)
             tensor.version += 1
         return tensor.user.user_stream if tensor.user else None
 
@@ -226,10 +230,10 @@ class OrtValue(onnxruntime.OrtValue):
             if tensor.user:  # Its work may still read or write the tensor.
                 gpu.wait_for(tensor.user.user_stream)
             tensor.user, tensor.version = user, tensor.version + 1
+        if tensor.consumers:
+            waits.after_consumers(tensor)
         if self._producer is not None:
             return adopt(self._producer, waits, name)  # It may have been written to since.
-        if self._is_exported:
-            waits.after(LEGACY_STREAM)  # Where most libraries work. A stream that one has named may be gone by now.
         return tensor
 
     def _element(self) -> dtypes.ElementType:
@@ -304,6 +308,6 @@ def checked_shape(shape: Any) -> tuple[int, ...]:
 
 def _sessionless_gpu(device: Device) -> Gpu:
     """For tensors that belong to no session. Being closed, it keeps no memory or stream between uses."""
-    gpu = Gpu(device)
+    gpu = Gpu(device, capture_lock=capture_lock)
     gpu.close()
     return gpu

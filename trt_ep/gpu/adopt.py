@@ -22,6 +22,7 @@ class Waits:
         """The GPU must be current. The order holds when the `with` block ends."""
         self.gpu = gpu
         self._streams: set[int | None] = set()
+        self._consumers: set[int] = set()
         self._own: AbstractContextManager[int] | None = None
 
     def __enter__(self) -> Self:
@@ -30,13 +31,20 @@ class Waits:
     def __exit__(self, *failure: Any) -> None:
         if self._own:
             self._own.__exit__(*failure)
-        for stream in self._streams if failure[0] is None else ():
-            if self.gpu:
-                self.gpu.wait_for(stream)
+        if self.gpu is None or failure[0] is not None:
+            return
+        for stream in self._streams:
+            self.gpu.wait_for(stream)
+        if self._consumers:
+            self.gpu.wait_for_consumers(self._consumers)
 
     def after(self, *streams: int | None) -> None:
         """Adds streams that a producer names to those that will be waited for."""
         self._streams.update(streams)
+
+    def after_consumers(self, tensor: DeviceTensor) -> None:
+        """Adds the streams that a tensor has been exported to, which may no longer exist."""
+        self._consumers.update(tensor.consumers)
 
     def stream(self, gpu: Gpu) -> int:
         """The stream that a DLPack producer is to hold back."""

@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import os
 from collections import deque
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from heapq import heappop, heappush
+from typing import Any
 
 from trt_ep.errors import OutOfMemory
 from trt_ep.gpu.cuda import LEGACY_STREAM, Cuda
@@ -20,6 +21,9 @@ from trt_ep.host import janitor
 
 UNKNOWN_STREAM = -1
 """For a consumer that did not say where it works."""
+
+NO_CAPTURES = nullcontext()
+"""The capture lock of a caller that captures no CUDA graphs."""
 
 _MOST_AWAITED_STREAMS = 8
 
@@ -74,14 +78,17 @@ class Buffer:
 
 
 class Pool:
-    """Memory for tensors that outlive one step. It takes no lock: each heap operation is atomic under the GIL."""
+    """Memory for tensors that outlive one step. It has no lock: each heap operation is atomic under the GIL."""
 
-    def __init__(self, cuda: Cuda, pinned: bool = False) -> None:
+    def __init__(
+        self, cuda: Cuda, pinned: bool = False, capture_lock: AbstractContextManager[Any] = NO_CAPTURES
+    ) -> None:
         self.idle: dict[int, list[_Block]] = {}  # By size. Heaps, so that equal runs get equal addresses.
         self.reviews = 0
         self.closed = False
         self._cuda = cuda
         self._pinned = pinned
+        self._capture_lock = capture_lock
         self._patience = 1
         self._given_back: set[int] = set()
         self._awaiting: deque[_Block] = deque()
@@ -144,7 +151,7 @@ class Pool:
         """Called by finalizers, so it only queues."""
         if self._cuda.pid != os.getpid():
             return
-        if block and UNKNOWN_STREAM in block[3]:  # Nothing can be ordered after that, but cudaFree waits for the GPU.
+        if block and UNKNOWN_STREAM in block[3]:  # Nothing can be ordered after that, so the block is not reused.
             janitor.defer(partial(self._free, [block]))
         elif block and _awaited(block[3]):
             self._awaiting.append(block)
@@ -202,9 +209,12 @@ class Pool:
             return
         with self._cuda.current_to_free():
             after = tuple(each for block in blocks for each in block[3])
-            if len(events := _events(after)) < len(after):  # For any other stream, only cudaFree's own wait is left.
+            if UNKNOWN_STREAM in after or _awaited(after):  # CUDA does not promise that cudaFree waits for them.
+                with self._capture_lock:
+                    self._cuda.clean_up("cudaDeviceSynchronize")
+            elif LEGACY_STREAM in after:
                 self._cuda.clean_up("cudaStreamSynchronize", LEGACY_STREAM)
-            for event in events:
+            for event in _events(after):
                 self._cuda.clean_up("cudaEventSynchronize", event)
                 self._cuda.clean_up("cudaEventDestroy", event)
             for block in blocks:

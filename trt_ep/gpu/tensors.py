@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Set
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 import numpy as np
 
 from trt_ep.errors import InvalidArgument
 from trt_ep.gpu import relay
-from trt_ep.gpu.cuda import Cuda, aligned
+from trt_ep.gpu.cuda import LEGACY_STREAM, Cuda, aligned
 from trt_ep.gpu.device import Device
-from trt_ep.gpu.pool import Pool
+from trt_ep.gpu.pool import NO_CAPTURES, Pool
 from trt_ep.host.locks import new_lock
 from trt_ep.spec.dtypes import Array
 from trt_ep.spec.profiles import Shape
@@ -25,7 +25,7 @@ _MANY = 4
 class DeviceTensor:
     """A contiguous tensor in device memory, which `owner` keeps alive."""
 
-    __slots__ = ("address", "dtype", "host", "nbytes", "owner", "shape", "user", "version")
+    __slots__ = ("address", "consumers", "dtype", "host", "nbytes", "owner", "shape", "user", "version")
 
     def __init__(self, address: int, shape: Shape, dtype: np.dtype[Any], owner: Any, nbytes: int = 0) -> None:
         self.address = address
@@ -35,6 +35,7 @@ class DeviceTensor:
         self.owner = owner
         self.host: Array | None = None  # A copy, if the step that made it knew that one would be needed.
         self.user: Gpu | None = None  # The last session that queued work for it on a user's stream.
+        self.consumers: tuple[int, ...] = ()  # The streams of other libraries that it has been exported to.
         self.version = 0  # Rises when work on it may have been queued on a stream that a binding does not know of.
 
     def is_same(self, other: DeviceTensor) -> bool:
@@ -51,9 +52,13 @@ class DeviceTensor:
 class Gpu:
     """One session's share of a device. Its methods need that device to be current."""
 
-    def __init__(self, device: Device, user_stream: int | None = None) -> None:
+    def __init__(
+        self, device: Device, user_stream: int | None = None, capture_lock: AbstractContextManager[Any] = NO_CAPTURES
+    ) -> None:
+        """`capture_lock` is held by whoever captures a CUDA graph, which a wait for the whole GPU would spoil."""
         self.cuda = Cuda(device)
-        self.pool = Pool(self.cuda)
+        self.pool = Pool(self.cuda, capture_lock=capture_lock)
+        self._capture_lock = capture_lock
         self._pinned = Pool(self.cuda, pinned=True)
         self.user_stream = user_stream
         self.managers: list[Any] = []  # Of the session's engines, which make room for each other.
@@ -142,6 +147,23 @@ class Gpu:
             self.cuda.order(self.user_stream, stream)
         elif stream is not None:
             self.cuda.call("cudaStreamSynchronize", stream)
+
+    def wait_for_consumers(self, streams: Set[int]) -> None:
+        """Orders all later work of this session after what other libraries have queued on these streams.
+
+        A consumer may have destroyed its own stream, and CUDA does not survive the use of such a handle.
+        So the only safe wait for one is a wait for the whole GPU.
+        """
+        others = streams - {self.user_stream}
+        if others == {LEGACY_STREAM}:
+            self.wait_for(LEGACY_STREAM)
+        elif others:
+            self.synchronize_device()
+
+    def synchronize_device(self) -> None:
+        """Waits for every stream of the GPU."""
+        with self._capture_lock:
+            self.cuda.call("cudaDeviceSynchronize")
 
     def synchronize(self) -> None:
         """Waits for the user's stream. Without one, nothing is ever left queued."""
