@@ -9,6 +9,7 @@ try:
 except ImportError as error:
     raise ImportError('trt_ep.serve needs Ray Serve. Install trt_ep with the extra "ray".') from error
 
+from trt_ep.serve.cluster import private_if_new
 from trt_ep.serve.replica import Replica
 
 __all__ = ["Model", "start"]
@@ -18,6 +19,10 @@ Model: Any = serve.deployment(Replica, name="Model", ray_actor_options={"num_gpu
 
 
 def start(application: Any, host: str = "127.0.0.1", port: int = 8000) -> Any:
-    """Serves `Model.bind(...)` over HTTP, and returns its handle once every replica is warm."""
-    serve.start(http_options={"host": host, "port": port})
+    """Serves `Model.bind(...)` over HTTP, and returns its handle once every replica is warm.
+
+    With no cluster to join, it starts a private Ray on this machine.
+    """
+    with private_if_new():
+        serve.start(http_options={"host": host, "port": port})
     return serve.run(application)
