@@ -27,6 +27,20 @@ class OptionError(TrtEpError, ValueError):
     """An option is unknown, out of range, or at odds with another."""
 
 
+class WeightsInOptions(OptionError):
+    """SessionOptions replace some of the model's weights. The argument says how."""
+
+    def __str__(self) -> str:
+        return (
+            f"Weights in SessionOptions would not reach TensorRT, and {super().__str__()}. "
+            "Put them in the model or its external data, or make the initializer an input and feed it."
+        )
+
+
+class AdapterInOptions(OptionError):
+    """RunOptions have a LoRA adapter."""
+
+
 class MissingInput(TrtEpError, ValueError):
     """A feed lacks an input that the model requires."""
 

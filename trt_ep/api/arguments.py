@@ -17,6 +17,7 @@ from onnxruntime.capi import _pybind_state as unpatched
 from trt_ep.api.device_choice import check_device, choose_device, targets_for
 from trt_ep.api.gpu_providers import default_options, why_no_cuda_fallback, why_not_loaded
 from trt_ep.api.model_settings import fixed_sizes
+from trt_ep.api.option_weights import check_session_options
 from trt_ep.api.output import requested_output
 from trt_ep.api.provider_options import TENSORRT_PROVIDERS, read_environment, read_options
 from trt_ep.api.reported_options import reported_options
@@ -47,6 +48,7 @@ def resolve(
     sess_options: Any, providers: Any, provider_options: Any, keywords: Mapping[str, Any], file: ModelFile
 ) -> Setup:
     """Checks a session's arguments, and chooses its device. `keywords` has only those that the caller gave."""
+    check_session_options(file, _checked_session_options(sess_options))
     providers = providers or chosen_providers(sess_options)
     listed = _list_providers(providers, provider_options)
     tensorrt = next((entry for entry in listed if entry[0] in TENSORRT_PROVIDERS), None)
@@ -55,7 +57,7 @@ def resolve(
     for number in (given.get("device_id", 0) for name, given in fallbacks if name == CUDA):
         if not str(number).strip().isdecimal():
             raise OptionError(f"The device_id of {CUDA} must be an integer from 0, not {number!r}")
-    options = _options(settings, _checked_session_options(sess_options))
+    options = _options(settings, sess_options)
     has_source = not is_compiled(file)
     if (output := requested_output(settings, sess_options, file)) and not has_source:
         raise OptionError(f"{file.label} is already a compiled file, so another cannot be made from it")

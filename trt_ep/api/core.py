@@ -16,6 +16,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from trt_ep.api.feeds import FeedChecker
+from trt_ep.api.option_weights import check_run_options
 from trt_ep.compiler.source import Source
 from trt_ep.engines import compiled
 from trt_ep.engines.program import Program
@@ -92,6 +93,7 @@ class Core:
             if self._unusable:
                 raise SessionClosed(self._unusable)
             if run_options is not None:
+                check_run_options(run_options, bool(self.feeds.overridable))
                 run.options = run_options
             if self.trace:
                 run.laps = Laps(self.trace)

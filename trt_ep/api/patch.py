@@ -23,7 +23,7 @@ from trt_ep.api.device_choice import tensor_device_type
 from trt_ep.api.gpu_providers import why_not_loaded
 from trt_ep.api.model_compiler import ModelCompiler
 from trt_ep.api.ort_value import OrtValue, copy_tensors, place_of
-from trt_ep.api.patched_session import PatchedSession, Settings, note_unseen, take_over, with_base
+from trt_ep.api.patched_session import PatchedSession, Settings, take_over, with_base
 from trt_ep.api.provider_options import TENSORRT_PROVIDERS
 from trt_ep.api.session import KEYWORDS, InferenceSession, UnknownKeyword
 from trt_ep.errors import suggest
@@ -112,9 +112,6 @@ def _hooks() -> Iterator[tuple[Any, str, Hook]]:
         yield onnxruntime.OrtValue, name, _make_value
     for name in ("add_provider", "add_provider_for_devices", "has_providers"):
         yield onnxruntime.SessionOptions, name, getattr(session_options, name)
-    for name in session_options.WEIGHT_METHODS:
-        yield onnxruntime.SessionOptions, name, note_unseen
-    yield onnxruntime.RunOptions, "add_active_adapter", note_unseen
     yield onnxruntime, "get_available_providers", _available_providers
     yield onnxruntime, "get_device", lambda original: "GPU"
     yield onnxruntime, "get_ep_devices", lambda original: ep_devices.list_ep_devices(_keywords().get("device"))

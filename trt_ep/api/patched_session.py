@@ -5,7 +5,6 @@ from __future__ import annotations
 import copyreg
 import functools
 import os
-import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -14,17 +13,15 @@ import onnxruntime
 
 from trt_ep.api.core import Core
 from trt_ep.api.device_choice import is_named
+from trt_ep.api.option_weights import check_run_options
 from trt_ep.api.patched_providers import Request, for_onnxruntime
 from trt_ep.api.session import KEYWORDS, ONNXRUNTIME_KEYWORDS, Feed, InferenceSession, Names
 from trt_ep.compiler.compiled.reader import is_compiled
-from trt_ep.errors import DeviceError, OptionError, TrtEpError, warn
+from trt_ep.errors import AdapterInOptions, DeviceError, OptionError, TrtEpError, warn
 from trt_ep.host.model_file import ModelFile
 from trt_ep.host.ort_model import CUDA, optimized_model_path
 
 _SHRINKAGE = "memory.enable_memory_arena_shrinkage"
-
-# SessionOptions with weights, and RunOptions with adapters. Neither can be read back, so neither can reach an engine.
-_with_unseen_weights: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class Observer(Protocol):
@@ -53,12 +50,6 @@ class Settings:
         return Settings({**self.keywords, **later.keywords}, self.provider_options, self.observer)
 
 
-def note_unseen(original: Callable[..., None], options: Any, /, *arguments: Any) -> None:
-    """Wraps the methods that put weights into options."""
-    original(options, *arguments)
-    _with_unseen_weights.add(options)
-
-
 def take_over(
     session: Any,
     open_real: Callable[..., None],
@@ -79,8 +70,6 @@ def take_over(
     state, reason = dict(vars(session)), "its session writes an optimized model"
     if not is_tool:
         try:
-            if isinstance(sess_options, onnxruntime.SessionOptions) and sess_options in _with_unseen_weights:
-                raise OptionError("Weights in SessionOptions would not reach TensorRT")
             session.__class__ = with_base(kind, PatchedSession)
             session._patch, session._library_class = settings, kind
             session._real_arguments = open_real, path_or_bytes, keywords
@@ -137,14 +126,13 @@ class PatchedSession(InferenceSession, onnxruntime.InferenceSession):
         return copyreg._reconstructor, (self._library_class, object, None), self.__getstate__()  # type: ignore[attr-defined]
 
     def run(self, output_names: Names, input_feed: Feed, run_options: Any = None) -> list[Any]:
-        if run_options is not None:
-            if run_options in _with_unseen_weights:
-                return self._run_real("a LoRA adapter would not reach TensorRT", output_names, input_feed, run_options)
-            run_options = self._for_fallback(run_options)
         if self._core.is_disowned:
             reason = "its session was opened before the process forked, and CUDA cannot be used across a fork"
-            return self._run_real(reason, output_names, input_feed, run_options)
-        results = super().run(output_names, input_feed, run_options)
+            return self._run_real(reason, output_names, input_feed, self._for_fallback(run_options))
+        try:
+            results = super().run(output_names, input_feed, self._for_fallback(run_options))
+        except AdapterInOptions:
+            return self._run_real("a LoRA adapter would not reach TensorRT", output_names, input_feed, run_options)
         if observer := self._patch.observer:
             observer.ran(self._core)
         return results
@@ -190,14 +178,13 @@ class PatchedSession(InferenceSession, onnxruntime.InferenceSession):
         """ONNX Runtime fails a run that asks to shrink an arena which it lacks, as the fallback may lack CUDA's."""
         if run_options is None:
             return None
-        if run_options in _with_unseen_weights:
-            raise OptionError("A LoRA adapter would not reach TensorRT. Only `run` can pass it to ONNX Runtime.")
         if CUDA not in self._provider_options or CUDA in dict(self._core.options.fallback_providers):
             return run_options
         try:
             arenas = run_options.get_run_config_entry(_SHRINKAGE).split(";")
         except RuntimeError:  # ONNX Runtime raises for an entry that is not set.
             return run_options
+        check_run_options(run_options, bool(self._core.feeds.overridable))  # The options below would drop an adapter.
         on_host = onnxruntime.RunOptions()  # An entry cannot be changed without a warning, nor the options copied.
         on_host.terminate, on_host.log_severity_level = run_options.terminate, run_options.log_severity_level
         on_host.add_run_config_entry(_SHRINKAGE, ";".join(name for name in arenas if not name.startswith("gpu")))

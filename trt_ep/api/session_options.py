@@ -14,12 +14,10 @@ from onnxruntime.datasets import get_example
 from trt_ep.api.ep_devices import PLUGIN, EpDevice
 from trt_ep.api.model_settings import probe
 from trt_ep.api.provider_options import BY_NAME, TENSORRT_PROVIDERS
-from trt_ep.errors import OptionError
+from trt_ep.errors import OptionError, WeightsInOptions
 from trt_ep.host.ort_model import CPU
 from trt_ep.spec.options import Provider
 from trt_ep.spec.partitioning import Subgraph
-
-WEIGHT_METHODS = ("add_initializer", "add_external_initializers", "add_external_initializers_from_files_in_memory")
 
 _PLUGIN_NAMES = ("NvTensorRtRtx", "NvTensorRTRTX")  # Short forms that `add_provider` takes.
 _chosen: weakref.WeakKeyDictionary[Any, list[Provider]] = weakref.WeakKeyDictionary()
@@ -80,11 +78,7 @@ class SessionOptions(onnxruntime.SessionOptions):
     """Options for the fallback. Profiling, providers and free-dimension overrides apply to the whole session."""
 
     def add_initializer(self, *arguments: Any) -> NoReturn:
-        # ONNX Runtime has no way to read these back, so engines would be built with the file's weights.
-        raise OptionError(
-            "Weights in SessionOptions would not reach TensorRT. Put them in the model or its external data, "
-            "or make the initializer an input and feed it."
-        )
+        raise WeightsInOptions("this call gives some")
 
     add_external_initializers = add_external_initializers_from_files_in_memory = add_initializer
 

@@ -14,7 +14,7 @@ import numpy as np
 import onnxruntime as ort
 
 from trt_ep.errors import from_onnxruntime
-from trt_ep.host import forks
+from trt_ep.host import forks, given_weights
 from trt_ep.host.locks import new_lock
 from trt_ep.spec import dtypes
 from trt_ep.spec.digest import Bytes
@@ -47,6 +47,7 @@ class OrtModel:
                 )
             except Exception as error:
                 raise from_onnxruntime(error) from None
+        given_weights.check_none_added(self.session, session_options)
         self._wrapped_inputs = [arg.name for arg in self.session.get_inputs() if arg.type in dtypes.NOT_IN_NUMPY]
         self._wrapped_outputs = any(arg.type in dtypes.NOT_IN_NUMPY for arg in self.session.get_outputs())
 
