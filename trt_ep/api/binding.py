@@ -14,6 +14,7 @@ from trt_ep.api.arrangement import Arrangement
 from trt_ep.api.ort_value import OrtValue, checked_shape, element_dtype, host_array
 from trt_ep.errors import InvalidArgument, suggest
 from trt_ep.gpu import dlpack
+from trt_ep.gpu import tensors as device_tensors
 from trt_ep.gpu.adopt import Waits, adopt, check_location, is_foreign_tensor
 from trt_ep.gpu.cuda import LEGACY_STREAM
 from trt_ep.gpu.tensors import DeviceTensor, Gpu, check_fits
@@ -50,6 +51,7 @@ class IOBinding(onnxruntime.IOBinding):
         # The bound tensors that an OrtValue can export, whose versions add up to `_versions`.
         self._watched: dict[object, DeviceTensor] = {}
         self._versions = 0
+        self._last_change: object = None
         self._last_checked: object = None
         self._consumers: set[int] = set()  # The streams that they have been exported to.
         self._has_pointers = False
@@ -210,9 +212,12 @@ class IOBinding(onnxruntime.IOBinding):
         if not self._outputs:
             raise InvalidArgument("The binding has no outputs: call bind_output first")
         core, gpu, self._results = self._core, self._gpu, None
-        if self._watched and sum(map(_version, self._watched.values())) != self._versions:
-            self._stale_inputs.update(self._inputs)
-            self._stale_outputs.update(self._outputs)
+        last_change = device_tensors.last_change
+        if last_change is not self._last_change:
+            if sum(map(_version, self._watched.values())) != self._versions:
+                self._stale_inputs.update(self._inputs)
+                self._stale_outputs.update(self._outputs)
+            self._last_change = last_change
         if self._stale_inputs or self._stale_outputs or not self._is_complete:
             self._refresh()
         elif gpu and self._consumers:

@@ -214,7 +214,7 @@ class OrtValue(onnxruntime.OrtValue):
             tensor.owner.lend(consumer)
         if consumer not in tensor.consumers:
             tensor.consumers += (consumer,)
-            tensor.version += 1
+            tensor.raise_version()
         return tensor.user.user_stream if tensor.user else None
 
     def _for_session(self, waits: Waits, name: str) -> Any:
@@ -229,7 +229,8 @@ class OrtValue(onnxruntime.OrtValue):
         if tensor.user is not (user := gpu if gpu.user_stream is not None else None):
             if tensor.user:  # Its work may still read or write the tensor.
                 gpu.wait_for(tensor.user.user_stream)
-            tensor.user, tensor.version = user, tensor.version + 1
+            tensor.user = user
+            tensor.raise_version()
         if tensor.consumers:
             waits.after_consumers(tensor)
         if self._producer is not None:

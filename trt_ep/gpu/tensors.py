@@ -21,6 +21,9 @@ from trt_ep.spec.profiles import Shape
 
 _MANY = 4
 
+last_change = object()
+"""Replaced whenever any tensor's version rises, so that a steady run need not read the version of each."""
+
 
 class DeviceTensor:
     """A contiguous tensor in device memory, which `owner` keeps alive."""
@@ -37,6 +40,12 @@ class DeviceTensor:
         self.user: Gpu | None = None  # The last session that queued work for it on a user's stream.
         self.consumers: tuple[int, ...] = ()  # The streams of other libraries that it has been exported to.
         self.version = 0  # Rises when work on it may have been queued on a stream that a binding does not know of.
+
+    def raise_version(self) -> None:
+        """Tells the bindings that hold the tensor to work out again which streams they must follow."""
+        global last_change
+        self.version += 1
+        last_change = object()
 
     def is_same(self, other: DeviceTensor) -> bool:
         """Whether both are the same memory, read in the same way."""
