@@ -3,11 +3,13 @@
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
-import onnxruntime
 from detector import assert_same_detections, make_detector, make_image
 from machine import use_emulator_if_no_gpu
 
 import trt_ep
+
+# isort: split
+import onnxruntime  # It comes after trt_ep, which turns its telemetry off.
 
 use_emulator_if_no_gpu()
 model = make_detector()

@@ -2,20 +2,20 @@
 
 import os
 
-import onnxruntime
 import ray
 from detector import assert_same_detections, make_detector, make_image
 from machine import use_emulator_if_no_gpu
 
 import trt_ep.serve
 
+# isort: split
+import onnxruntime  # It comes after trt_ep, which turns its telemetry off.
+
 use_emulator_if_no_gpu()
-os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
 gpu_share = 0 if os.environ.get("TRT_EP_DEVICE") == "emulator" else 0.5
 model, images = make_detector(), [make_image(64, seed) for seed in range(32)]
 reference = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
 
-ray.init(address="local", include_dashboard=False, logging_level="error", log_to_driver=False)
 try:
     replicas = trt_ep.serve.Model.options(num_replicas=2, ray_actor_options={"num_gpus": gpu_share, "num_cpus": 0.5})
     handle = trt_ep.serve.start(replicas.bind(model, name="detector", warmup=images[:1], contexts=2))

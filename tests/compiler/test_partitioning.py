@@ -1,6 +1,7 @@
 """Models that TensorRT refuses, fails on or would change: each must match ONNX Runtime, with nodes where expected."""
 
 import itertools
+import re
 
 import numpy as np
 import onnx
@@ -245,7 +246,11 @@ def test_matches_onnxruntime(open_session, model, feeds, tensorrt, fallback):
     assert tensorrt <= ops_on(session, "tensorrt")
     assert fallback <= ops_on(session, "fallback")
     for part in session.explain().partitions:
-        assert part.reason if part.backend == "fallback" else all("function body" in note for note in part.notes)
+        assert (
+            part.reason
+            if part.backend == "fallback"
+            else all(re.search("function body|not fused", n) for n in part.notes)
+        )
 
 
 @pytest.mark.parametrize(

@@ -62,11 +62,12 @@ def profile_of(session, engine=0):
     return session._core.program.owners[engine].supplier.profiles[-1]
 
 
-def test_the_first_build_holds_all_later_shapes_within_the_limit_on_volume(open_session):
+def test_the_first_build_holds_generous_ranges_with_static_memory(open_session):
     session = open_session(PAIR)
-    assert_runs_right(session, PAIR, pair(2, 3), pair(0, 3), pair(900, 1), pair(1, 50_000))
+    assert_runs_right(session, PAIR, pair(2, 3), pair(0, 3), pair(900, 1), pair(1, 30_000))
     assert (builds(session), session.stats().engine_runs) == ((1, 0), 4)
-    assert all(2**39 < math.prod(span.max for span in spans) <= 2**40 for spans in profile_of(session))
+    assert 2**29 < math.prod(span.max for span in profile_of(session)[0]) <= 2**30
+    assert engines(session)[0].allocates_at_run_time == [False]
 
 
 def test_shape_values_may_be_negative(open_session):
@@ -95,7 +96,7 @@ def test_only_the_axes_at_fault_are_pinned_and_no_refused_build_is_started_again
     )
     session = open_session(PAIR)
     assert_runs_right(session, PAIR, pair(2, 3), pair(2, 4000))
-    assert [(span.min, span.max > 10**6) for span in profile_of(session)[0]] == [(2, False), (0, True), (8, False)]
+    assert [(span.min, span.max > 10**4) for span in profile_of(session)[0]] == [(2, False), (0, True), (8, False)]
     first = builds(session)
     assert (first[0], sum(first), len(set(started))) == (1, len(started), len(started))
 
@@ -193,7 +194,7 @@ def test_axes_that_share_a_name_are_not_taken_to_be_equal(open_session):
         ("i = NonZero(a) f = Cast<to=1>(i) u = Hardmax(f)", "u[1,0:2:9]"),
         ("c = Cast<to=9>(a) u = Compress(a, c)", "u[0:2:9]"),
         ("u = Unique(a)", "u[0:2:9]"),
-        ("s = Add(a, b) u = Hardmax(s)", "u[0:4:2147483647]"),
+        ("s = Add(a, b) u = Hardmax(s)", "u[0:4:32767]"),
     ],
     ids=["NonZero", "Compress", "Unique", "broadcast"],
 )

@@ -208,7 +208,7 @@ def test_scratch_memory_may_be_smaller_than_the_profiles_largest(open_session):
     assert slot_of(session)._scratch.size < 1 << 26  # The builder's floor is 8.2 MB. The largest shape needs 1 << 29.
 
 
-def test_ranges_of_about_a_million_on_each_axis_cost_only_what_is_run(open_session, gpu):
+def test_generous_ranges_cost_only_what_is_run(open_session, gpu):
     if not gpu.cuda.device.edition.is_rtx:
         pytest.skip("the full edition starts with narrow ranges")
     model = make_model(
@@ -219,7 +219,7 @@ def test_ranges_of_about_a_million_on_each_axis_cost_only_what_is_run(open_sessi
     session = open_session(model, strict=True)
     assert_runs_right(session, model, *({"x": floats(*shape, 8)} for shape in ((2, 5), (1, 300), (40, 1))))
     batch, length, _ = session._core.program.owners[0].supplier.profiles[-1][0]
-    assert min(batch.max, length.max) > 1 << 17
+    assert batch.max * length.max**2 > 1 << 29
     assert (session.stats().engine_builds, session.stats().engine_runs) == (1, 3)
     assert slot_of(session)._scratch.size < 1 << 26
 
@@ -273,13 +273,13 @@ def test_contexts_share_one_kernel_cache_and_it_loads_again(open_session):
             assert session.stats().engine_builds == builds
 
 
-def test_kernels_are_serialized_while_contexts_run(open_session):
+def test_kernels_are_serialized_between_runs(open_session):
     session, done = open_session(ONE_ENGINE, profiles=WIDE, contexts=4, strict=True), threading.Event()
     core = session._core
 
     def save(run):
         while not done.wait(0.001):
-            core.program.owners[0].step.manager.engine.save_kernels()
+            core.program.owners[0].step.manager.save_kernels()
 
     with ThreadPoolExecutor(1) as pool:
         saving = pool.submit(core.perform, save, None)

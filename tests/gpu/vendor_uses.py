@@ -12,6 +12,7 @@ CONTEXT = dict.fromkeys(("context", "self._context"), "IExecutionContext")
 HOLDS = {
     "gpu/device.py": {"self._runtime": "Runtime"},
     "gpu/edition.py": {
+        "attention": "IAttention",
         "config": "IBuilderConfig",
         "runtime_config": "IRuntimeConfig",
         "kernels": "IRuntimeCache",
@@ -30,8 +31,14 @@ HOLDS = {
         "timings": "ITimingCache",
         "plan": "IHostMemory",
         "tensor": "ITensor",
+        "network.get_input(at)": "ITensor",
         "layer": "IAttentionInputLayer",
         "layer.attention": "IAttention",
+    },
+    "compiler/builder/sizes.py": {
+        **dict.fromkeys(("network", "self._network"), "INetworkDefinition"),
+        **dict.fromkeys(("layer", "self._network.add_constant(port.shape, array)"), "IAttentionInputLayer"),
+        **dict.fromkeys(("tensor", "query", "key", "operand"), "ITensor"),
     },
     "runtime/engine.py": {
         "self._engine": "ICudaEngine",

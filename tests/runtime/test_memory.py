@@ -55,7 +55,7 @@ def quick_clock(monkeypatch):
 
 
 def test_an_outliers_memory_is_given_back(open_emulated, emulator, impatient):
-    session = open_emulated(NEGATE)
+    session = open_emulated(NEGATE, profiles=[{"N": (1, 2, 200_000)}])
     session.run(None, rows(2))
     usual = emulator.allocated_bytes
     session.run(None, rows(200_000))

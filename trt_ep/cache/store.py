@@ -73,9 +73,20 @@ class Store:
                     continue
         return sorted(found, key=lambda header: header.created, reverse=True)
 
-    def put(self, key: Key, about: Mapping[str, Any], payloads: Sequence[Bytes] = ()) -> None:
-        """Stores an entry, and evicts what passes the limit. A folder that cannot be written only gets a warning."""
+    def put(
+        self,
+        key: Key,
+        about: Mapping[str, Any],
+        payloads: Sequence[Bytes] = (),
+        is_sound: Callable[[], bool] = lambda: True,
+    ) -> None:
+        """Stores an entry, and evicts what passes the limit. A folder that cannot be written only gets a warning.
+
+        `is_sound` is asked once the payloads have been hashed, and can keep the entry out.
+        """
         name, chunks = entries.file_name(key), entries.encode(key, about, payloads)
+        if not is_sound():
+            return
         try:
             if sum(map(len, chunks)) > self.size_limit:
                 raise OSError(f"the {key.kind} alone is larger than TRT_EP_CACHE_SIZE")

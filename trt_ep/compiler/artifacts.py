@@ -7,7 +7,7 @@ import json
 import logging
 import os
 import platform
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -137,9 +137,8 @@ class Artifacts:
         key, self._is_mended = self.partitioning_key(), self._is_mended or mended
         if self._is_mended:
             key = Key(key.kind, key.family, {**key.variant, "mended on": self._gpu_name, "tolerance": self._tolerance})
-        if self._store:
-            about = self._about | {"steps": [partition.backend for partition in partitioning.partitions]}
-            self._store.put(key, about, payloads.encode(partitioning))
+        about = self._about | {"steps": [partition.backend for partition in partitioning.partitions]}
+        self._put_weights(key, about, payloads.encode(partitioning))
 
     def plan_key(self, partition: Partition, profiles: object = None, ties: Ties = ()) -> Key:
         """The key of a partition's plan. Without profiles, it names only the family."""
@@ -175,7 +174,7 @@ class Artifacts:
         if self._store and stored.receipt:
             about = {"nodes": partition.nodes, "inputs": partition.boundary[0]}
             about |= {"receipt": schemas.RECEIPT.encode(stored.receipt)}
-            self._store.put(stored.key, self._about | about, [stored.plan])
+            self._put_weights(stored.key, self._about | about, [stored.plan])
 
     def no_plan(self, partition: Partition, asked: Profiles | None, present: Profiles) -> TrtEpError:
         """The error for a session that may not build, and has no plan for these profiles."""
@@ -222,6 +221,17 @@ class Artifacts:
         """Keeps an entry with one payload."""
         if self._store and blob:
             self._store.put(key, self._about, [blob])
+
+    def _put_weights(self, key: Key, about: Mapping[str, object], blobs: Sequence[Bytes]) -> None:
+        """Stores an entry that was made from the model's weights, unless those may differ from what its key says.
+
+        External data is mapped, so it can change while it is read. The entry's checksum is taken before the last look
+        at the files, and so fails if they change while the entry is being written.
+        """
+        if self._store:
+            self._store.put(key, about, blobs, self._file.is_untouched)
+        else:
+            self._file.check_unchanged()
 
     def _load_record(self, key: Key, schema: Record[Stored]) -> Stored | None:
         blob = self.load_blob(key)

@@ -167,7 +167,7 @@ class Partitioner:
         return (
             Failure(lowered.nodes, message, named_in(lowered.nodes, message))
             if message
-            else Parsed(lowered, outcome.network)
+            else Parsed(lowered, lowered.with_saturation(outcome.network))
         )
 
     def _lower(self, nodes: Nodes, half: bool) -> Lowered:
@@ -242,9 +242,9 @@ def describe(
         if nodes in parsed:
             lowered, network = parsed[nodes]
             not_in_fp16 = lowered.why_not_in_fp16 if half else None
-            partitions.append(
-                Partition("tensorrt", *common, lowered.subgraph().digests(), network, lowered.notes, not_in_fp16, guard)
-            )
+            digests = lowered.subgraph().digests()
+            engine = (digests, network, lowered.notes, not_in_fp16, guard, lowered.conditions)
+            partitions.append(Partition("tensorrt", *common, *engine))
         else:
             fallbacks[len(partitions)] = prepared.for_fallback(nodes, inputs, [spec.name for spec in outputs])
             partitions.append(Partition("fallback", *common, guard=guard))

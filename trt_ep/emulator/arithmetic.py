@@ -14,6 +14,7 @@ import onnx
 import onnx_ir as ir
 from onnx.reference import ReferenceEvaluator
 
+from trt_ep.emulator.silence import make_silent
 from trt_ep.errors import TrtEpError, from_onnxruntime
 from trt_ep.graph.lowerings.attention.kv_cache import cleared_from
 from trt_ep.graph.nodes import all_values, op_of, operands
@@ -37,6 +38,7 @@ class Arithmetic:
         if tamper:
             tamper(model)
         _widen(model)
+        make_silent(model)
         _spell_out_attention(model)
         self._runner = _runner_for(model)
 

@@ -249,6 +249,10 @@ class ExecutionContext:
             raise Invalid(shapes)
         return shapes
 
+    def _is_running(self) -> bool:
+        last = self._progress.last_enqueue
+        return self._inside.locked() or bool(last and last.is_pending())
+
     def _modify(self, function: str) -> None:
         self._progress.version += 1
         if self._progress.last_enqueue and self._progress.last_enqueue.is_pending():

@@ -94,7 +94,8 @@ class CudaEngine(_ThreadSafe):
 
     @tensorrt_call()
     def get_weight_streaming_automatic_budget(self) -> int:
-        return int(min(self.streamable_weights_size, self._machine.memory.free_on(self._device) / 2))
+        budget = int(min(self.streamable_weights_size, self._machine.memory.free_on(self._device) / 2))
+        return (budget + 2**31) % 2**32 - 2**31  # The real binding returns an int32.
 
     def _upload(self, resident: int) -> bool:
         with self._machine.lock:
@@ -225,4 +226,6 @@ class RuntimeCache(_ThreadSafe):
 
     @tensorrt_call(failure=None)
     def serialize(self) -> memoryview:
+        if any(context._is_running() for context in list(self._contexts)):
+            self._machine.violations.append("a runtime cache was serialized while one of its contexts was running")
         return memoryview(self._contents)

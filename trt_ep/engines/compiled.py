@@ -62,6 +62,7 @@ def lay_out(program: Program, output: Output) -> Layout:
     program.keeps_plans = False
     edition = program.compiler.artifacts.edition
     layout = Layout(program.executor.partitioning, plans, program.options, output, file.path, edition)
+    file.check_unchanged()
     if output.path:
         layout.write(output.path)
     elif layout.beside:

@@ -12,7 +12,7 @@ from trt_ep.engines.build_queue import Build
 from trt_ep.engines.failures import Action
 from trt_ep.engines.supplier import Request, Supplier
 from trt_ep.engines.verifier import Verifier
-from trt_ep.errors import NewShapeError
+from trt_ep.errors import BuildError, NewShapeError
 from trt_ep.gpu.tensors import Gpu
 from trt_ep.host import forks
 from trt_ep.host.locks import new_lock
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("trt_ep")
 
 _MOST_REMEMBERED = 1024
+_MOST_BUILDS_FOR_A_RUN = 8
 
 
 class EngineOwner:
@@ -68,10 +69,14 @@ class EngineOwner:
             ranges = "; ".join(describe(self.step.inputs, profile) for profile in self.supplier.profiles)
             has = f"The engine has {ranges}" if ranges else "Give `profiles`, or call warmup() with sample inputs"
             raise NewShapeError(f'No profile holds {asked}, and on_new_shape is "error". {has}.')
+        if run.builds.count(self) >= _MOST_BUILDS_FOR_A_RUN:  # Other runs' builds may keep taking its profile's place.
+            return self.on_refusal(BuildError(f"{_MOST_BUILDS_FOR_A_RUN} builds have left no engine for {asked}"))
         build = self._program.builds.pending(self) or self._request(shapes, run, awaited=policy == "build")
         if policy == "background":
             return self.stand_in(f"an engine for {asked} is being built")
         build.wait(run)
+        if build.run is run:
+            run.builds += (self,)
         # Another run's build may have failed for what that run fed, so only a run's own failure is final.
         return self.on_refusal(build.error) if build.error and build.run is run else None
 

@@ -72,7 +72,7 @@ class Program:
             supplier = owner.supplier
             if not self.options.build or (supplier.ranges.whole and not supplier.ranges.has_gaps):
                 supplier.supply(None)
-            elif supplier.ranges.has_gaps and (request := self._sample_for(owner.partition)):
+            elif supplier.ranges.has_gaps and (request := self.sample_for(owner.partition)):
                 with self._unless_samples_are_unfit():
                     supplier.supply(request)
 
@@ -81,7 +81,7 @@ class Program:
 
         def work() -> None:
             for owner in self._unbuilt():
-                if request := self._sample_for(owner.partition):
+                if request := self.sample_for(owner.partition):
                     with self._unless_samples_are_unfit():
                         owner.supplier.supply(request)
 
@@ -119,7 +119,7 @@ class Program:
         if feeds is not None:
             inputs = self.source.inputs_of(partitioning, partition, feeds)
             self.install(self.compiler.split(partitioning, partition, error, inputs or {}))
-        elif request := self._sample_for(partition):
+        elif request := self.sample_for(partition):
             with self._unless_samples_are_unfit():
                 self.split(partition, error, request.feeds)
         else:
@@ -145,9 +145,9 @@ class Program:
             if review:
                 owner.step.manager.for_each_slot(Slot.review)
             if timed and (engine := owner.step.manager.engine) and engine.kernel_checks_due:
-                engine.kernel_checks_due -= 1
                 with engine.gpu.cuda.current():
-                    engine.save_kernels(wait=False)
+                    if owner.step.manager.save_kernels():
+                        engine.kernel_checks_due -= 1
 
     def cancel(self) -> None:
         """Makes every build fail, from now on. Any thread may call this."""
@@ -172,7 +172,7 @@ class Program:
             if not owner.supplier.profiles:
                 yield owner
 
-    def _sample_for(self, partition: Partition) -> Request | None:
+    def sample_for(self, partition: Partition) -> Request | None:
         """Samples at the first profile's usual shapes, if they reach the engine. They show what no formula can."""
         partitioning = self.executor.partitioning
         for first_step in (False, True)[: 1 + bool(partition.guard)]:

@@ -33,6 +33,7 @@ _GROWTH = 4
 _MOST_LEARNED = 4  # Each profile costs a build's time.
 _USUAL_LIMIT = 32767  # What NVIDIA's own provider builds for when it is told nothing.
 _MOST_GROWTH = 256  # An axis passes that limit only where it is long already, as sound is.
+_LARGEST_USUAL_VALUE = 3840
 _LARGEST_VOLUME = 2**40  # TensorRT's limit on the elements of a tensor.
 # A batch doubles as often as a length does once that has reached these sizes.
 _USUAL_LENGTH = 128
@@ -84,6 +85,18 @@ class Ranges:
             for port, shape in zip(self._ports, shapes, strict=True)
         )
 
+    def is_beyond_profiles(self, shapes: Shapes) -> bool:
+        """Whether a size or a shape value has more than the 32 bits that a profile can hold."""
+        return any(abs(size) > LARGEST_SIZE for shape in shapes for size in shape)
+
+    def is_extreme(self, shapes: Shapes) -> bool:
+        """Whether a tensor has over a billion elements, or a shape value is beyond what TopK and its like take."""
+        pairs = zip(self._ports, shapes, strict=True)
+        return any(
+            max(map(abs, sizes), default=0) > _LARGEST_USUAL_VALUE if port.is_shape_tensor else math.prod(sizes) > 2**30
+            for port, sizes in pairs
+        )
+
     def has_empty_tensor(self, shapes: Shapes) -> bool:
         """Whether a free dimension is 0."""
         return any(not shapes[at][axis] and not self._ports[at].is_shape_tensor for at, axis in self._names)
@@ -133,7 +146,13 @@ class Ranges:
 
     def usual(self, history: Sequence[tuple[Shapes, int]]) -> Shapes | None:
         """The usual shapes among those that have run, empty ones aside."""
-        return usual_shapes([pair for pair in history if self.admit(pair[0]) and not self.has_empty_tensor(pair[0])])
+        return usual_shapes(
+            [
+                pair
+                for pair in history
+                if self.admit(pair[0]) and not self.is_beyond_profiles(pair[0]) and not self.has_empty_tensor(pair[0])
+            ]
+        )
 
     def without_empty(self, shapes: Shapes) -> Shapes:
         """The nearest shapes that have no empty tensor. A mask that covers a past grows with it."""

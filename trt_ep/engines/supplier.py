@@ -93,6 +93,8 @@ class Supplier:
             return
         if shapes is not None and not self.ranges.admit(shapes):
             raise BuildError("a tensor's shape is not the one that ONNX's shape inference gives")
+        if shapes is not None and self.ranges.is_beyond_profiles(shapes):
+            raise BuildError("a value that decides a shape is beyond 2**31, which no profile can hold")
         if self.load_stored(shapes):
             return
         if not self._options.build and shapes is not None and self.breaks_only_ties(shapes):
@@ -161,7 +163,7 @@ class Supplier:
                 not ranges.has_gaps and nearest(ranges.whole, shapes) is not None and not self.profiles
             ):
                 stored = search.attempt(ranges.whole)
-            elif self.breaks_only_ties(shapes):
+            elif nearest(self.profiles, shapes) is not None:  # The engine was unloaded, or a tie has been broken.
                 stored = search.attempt(self.profiles)
             else:
                 tuned = next((opt_shapes(profile) for profile in (*self.profiles, *ranges.whole)), None)
@@ -183,7 +185,7 @@ class Supplier:
         return stored
 
     def _after_failed_build(self, error: BuildError, request: Request | None) -> None:
-        shapes_at_fault = bool(request and (self.profiles or self.ranges.has_empty_tensor(request.shapes)))
+        shapes_at_fault = bool(request and (self.profiles or self._is_unusual(request.shapes)))
         if failures.after_build(error, self._options, shapes_at_fault) is not Action.SPLIT:
             raise BuildError(f"TensorRT cannot build for these shapes: {error}", transient=error.transient)
         usual = exactly(request.shapes if request else opt_shapes(self.ranges.whole[0]))
@@ -194,6 +196,23 @@ class Supplier:
                 ranges = "; ".join(describe(self._step.inputs, profile) for profile in given)
                 raise OptionError(f"TensorRT builds this model, but not for the profiles {ranges}: {error}")
         self._program.split(self._partition, error, request.feeds if request else None)
+
+    def _is_unusual(self, shapes: Shapes) -> bool:
+        """Whether a first build may have failed for these shapes alone. Its nodes must then not be blamed for good."""
+        if self.ranges.has_empty_tensor(shapes):
+            return True
+        sample = self._program.sample_for(self._partition) if self._partition.network.is_dynamic else None
+        if sample is None or self.ranges.has_empty_tensor(sample.shapes):
+            return self.ranges.is_extreme(shapes)
+        if sample.shapes == shapes:
+            return False
+        try:
+            self._compiler.trial(
+                self._program.source.as_built(self.partitioning, self._partition), exactly(sample.shapes)
+            )
+        except BuildError:
+            return False
+        return True
 
     def _load(self, stored: StoredPlan, cached: bool) -> bool:
         """False if the plan is passed over."""

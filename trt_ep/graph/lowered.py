@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 import onnx_ir as ir
 
+from trt_ep.graph.conditions.operators import conditions_of
 from trt_ep.graph.extract import copy_of
 from trt_ep.graph.nodes import all_values, label, walk
 from trt_ep.graph.pipeline import run_passes
@@ -20,6 +22,7 @@ from trt_ep.spec import dtypes
 from trt_ep.spec.partitioning import Network, Subgraph, Target, Verdicts, lengths_name
 
 _COMPUTES_POSITIONS = "kept in fp32: it computes angles, positions, indices or sizes"
+_REARRANGING = ("Identity", "Reshape", "Squeeze", "Unsqueeze", "Gather", "Slice")
 _NODE_NAME = re.compile(r"node_(\d+)_")
 
 
@@ -43,6 +46,7 @@ class Lowered:
                         model.meta["notes"].setdefault(_COMPUTES_POSITIONS, set()).add(position)
             if half and (why := verdicts.in_fp32.get(outer.name or "")):
                 model.meta["notes"].setdefault(f"kept in fp32: {why}", set()).add(position)
+        self.conditions = conditions_of(model)
         run_passes(model)
         self._rename()
 
@@ -75,6 +79,14 @@ class Lowered:
     def notes(self) -> dict[str, list[str]]:
         """What the passes have to tell the user, each with the nodes that it concerns."""
         return {note: [label(self.nodes[at]) for at in sorted(ats)] for note, ats in self.model.meta["notes"].items()}
+
+    def with_saturation(self, network: Network) -> Network:
+        """Returns the network with a mark on each shape tensor that only bounds slices, as in `x[start:]`."""
+        ports = [
+            dataclasses.replace(port, saturates=port.is_shape_tensor and _only_bounds_slices(value))
+            for port, value in zip(network.inputs, self.model.graph.inputs, strict=True)
+        ]
+        return dataclasses.replace(network, inputs=tuple(ports))
 
     def outline(self) -> tuple[bytes, dict[str, int]]:
         """The serialized graph and the size of each weight, which is all that the parser needs."""
@@ -139,6 +151,15 @@ def named_in(nodes: Nodes, message: str) -> Nodes:
     """Those of a partition's nodes that a message from TensorRT names."""
     positions = dict.fromkeys(map(int, _NODE_NAME.findall(message)))
     return tuple(nodes[position] for position in positions if position < len(nodes))
+
+
+def _only_bounds_slices(value: ir.Value) -> bool:
+    for node, position in value.uses():
+        passes_on = node.op_type == "Concat" or (node.op_type in _REARRANGING and position == 0)
+        is_bound = node.op_type == "Slice" and position in (1, 2, 4)
+        if not (is_bound or (passes_on and _only_bounds_slices(node.outputs[0]))):
+            return False
+    return not value.is_graph_output()
 
 
 def _agree(parsed: Sequence[int], inferred: Sequence[object]) -> bool:

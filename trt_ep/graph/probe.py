@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
+import numpy as np
 import onnx_ir as ir
 
 from trt_ep.graph.serialize import for_onnxruntime
@@ -27,7 +28,10 @@ class Observed(NamedTuple):
     def at(self, inputs: tuple[str, ...], network: Network) -> Shapes:
         """The sizes with which these inputs reach an engine."""
         pairs = zip(inputs, network.inputs, strict=True)
-        return tuple(self.values.get(name, ()) if port.is_shape_tensor else self.shapes[name] for name, port in pairs)
+        return tuple(
+            port.values_in(np.array(self.values.get(name, ()))) if port.is_shape_tensor else self.shapes[name]
+            for name, port in pairs
+        )
 
 
 def probe(model: ir.Model, feeds: Mapping[str, object], session_options: SessionOptions) -> Observed:

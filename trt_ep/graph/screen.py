@@ -23,7 +23,7 @@ _INNER_TYPES = {"tensor(float8e4m3fn)", "tensor(float8e8m0)", "tensor(float4e2m1
 
 def objection(node: ir.Node, target: Target) -> str | None:
     """Why TensorRT must not get a node that has been through all the passes."""
-    checks = (_foreign, ignored_input, _loop, _pooling, _recurrent, _suppression, _types)
+    checks = (_foreign, ignored_input, _loop, _pooling, _recurrent, _seeded, _suppression, _types)
     found = node.meta.get("objection") or next(filter(None, (check(node) for check in checks)), None)
     return found or (_on_turing(node) if target.is_turing else None)
 
@@ -123,6 +123,11 @@ def _recurrent(node: ir.Node) -> str | None:
     if node.op_type in ("RNN", "GRU", "LSTM") and attribute(node, "layout"):
         return "TensorRT ignores layout=1; export the layer with the sequence axis first"
     return None
+
+
+def _seeded(node: ir.Node) -> str | None:
+    is_idle_dropout = node.op_type == "Dropout" and operands(node, 3)[2] is None
+    return "TensorRT ignores its seed" if "seed" in node.attributes and not is_idle_dropout else None
 
 
 def _suppression(node: ir.Node) -> str | None:

@@ -70,6 +70,14 @@ class ModelFile:
         for file in list(self._external.values()):
             file.check_unchanged()
 
+    def is_untouched(self) -> bool:
+        """Whether no external data has been written since it was mapped, not even to put its old bytes back.
+
+        Raises if some now has other bytes.
+        """
+        self.check_unchanged()
+        return not any(file.was_written for file in list(self._external.values()))
+
     def _locate(self, location: str) -> Path:
         if self.path is None:
             raise NoSuchFile(f"{self.label} has external data in {location!r}: pass the model's path instead")
@@ -90,6 +98,7 @@ class _DataFile:
 
     def __init__(self, path: Path, model_label: str) -> None:
         self._path = path
+        self.was_written = False
         if not path.is_file():
             raise NoSuchFile(f"{model_label} needs external data in {path}, which is missing")
         try:
@@ -111,6 +120,8 @@ class _DataFile:
             stamp = ()
         if stamp != self._stamp and (size != len(self.view) or digest(self.view) != self.digest):
             raise Fail(f"{self._path} was overwritten after this session opened. Open a new session.")
+        is_same_file = stamp[:1] == self._stamp[:1]
+        self.was_written |= is_same_file and stamp[1:3] != self._stamp[1:3]
         self._stamp = stamp
 
 

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 # TensorRT does not say why it gives no engine or context. With less than this to spare, memory is taken to be why.
 _HEADROOM = 1 << 28
+_RESIDENT_SHARE = 0.75  # Of the free memory. The rest is for activations, and for the weights that are in transit.
 KERNEL_CHECKS = 3
 """How many times kernels are looked at after new shapes, since TensorRT-RTX compiles them in the background."""
 _LACK_OF_MEMORY = re.compile(r"out ?of ?memory|MemoryAllocation", re.I)
@@ -79,7 +80,7 @@ class Engine:
         self.key: Key | None = None
         self.finding: Finding | None = None
         self._saved_kernels = kernels
-        self._save_kernels = save_kernels
+        self.save_kernels = save_kernels
         self._lock = new_lock()  # Nothing says that a kernel cache is safe to share.
         self._has_made_context = False
         self._refusals: list[str] = []
@@ -129,24 +130,20 @@ class Engine:
             self._refusals.append(reason)
         raise ContextRefused(f"TensorRT cannot make a context for this engine on this GPU{self._refusals[-1]}")
 
-    def save_kernels(self, wait: bool = True) -> None:
-        """Keeps the kernels that TensorRT-RTX has compiled, if they have changed. Creating a context holds this up."""
-        if not self._lock.acquire(blocking=wait):
-            self.kernel_checks_due += 1
-            return
-        try:
+    def serialize_kernels(self) -> bytes | None:
+        """Returns the kernels that TensorRT-RTX has compiled, if they have changed. No context may be running."""
+        with self._lock:
             serialized = self._kernels.serialize() if self._kernels is not None else None
-            blob = bytes(serialized) if serialized is not None else self._saved_kernels
-            changed, self._saved_kernels = blob != self._saved_kernels, blob
-        finally:
-            self._lock.release()
-        if changed:
-            self._save_kernels(blob)
+            if serialized is None or bytes(serialized) == self._saved_kernels:
+                return None
+            self._saved_kernels = bytes(serialized)
+            return self._saved_kernels
 
     def close(self) -> None:
         """Every context must be gone."""
         try:
-            self.save_kernels()
+            if kernels := self.serialize_kernels():
+                self.save_kernels(kernels)
         finally:
             with self._lock:
                 self._config = None  # It refers to the kernel cache, and both to the engine.
@@ -171,7 +168,7 @@ class Engine:
         if streamable <= 0:
             return False
         if budget.unit == "automatic":
-            resident = min(self._engine.get_weight_streaming_automatic_budget(), streamable)
+            resident = min(self._automatic_budget(streamable), streamable)
         else:
             resident = int(
                 min(budget.amount * streamable / 100 if budget.unit == "percent" else budget.amount, streamable)
@@ -182,6 +179,16 @@ class Engine:
                 f"The GPU has no room for {resident:,} bytes of weights{vendor_log.report()}{_STREAM_MORE}"
             )
         return bool(resident < streamable)
+
+    def _automatic_budget(self, streamable: int) -> int:
+        """TensorRT's Python binding returns its own choice as an int32, which wraps for weights of 2 GiB or more."""
+        if streamable < 2**31:
+            chosen: int = self._engine.get_weight_streaming_automatic_budget()
+            return chosen
+        status, free, _ = self.gpu.cuda.api.cudaMemGetInfo()
+        if status:
+            raise self.gpu.cuda.error("cudaMemGetInfo", status)
+        return max(int(free * _RESIDENT_SHARE) - _HEADROOM, 0)
 
     def _describe(self, port: Port, is_input: bool, alias: int | None) -> Tensor:
         on_host = self._engine.get_tensor_location(port.name) == self.trt.TensorLocation.HOST

@@ -15,6 +15,7 @@ from trt_ep.runtime import transfers
 from trt_ep.runtime.context import ShapesRefused
 from trt_ep.runtime.engine import ContextRefused, Engine
 from trt_ep.runtime.fallback_step import FallbackStep
+from trt_ep.runtime.input_checks import InputChecks
 from trt_ep.runtime.profile_manager import ProfileManager
 from trt_ep.runtime.run import InPlace, Run, Task
 from trt_ep.runtime.slot import Slot
@@ -64,6 +65,7 @@ class EngineStep:
         self.device_inputs = set(self.inputs) - {self.inputs[index] for index in self._view.shape_tensors}
         self.manager = ProfileManager(gpu, options.contexts, options.per_thread)
         self.verifier: Verifier | None = None
+        self._checks = InputChecks(partition.conditions, self.inputs) if partition.conditions else None
         self._gpu = gpu
         self._owner = owner
 
@@ -80,6 +82,11 @@ class EngineStep:
         if view.shape_tensors:
             shapes = self._read_shape_tensors(view, inputs, shapes)
         usage = view.usages.get(shapes) or view.add(shapes)
+        if checks := self._checks:
+            if not usage.suits:
+                checks.require(checks.on_shapes, values)
+                usage.suits = True
+            checks.require(checks.on_values, values)
         run.usages.append(usage)
         if run.warming is not None and not view.carried:
             run.warming.setdefault(self, []).append((usage, inputs, task))
@@ -164,8 +171,7 @@ class EngineStep:
                     self._run_sample(slot, opt_shapes(profile), run)
 
         self.manager.for_each_slot(exercise, fill=True)
-        if engine := self.manager.engine:
-            engine.save_kernels()
+        self.manager.save_kernels()
 
     def _check(self, verifier: Verifier, values: dict[str, Any], task: Task, run: Run) -> None:
         verifier.check(values, run)
@@ -201,7 +207,7 @@ class EngineStep:
 
     def _read_shape_tensors(self, view: View, inputs: list[Any], shapes: Shapes) -> Shapes:
         sizes = list(shapes)
-        for index in view.shape_tensors:
+        for index, port in view.shape_tensors.items():
             inputs[index] = self._gpu.to_host(inputs[index])
-            sizes[index] = tuple(inputs[index].ravel().tolist())
+            sizes[index] = port.values_in(inputs[index])
         return tuple(sizes)

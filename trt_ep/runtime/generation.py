@@ -27,12 +27,15 @@ class Generation:
         self.shortages = 0
         self.short_until = 0.0
         self.freed = False
+        self.paused_by: object = None  # Whoever holds all the slots, and needs that none is added.
         self._capacity = capacity
 
     @property
     def has_room(self) -> bool:
         """Whether another slot may be added."""
-        return len(self.slots) < (1 if time.monotonic() < self.short_until else self._capacity)
+        return self.paused_by is None and len(self.slots) < (
+            1 if time.monotonic() < self.short_until else self._capacity
+        )
 
     def note_shortage(self) -> None:
         """Holds the pool at one slot for a while."""

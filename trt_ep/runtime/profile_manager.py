@@ -204,6 +204,41 @@ class ProfileManager:
             self.abandon(run)
             raise
 
+    def save_kernels(self) -> bool:
+        """Keeps the kernels that TensorRT-RTX has compiled. Returns False, and does nothing, if a run is under way.
+
+        TensorRT-RTX before 1.8 does not allow its kernel cache to be read beside a running context, so this holds
+        every slot meanwhile.
+        """
+        run = Run()
+        try:
+            with self._lock:
+                generation = self._current
+                if generation is None or any(slot.holder is not None for slot in generation.slots):
+                    return False
+                generation.paused_by = run
+                slots = list(generation.slots)
+                for slot in slots:
+                    slot.holder = run
+            for slot in slots:
+                slot.finish()
+            kernels = generation.engine.serialize_kernels()
+        finally:
+            self._resume(run)
+        if kernels:
+            generation.engine.save_kernels(kernels)
+        return True
+
+    def _resume(self, run: Run) -> None:
+        with self._lock:
+            for generation in self._generations:
+                if generation.paused_by is run:
+                    generation.paused_by = None
+            held = [slot for slot in self._slots() if slot.holder is run]
+            self._wake_first()
+        for slot in held:
+            self.release(slot, ran=False)
+
     def _open_first(self, generation: Generation) -> None:
         """A context can take seconds to create, which no run that the old generation serves should wait for."""
         slot = generation.add()

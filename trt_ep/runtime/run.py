@@ -39,6 +39,7 @@ class Run:
     destinations = _NO_DESTINATIONS  # The caller's own memory for some of those.
     in_place: InPlace | None = None
     options: Any = None
+    builds: tuple[object, ...] = ()  # An entry for each build or load that it has asked for, naming the engine.
     laps: Laps | None = None
     warming: dict[object, list[tuple[Usage, list[Any], Task]]] | None = None  # In a warm-up: each step's inputs.
 

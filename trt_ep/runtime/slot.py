@@ -114,6 +114,11 @@ class Slot:
             laps.lap("copy", "copy outputs")
         return outputs
 
+    def finish(self) -> None:
+        """Waits for the last run's work, which on the user's stream may still be queued."""
+        if self._unfinished:
+            self._await_last_run()
+
     def review(self) -> None:
         """Frees the memory that only an outlier has needed."""
         active = [context for context in self.contexts.values() if context.ran_lately and context.bound]

@@ -27,12 +27,13 @@ _Bounds = tuple[int, list[tuple[Shape, Shape]], list[int]]
 class Usage:
     """One set of shapes for a view's inputs. Memos elsewhere go by its identity, which is quick to hash."""
 
-    __slots__ = ("choice", "generation", "large", "runs", "shapes", "view")
+    __slots__ = ("choice", "generation", "large", "runs", "shapes", "suits", "view")
 
     def __init__(self, view: View, shapes: Shapes, large: list[int]) -> None:
         self.view = view
         self.shapes = shapes
         self.large = large  # The inputs that are uploaded before a slot is leased.
+        self.suits = False  # Whether these shapes have met the engine's conditions.
         self.runs = 0  # That succeeded. Threads may lose a count, which does no harm.
         self.generation: object = None  # Whose profile `choice` is.
         self.choice: int | None = None
@@ -80,7 +81,7 @@ class View:
         self.output_positions = [at for at in range(len(outputs)) if at not in updated]
         self.outputs = [outputs[at] for at in self.output_positions]
         ports = [network.inputs[at] for at in self.positions]
-        self.shape_tensors = [index for index, port in enumerate(ports) if port.is_shape_tensor]
+        self.shape_tensors = {index: port for index, port in enumerate(ports) if port.is_shape_tensor}
         self.usages: OrderedDict[Shapes, Usage] = OrderedDict()
         self.most_usages = max(_MOST_REMEMBERED_SHAPES // (len(self.inputs) + len(self.outputs) + 2), _BATCH)
         self._ranks = [len(port.sizes) for port in ports]

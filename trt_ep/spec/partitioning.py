@@ -8,8 +8,9 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
+from trt_ep.spec.conditions import Condition
 from trt_ep.spec.digest import Bytes, digest
-from trt_ep.spec.profiles import Profile, Shapes, Ties
+from trt_ep.spec.profiles import LARGEST_SIZE, Profile, Shape, Shapes, Ties
 from trt_ep.spec.wording import counted
 
 RULES = 3
@@ -39,6 +40,12 @@ class Port:
     dtype: str
     shape: tuple[int, ...]
     is_shape_tensor: bool = False
+    saturates: bool = False  # Whether its values only bound slices, so that all beyond any axis's size mean the same.
+
+    def values_in(self, array: Any) -> Shape:
+        """Returns a shape tensor's values as TensorRT is given them. A profile holds only those of 32 bits."""
+        values = array.ravel().tolist()
+        return tuple([max(min(n, LARGEST_SIZE), -LARGEST_SIZE) for n in values] if self.saturates else values)
 
     @property
     def sizes(self) -> tuple[int, ...]:
@@ -63,7 +70,7 @@ class Network:
     def sizes_of(self, arrays: Sequence[Any]) -> Shapes:
         """What a profile must hold for these inputs."""
         pairs = zip(arrays, self.inputs, strict=True)
-        return tuple(tuple(array.ravel().tolist()) if port.is_shape_tensor else array.shape for array, port in pairs)
+        return tuple(port.values_in(array) if port.is_shape_tensor else array.shape for array, port in pairs)
 
 
 @dataclass(frozen=True)
@@ -119,6 +126,7 @@ class Partition:
     notes: Mapping[str, list[str]] = field(default_factory=dict)  # What changed on the way to TensorRT.
     not_in_fp16: str | None = None  # Why not, if that was asked for.
     guard: Guard = ()
+    conditions: tuple[Condition, ...] = ()
 
     @property
     def extent(self) -> str:

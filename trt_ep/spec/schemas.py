@@ -6,6 +6,7 @@ Released files hold these keys, so none may be renamed or removed, and a new one
 from __future__ import annotations
 
 from trt_ep.spec.codecs import ByName, Many, Nullable, OneOf, Plain, Record, Row
+from trt_ep.spec.conditions import Condition, Reading, Sum
 from trt_ep.spec.options import BuildOptions, PlacementOptions
 from trt_ep.spec.partitioning import (
     Network,
@@ -78,6 +79,7 @@ PORT = Record(
         "dtype": ("dtype", TEXT),
         "shape": ("shape", Many(INTEGER)),
         "is_shape_tensor": ("is_shape_tensor", FLAG),
+        "saturates": ("saturates", FLAG),
     },
 )
 
@@ -120,6 +122,14 @@ RECEIPT = Record(
     },
 )
 
+_READING = Row(
+    OneOf("size", "least", "greatest", "least_row_sum", "greatest_row_sum"), INTEGER, INTEGER, collect=Reading._make
+)
+
+SUM = Record(Sum, {"constant": ("constant", INTEGER), "terms": ("terms", Many(Row(INTEGER, _READING)))})
+
+CONDITION = Record(Condition, {"alternatives": ("alternatives", Many(SUM)), "requirement": ("requirement", TEXT)})
+
 PARTITION = Record(
     Partition,
     {
@@ -135,6 +145,7 @@ PARTITION = Record(
         "notes": ("notes", _NODES_BY_TEXT),
         "not_in_fp16": ("not_in_fp16", Nullable(TEXT)),
         "guard": ("guard", Many(Row(TEXT, FLAG))),
+        "conditions": ("conditions", Many(CONDITION)),
     },
 )
 

@@ -139,7 +139,7 @@ def test_one_tensor_as_query_key_and_value_is_fused_with_any_mask():
         )
     fused = [node for node in lower(drawn.model(), half=True).model.graph if node.op_type == "Attention"]
     assert [(node.outputs[0].dtype.name, len(node.inputs)) for node in fused] == [
-        ("FLOAT16", count) for count in (3, 3, 4)
+        ("FLOAT16", count) for count in (3, 4, 4)
     ]
     profile = {"batch": (0, 1, 1 << 20), "length": (0, 8, 1 << 20)}
     assert_one_engine(drawn.model(), drawn.feed, tolerance=drawn.tolerance, profiles=[profile], **drawn.keywords)

@@ -31,6 +31,7 @@ from trt_ep.spec.options import Variant
 from trt_ep.spec.partitioning import Network, Partition, Partitioning, Port, TensorSpec, Verdicts
 from trt_ep.spec.profiles import LARGEST_SIZE, Profiles, Span
 
+_PLAN_MARK = slice(1, 4)  # A plan begins with "ftrt", "ptrt" or "vtrt".
 _REASON = "the provider that compiled the model left it to ONNX Runtime"
 
 
@@ -134,15 +135,18 @@ def _plan(file: ModelFile, node: ir.Node, contexts: Mapping[str, Mapping[str, wi
     context = attributes.get("ep_cache_context", absent).last(wire.STRING)
     if provider == layout.OWN_SOURCE:
         raise damaged(file, "its manifest is gone")
-    if provider and "tensorrt" not in provider.lower():
-        raise InvalidGraph(f"{file.label} was compiled for {provider[:80]!r}, not for TensorRT")
     if not context:
         raise InvalidGraph(f"{file.label}: {label(node)} holds no engine")
-    if "embed_mode" not in attributes or attributes["embed_mode"].number(wire.INTEGER):
-        return context
-    if (location := os.fsdecode(bytes(context[:4096]))).endswith(".stripped.engine"):
-        raise InvalidGraph(f"{file.label} names an engine with no weights. Build the file again with: {ADVICE}")
-    return file_beside(file, location)
+    plan = context
+    if "embed_mode" in attributes and not attributes["embed_mode"].number(wire.INTEGER):
+        location = os.fsdecode(bytes(context[:4096]))
+        if location.endswith(".stripped.engine"):
+            raise InvalidGraph(f"{file.label} names an engine with no weights. Build the file again with: {ADVICE}")
+        plan = file_beside(file, location)
+    # `source` is whatever name the provider was registered under, so the plan itself must show whose it is.
+    if provider and "tensorrt" not in provider.lower() and bytes(plan[_PLAN_MARK]) != b"trt":
+        raise InvalidGraph(f"{file.label} was compiled for {provider[:80]!r}, not for TensorRT")
+    return plan
 
 
 def _port(spec: TensorSpec) -> Port:

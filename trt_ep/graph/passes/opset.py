@@ -28,10 +28,10 @@ _GRID_MODES = {"bilinear": "linear", "bicubic": "cubic"}
 _rules = Rules()
 
 
-def raise_opset(model: ir.Model) -> None:
-    """Brings all nodes to one opset. It does nothing to a model that no rule has touched."""
+def raise_opset(model: ir.Model, always: bool = False) -> None:
+    """Brings all nodes to one opset. Unless `always`, it does nothing to a model that no rule has touched."""
     versions = {node.version or 0 for node in model.graph.all_nodes() if not node.domain}
-    if versions - {model.opset_imports.get("", 0)}:
+    if always or versions - {model.opset_imports.get("", 0)}:
         _rules(model)
         model.opset_imports[""] = max(OPSET, model.opset_imports.get("", 0), *versions)
         model.ir_version = max(model.ir_version, 11)

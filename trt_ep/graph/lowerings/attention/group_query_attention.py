@@ -157,6 +157,7 @@ class _Layer:
             return op.Add(capacity, self._new_length)
         if not self._in_place:
             return op.Max(capacity, self._total_length())
+        # A total that is an input would become a shape tensor, and so end the replay of CUDA graphs.
         if self._skips_unused_slots(is_fused) or not _follows_from_shapes(self._total):
             return capacity
         return op.Min(capacity, self._total_length())
@@ -254,13 +255,7 @@ class _Layer:
         return kv_cache.take(op, entries, layout, self._kv_heads, self._slots, head_size)
 
     def _offsets(self) -> list[ir.Value]:
-        offsets = self._op.Cast(self._op.Squeeze(self._lengths.kept, [1, 2, 3]), to=_INT64)
-        assert self._past_key is not None
-        if not _follows_from_shapes(self._total):  # As a shape tensor, it would end the replay of CUDA graphs.
-            return [offsets]
-        return [
-            kv_cache.refusing_overflow(self._op, offsets, size_of(self._op, self._past_key, 2), self._total_length())
-        ]
+        return [self._op.Cast(self._op.Squeeze(self._lengths.kept, [1, 2, 3]), to=_INT64)]
 
     def _evict(self, cache: ir.Value, head_size: Size) -> ir.Value:
         assert self._past_key is not None

@@ -72,11 +72,5 @@ def write_in_place(op: Writer, past: ir.Value, new: ir.Value, offsets: ir.Value)
     return op.node("TensorScatter", [past, new, offsets], {"axis": 2}, version=24).outputs[0]
 
 
-def refusing_overflow(op: Writer, offsets: ir.Value, capacity: ir.Value, total: ir.Value) -> ir.Value:
-    """The offsets, in a graph whose shapes do not fit if the tokens do not. TensorRT would write past the cache."""
-    slots = op.Reshape(count_up(op, capacity), op.Max(capacity, total))
-    return op.Add(offsets, op.Cast(op.Slice(slots, [0], [1]), to=ir.DataType.INT64))
-
-
 def _along_slots(op: Writer, slots: ir.Value) -> ir.Value:
     return op.Unsqueeze(count_up(op, slots), [0, 1, 3])

@@ -1,0 +1,206 @@
+"""The conditions under which ONNX Runtime runs an operator, where TensorRT or a lowering would run it regardless.
+
+TensorRT checks no index, and the operators that a lowering writes broadcast where the original does not.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import onnx_ir as ir
+
+from trt_ep.graph.conditions.requirements import Requirements
+from trt_ep.graph.lowerings.heads import fixed_size
+from trt_ep.graph.nodes import attribute, label, made_by, op_of, operands, scalar
+from trt_ep.spec.conditions import Condition, Sum
+
+_Statement = Callable[[Requirements, ir.Node], None]
+_STATEMENTS: dict[str, _Statement] = {}
+
+
+def conditions_of(model: ir.Model) -> tuple[Condition, ...]:
+    """Returns what the model's inputs must satisfy. Nodes in bodies state nothing, since a run may never reach them."""
+    need = Requirements(model)
+    for node in model.graph:
+        if state := _STATEMENTS.get(op_of(node)):
+            need.node_label = label(node)
+            state(need, node)
+    return tuple(need.conditions.values())
+
+
+def _on(*ops: str) -> Callable[[_Statement], _Statement]:
+    def register(statement: _Statement) -> _Statement:
+        _STATEMENTS.update(dict.fromkeys(ops, statement))
+        return statement
+
+    return register
+
+
+def _rank(value: ir.Value | None) -> int | None:
+    return None if value is None or value.shape is None else len(value.shape)
+
+
+def _one_batch(need: Requirements, first: ir.Value | None, others: Sequence[ir.Value | None]) -> None:
+    for other in others:
+        need.same_size(other, 0, first, 0, "the same number of rows in each")
+
+
+@_on("Gather", "GatherElements", "Scatter", "ScatterElements", "com.microsoft.GatherBlockQuantized")
+def _indexing(need: Requirements, node: ir.Node) -> None:
+    table, indices = operands(node, 2)
+    axis = attribute(node, "gather_axis" if node.domain else "axis", 0)
+    need.within(indices, need.trace.size(table, axis), may_be_negative=True)
+
+
+@_on("GatherND", "ScatterND")
+def _indexing_by_tuples(need: Requirements, node: ir.Node) -> None:
+    """Tuples mix the indices of several axes, so each is held to the longest of those."""
+    table, indices = operands(node, 2)
+    first = attribute(node, "batch_dims", 0)
+    sizes = [need.trace.size(table, first + axis) for axis in range(fixed_size(indices, -1) or 0)]
+    if len(sizes) == 1:
+        need.within(indices, sizes[0], may_be_negative=True)
+    elif sizes and all(size and not size.terms for size in sizes):
+        need.within(indices, Sum(max(size.constant for size in sizes if size)), may_be_negative=True)
+
+
+@_on("SequenceAt")
+def _sequence_at(need: Requirements, node: ir.Node) -> None:
+    sequence, position = operands(node, 2)
+    split = made_by(sequence, "SplitToSequence")
+    found = need.trace.extremes(position)
+    if split is None or found is None:
+        return
+    whole, lengths = operands(split, 2)
+    step = 1 if lengths is None else scalar(lengths)
+    if step and not _rank(lengths):
+        size = need.trace.size(whole, attribute(split, "axis", 0))
+        why = "a position within its sequence"
+        need.at_most(found.greatest * int(step) + 1, size, why)
+        need.at_most((found.least + 1) * -int(step) + 1, size, why)
+
+
+@_on("MatMul")
+def _integer_product(need: Requirements, node: ir.Node) -> None:
+    left, right = operands(node, 2)
+    if left is not None and left.dtype is not None and left.dtype.is_integer():
+        need.same_size(left, -1, right, 0 if _rank(right) == 1 else -2, "as many columns in one as rows in the other")
+
+
+@_on("LSTM", "GRU", "RNN", "ReverseSequence")
+def _sequence_lengths(need: Requirements, node: ir.Node) -> None:
+    found = need.trace.extremes(operands(node, 5)[1 if node.op_type == "ReverseSequence" else 4])
+    if found:
+        steps = need.trace.size(node.inputs[0], attribute(node, "time_axis", attribute(node, "layout", 0)))
+        need.at_most(found.greatest, steps, "lengths within its sequences")
+        need.at_most(Sum(0), found.least, "lengths within its sequences")
+
+
+@_on("TensorScatter")
+def _tensor_scatter(need: Requirements, node: ir.Node) -> None:
+    cache, update, starts = operands(node, 3)
+    axis = attribute(node, "axis", -2)
+    _one_batch(need, cache, [update, starts])
+    capacity, count = need.trace.size(cache, axis), need.trace.size(update, axis)
+    need.at_most(count, capacity, "room in its cache")
+    if found := need.trace.extremes(starts):
+        need.at_most(Sum(0), found.least, "positions of 0 or more")
+        if count and attribute(node, "mode", "linear") == "linear":
+            need.at_most(found.greatest + count, capacity, "room in its cache")
+
+
+@_on("RotaryEmbedding", "com.microsoft.RotaryEmbedding")
+def _rotary_embedding(need: Requirements, node: ir.Node) -> None:
+    x, *rest = operands(node, 4)
+    positions, table = (rest[0], rest[1]) if node.domain else (rest[2], rest[0])
+    length_axis = 2 if _rank(x) == 4 else 1
+    if _rank(positions) == 2:
+        need.within(positions, need.trace.size(table, 0), may_be_negative=False)
+        _one_batch(need, x, [positions])
+        need.same_size(positions, 1, x, length_axis, "a position for each token")
+    elif (first := need.trace.extremes(positions)) and (length := need.trace.size(x, length_axis)):
+        need.at_most(Sum(0), first.least, "positions of 0 or more")
+        need.at_most(first.greatest + length, need.trace.size(table, 0), "positions within its tables")
+
+
+@_on("com.microsoft.EmbedLayerNormalization", "com.microsoft.QEmbedLayerNormalization")
+def _embedding(need: Requirements, node: ir.Node) -> None:
+    words, segments, word_table, position_table, segment_table, _, _, mask, positions = operands(node, 9)
+    if node.op_type.startswith("Q"):
+        positions = None
+    for ids, table in ((words, word_table), (segments, segment_table), (positions, position_table)):
+        need.within(ids, need.trace.size(table, 0), may_be_negative=False)
+    if positions is None:
+        need.at_most(need.trace.size(words, 1), need.trace.size(position_table, 0), "no more tokens than positions")
+    _one_batch(need, words, [segments, mask])
+    for each in (segments, mask, positions):
+        need.same_size(each, 1, words, 1, "an entry for each token")
+
+
+@_on("com.microsoft.SkipLayerNormalization", "com.microsoft.SkipSimplifiedLayerNormalization")
+def _skip_normalization(need: Requirements, node: ir.Node) -> None:
+    x, skip = operands(node, 2)
+    for axis in (-1, -2):
+        need.same_size(x, axis, skip, axis, "one shape for its input and its skip")
+
+
+@_on("com.microsoft.Attention", "com.microsoft.QAttention")
+def _self_attention(need: Requirements, node: ir.Node) -> None:
+    inputs = operands(node, 9)
+    mask, past, bias = (inputs[5], inputs[8], None) if node.op_type == "QAttention" else inputs[3:6]
+    keys = _sum(need.trace.size(inputs[0], 1), Sum(0) if past is None else need.trace.size(past, 3))
+    _mask_and_bias(need, inputs[0], keys, mask, bias)
+
+
+@_on("com.microsoft.MultiHeadAttention")
+def _multi_head_attention(need: Requirements, node: ir.Node) -> None:
+    query, key, value, _, mask, bias, past, _ = operands(node, 8)
+    _one_batch(need, query, [key, value, past])
+    new_keys = need.trace.size(key or query, 2 if _rank(key) == 4 else 1)
+    _mask_and_bias(need, query, _sum(new_keys, Sum(0) if past is None else need.trace.size(past, 2)), mask, bias)
+
+
+def _mask_and_bias(
+    need: Requirements, query: ir.Value | None, keys: Sum | None, mask: ir.Value | None, bias: ir.Value | None
+) -> None:
+    if _rank(mask) in (2, 3):
+        _one_batch(need, query, [mask])
+        need.equal(need.trace.size(mask, -1), keys, "an entry of its mask for each key")
+    if _rank(mask) == 3:
+        need.same_size(mask, 1, query, 1, "a row of its mask for each query")
+    if _rank(mask) == 1:
+        need.at_most(need.trace.size(query, 0), need.trace.size(mask, 0), "a length for each row")
+    need.same_size(bias, 2, query, 1, "a row of its bias for each query")
+    need.equal(need.trace.size(bias, 3), keys, "an entry of its bias for each key")
+
+
+@_on("com.microsoft.GroupQueryAttention")
+def _group_query_attention(need: Requirements, node: ir.Node) -> None:
+    query, key, value, past, _, last_positions, total, cos, _, position_ids = operands(node, 10)
+    is_first_layer = not any(other.op_type == node.op_type for other in _earlier_readers(last_positions, node))
+    _one_batch(need, query, [key, value, last_positions, past if is_first_layer else None])
+    last, totals = need.trace.extremes(last_positions), need.trace.extremes(total)
+    capacity = Sum(0) if past is None else need.trace.size(past, 2)
+    if attribute(node, "do_rotary"):
+        need.within(position_ids or last_positions, need.trace.size(cos, 0), may_be_negative=False)
+    if totals:
+        need.at_most(Sum(1), totals.least, "a total length of 1 or more")
+    if last:
+        need.at_most(Sum(0), last.least, "at least one token in each row")
+    if attribute(node, "sliding_window_cache"):
+        return
+    if past is not None and past.meta.get("in_place"):
+        need.at_most(totals and totals.greatest, capacity, "room in its cache")
+        need.at_most(last and last.greatest + 1, capacity, "room in its cache")
+    elif last and totals and is_first_layer:
+        need.any_of("room in its cache", (last.greatest + 1, totals.greatest), (last.greatest + 1, capacity))
+
+
+def _earlier_readers(value: ir.Value | None, node: ir.Node) -> Sequence[ir.Node]:
+    """Layers that share their lengths have caches of one shape, so only the first states conditions on its cache."""
+    readers = value.consumers() if value is not None else ()
+    return readers[: readers.index(node)] if node in readers else ()
+
+
+def _sum(first: Sum | None, second: Sum | None) -> Sum | None:
+    return None if first is None or second is None else first + second
