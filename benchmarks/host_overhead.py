@@ -43,6 +43,16 @@ def open_session(inputs: int = 3, partitions: int = 1, **options: Any) -> trt_ep
         )
 
 
+def checked_case() -> Case:
+    """A lookup in a table, whose indices are checked at every run. It has as many tensors as the bare loop."""
+    text = """g (int64[N,16] x0, float[N,16] x1, float[N,16] x2) => (float[N,16] y) <float[2] table = {0, 1}> {
+        t = Gather(table, x0) y = Sum(t, x1, x2) }"""
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 17]> {text}')
+    with mock.patch("trt_ep.api.device_choice.open_gpu", return_value=NullDevice()):
+        session = trt_ep.InferenceSession(model, device="cuda:0", cache=False, profiles=PROFILES)
+    return repeat(session.run, None, make_feed() | {"x0": np.ones(SHAPE, np.int64)})
+
+
 def make_feed(inputs: int = 3, shape: tuple[int, int] = SHAPE) -> dict[str, Any]:
     return {f"x{index}": np.ones(shape, np.float32) for index in range(inputs)}
 
@@ -116,6 +126,7 @@ def main() -> None:
             {
                 "bare_loop": repeat(bare.run, make_feed()),
                 "trt_ep": repeat(session.run, None, make_feed()),
+                "checked_indices": checked_case(),
                 "polygraphy": polygraphy_case(NullEngine(step.partition.network)),
                 "alternating_shapes": alternating_case(session),
                 "io_binding": binding_case(open_session()),
@@ -134,6 +145,7 @@ def main() -> None:
     for name, microseconds in times.items():
         print(f"{name:<22}{microseconds:9.1f} us {microseconds / times['bare_loop']:8.1f} x bare loop")
     print(f"trt_ep / bare loop:    {times['trt_ep'] / times['bare_loop']:5.1f}  (target: at most 3)")
+    print(f"checked / bare loop:   {times['checked_indices'] / times['bare_loop']:5.1f}  (target: at most 2.5)")
     print(f"Polygraphy / trt_ep:   {times['polygraphy'] / times['trt_ep']:5.1f}  (target: at least 25)")
     print(f"alternating / steady:  {times['alternating_shapes'] / times['trt_ep']:5.1f}  (target: at most 2)")
 

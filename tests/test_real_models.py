@@ -14,11 +14,12 @@ from support import ROOT, engines, in_threads
 from tampering import tampered, tf32
 
 from trt_ep.emulator import Emulator
+from trt_ep.spec.wording import NOT_FUSED
 
 pytest.importorskip("huggingface_hub")
 from exports import exported
 from huggingface_hub import hf_hub_download
-from real_models import KOKORO, MINILM, MINILM_KINDS, PIPER, QUANTIZED_MINILM, decoder_feed
+from real_models import ARCHITECTURE_FEEDS, KOKORO, MINILM, MINILM_KINDS, PIPER, QUANTIZED_MINILM, decoder_feed
 
 pytestmark = [pytest.mark.models, pytest.mark.timeout(1800)]
 
@@ -169,3 +170,15 @@ def test_whisper_hears_what_piper_says_and_builds_each_branch_once(tmp_path):
     for count in (3, 0):  # The encoder, and the decoder's two branches.
         printed = python(ROOT / "examples/transcribe.py", exported("whisper-tiny"), tmp_path / "speech.wav")
         assert printed.lower().splitlines()[-2:] == ["the weather is nice today.", f"engines built: {count}."]
+
+
+@pytest.mark.parametrize("name", ARCHITECTURE_FEEDS)
+def test_the_command_runs_each_architecture_in_fp16_on_a_fused_and_static_plan(name, tmp_path, on_gpu):
+    np.savez(tmp_path / "feed.npz", **ARCHITECTURE_FEEDS[name]())
+    device = "cuda:0" if on_gpu else "emulator"
+    words = ["run", exported(name), "--fp16", "--check", "--json", "--device", device, "--input", tmp_path / "feed.npz"]
+    report = json.loads(python("-m", "trt_ep", *words))
+    (engine,) = report["partitions"]
+    assert (engine["allocates_at_run_time"], report["stats"]["failed_builds"]) == ([False], 0)
+    assert not any(NOT_FUSED in note for note in engine["notes"])
+    assert (report["stats"]["engine_runs"] > 0, report["stats"]["fallback_runs"]) == (True, 0)

@@ -371,7 +371,11 @@ def foreign(model, embed, folder, **attributes):
 
 @pytest.mark.parametrize(
     ("embed", "attributes"),
-    [(1, {"hardware_architecture": "80+"}), (0, {"source": "NvTensorRTRTXExecutionProvider", "main_context": 0})],
+    [
+        (1, {"hardware_architecture": "80+"}),
+        (0, {"source": "NvTensorRTRTXExecutionProvider", "main_context": 0}),
+        (1, {"source": "my_gpu"}),
+    ],
 )
 def test_the_files_of_onnxruntimes_providers_open(open_compiled, tmp_path, embed, attributes):
     session = open_compiled(foreign(ONE_ENGINE, embed, tmp_path, **attributes), ONE_ENGINE)
@@ -383,7 +387,7 @@ def test_the_files_of_onnxruntimes_providers_open(open_compiled, tmp_path, embed
 @pytest.mark.parametrize(
     ("embed", "attributes", "message"),
     [
-        (1, {"source": "QNNExecutionProvider"}, "compiled for 'QNNExecutionProvider'"),
+        (1, {"source": "QNNExecutionProvider", "ep_cache_context": b"other"}, "compiled for 'QNNExecutionProvider'"),
         (1, {"ep_cache_context": b"ftrt\xff"}, "refuses the engine"),
         (1, {"ep_cache_context": b""}, "holds no engine"),
         (0, {"ep_cache_context": "../a.engine"}, "outside its folder"),

@@ -5,6 +5,7 @@ import onnx
 import onnx_ir as ir
 import pytest
 from support import assert_runs_right, engines, fail_builds, floats, lower, make_model, rows
+from tampering import tampered, tf32
 
 from trt_ep.errors import BuildError
 
@@ -84,3 +85,34 @@ def test_a_model_in_fp16_goes_through_as_it_is(open_session, caplog):
     session = open_session(model, precision="fp16")
     assert_runs_right(session, model, {"x": rows(2)["x"].astype(np.float16)}, tolerance=1e-2)
     assert (engines(session)[0].notes, caplog.text) == (["in fp16"], "")
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize(
+    "lines",
+    [
+        "u = Unsqueeze(p, zero) a = MatMul(column, u) y = Cos(a)",
+        'a = Einsum<equation="i,j->ij">(p, rates) y = Sin(a)',
+        "u = Unsqueeze(p, one) xy = Concat<axis=1>(u, u) a = MatMul(xy, plane) y = Sin(a)",
+        "a = Gather(table, i) y = Cast<to=7>(a)",
+    ],
+    ids=["rotary angles", "Einsum", "Fourier features", "a table of indices"],
+)
+def test_angles_and_indices_are_never_rounded(open_session, lines, precision):
+    """A GPU's float32 products are TF32, which rounds a position as fp16 does."""
+    rates = 0.5 ** np.arange(8, dtype=np.float32)
+    constants = {"rates": rates, "column": rates[:, None], "plane": np.stack([rates, rates]), "zero": [0], "one": [1]}
+    model = make_model(
+        f"(int64[N] i) => (y) {{ p = Cast<to=1>(i) {lines} }}", table=np.arange(5000, dtype=np.float32), **constants
+    )
+    session = open_session(model, precision=precision, device=tampered(tf32), strict=True)
+    assert_runs_right(session, model, {"i": np.array([1, 2049, 4099])}, tolerance=1e-3)
+
+
+def test_learned_layers_before_a_sine_are_still_converted():
+    model = make_model(
+        "(float[N,8] x) => (y) { a = MatMul(x, w) r = Relu(a) b = MatMul(r, w) y = Sin(b) }", w=floats(8, 8)
+    )
+    assert {node.outputs[0].dtype.name for node in lower(model, True).model.graph if node.op_type == "MatMul"} == {
+        "FLOAT16"
+    }

@@ -2,6 +2,7 @@
 
 import io
 import os
+from contextlib import nullcontext
 
 import numpy as np
 import onnx
@@ -106,6 +107,35 @@ def test_external_data_overwritten_in_place_is_an_error_and_not_a_new_answer(ope
     os.utime(path.with_name("weights.bin"), (0, 0))
     with pytest.raises(trt_ep.TrtEpError, match="overwritten"):
         session.run(None, rows(2))
+
+
+@pytest.mark.parametrize("is_put_back", [False, True])
+def test_weights_that_are_overwritten_while_partitioning_never_reach_the_cache(
+    open_session, tmp_path, monkeypatch, is_put_back
+):
+    from trt_ep.compiler import partitioner
+
+    path = save_with_external_data(WIDE, tmp_path / "live")
+    weights, describe = path.with_name("weights.bin"), partitioner.describe
+    original = weights.read_bytes()
+
+    def overwrite(data, seconds):
+        with weights.open("r+b") as file:
+            file.write(data)
+        os.utime(weights, (seconds, seconds))
+
+    def describe_during_a_deployment(*arguments):
+        overwrite(bytes(64), 1)
+        partitioning = describe(*arguments)
+        if is_put_back:
+            overwrite(original, 2)
+        return partitioning
+
+    with monkeypatch.context() as patch, nullcontext() if is_put_back else pytest.raises(trt_ep.TrtEpError):
+        patch.setattr(partitioner, "describe", describe_during_a_deployment)
+        open_session(path, exclude_ops=["MatMul"])
+    untouched = open_session(save_with_external_data(WIDE, tmp_path / "copy"), exclude_ops=["MatMul"])
+    assert_runs_right(untouched, WIDE, rows(2))
 
 
 def nested_functions(depth, calls):

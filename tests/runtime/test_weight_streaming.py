@@ -5,6 +5,7 @@ from support import HEAVY, WEIGHT_BYTES, assert_runs_right, engines, floats, wit
 
 import trt_ep
 from trt_ep.emulator import Emulator
+from trt_ep.emulator.engine import CudaEngine
 from trt_ep.errors import OptionError, OutOfMemory
 from trt_ep.spec.budget import Budget, parse_budget
 
@@ -79,3 +80,11 @@ def test_an_automatic_budget_does_not_shrink_for_the_engine_that_is_being_replac
     session = open_emulated(HEAVY, None, with_budget("-1"), profiles=[{"N": (1, 2, 2)}], cuda_graph=True)
     assert_runs_right(session, HEAVY, FEED, {"x": floats(3, 512)})
     assert (session.stats().engine_builds, engines(session)[0].notes) == (2, ["CUDA graphs are on"])
+
+
+def test_an_automatic_budget_holds_weights_of_more_than_2_gib(open_emulated, emulator, monkeypatch):
+    """TensorRT's binding gives its own choice as an int32."""
+    create = CudaEngine.__init__
+    monkeypatch.setattr(CudaEngine, "__init__", lambda *arguments: create(*arguments[:-1], 7 << 30))
+    session = open_emulated(HEAVY, providers=with_budget("-1"), profiles=[{"N": (1, 1, 1)}])
+    assert session._core.program.owners[0].step.manager.engine._engine.weight_streaming_budget_v2 == 7 << 30

@@ -57,6 +57,7 @@ class Partitioner:
         self.verdicts = copy.deepcopy(earlier) if earlier else Verdicts()
         self.prepared = source.prepared(refined=self._refined).opening(self.verdicts.opened)
         self._answers: dict[object, Parsed | Failure] = {}
+        self._last_lowered: tuple[object, Lowered] | None = None
         self._asked_alone: set[object] = set()
 
     def partition(self) -> Partitioning:
@@ -150,8 +151,7 @@ class Partitioner:
         return None
 
     def _parse(self, nodes: Nodes, half: bool) -> Parsed | Failure:
-        in_fp32, expanded = self.verdicts.in_fp32, self.verdicts.expanded
-        key = (nodes, *((half and node.name not in in_fp32, expanded.get(node.name or "")) for node in nodes))
+        key = self._key(nodes, half)
         if key not in self._answers:
             self._answers[key] = self._ask(self._lower(nodes, half))
         return self._answers[key]
@@ -171,7 +171,16 @@ class Partitioner:
         )
 
     def _lower(self, nodes: Nodes, half: bool) -> Lowered:
-        return Lowered(self.prepared, nodes, self.verdicts, half, self._target)
+        """The last result is kept, since screening and parsing often ask for the same nodes in turn."""
+        key = self._key(nodes, half)
+        if self._last_lowered is None or self._last_lowered[0] != key:
+            self._last_lowered = key, Lowered(self.prepared, nodes, self.verdicts, half, self._target)
+        return self._last_lowered[1]
+
+    def _key(self, nodes: Nodes, half: bool) -> object:
+        """Returns all that decides what TensorRT gets for these nodes."""
+        in_fp32, expanded = self.verdicts.in_fp32, self.verdicts.expanded
+        return nodes, *((half and node.name not in in_fp32, expanded.get(node.name or "")) for node in nodes)
 
     def _lacks_shapes(self) -> bool:
         return any(lacks_shapes(node, self._half) for node in self.prepared.model.graph.all_nodes())

@@ -95,6 +95,7 @@ class View:
         self._extremes: list[Shapes] = []  # Of the usages that have been forgotten.
         self._profiles: Profiles | None = None
         self._bounds: list[_Bounds] = []
+        self._ties: Ties = ()
         self._tied: _Tied | None = None
 
     def add(self, shapes: Shapes) -> Usage:
@@ -116,8 +117,9 @@ class View:
 
     def choose(self, profiles: Profiles, ties: Ties, shapes: Shapes) -> int | None:
         """The profile that holds the shapes and has the nearest opt. Called under the profile manager's lock."""
-        if profiles is not self._profiles:
+        if profiles is not self._profiles or ties is not self._ties:
             self._profiles, self._bounds = profiles, []
+            self._ties = ties
             self._tied = _Tied(ties, self.positions, self.carried) if ties else None
             for index, profile in enumerate(profiles):
                 if holds(tuple(profile[at] for at in self.carried), tuple(self.carried.values())):

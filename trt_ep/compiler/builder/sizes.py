@@ -5,8 +5,6 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import numpy as np
-
 from trt_ep.spec.partitioning import Port
 from trt_ep.spec.profiles import Shapes
 
@@ -54,6 +52,8 @@ class TensorSizes:
         return max([0, *found, *scores])
 
     def _fix_values(self, port: Port, values: tuple[int, ...]) -> None:
+        import numpy as np  # Most networks have no shape tensor, and the builder process starts sooner without it.
+
         array = np.array(values, np.int32 if port.dtype == "INT32" else np.int64)
         self._values.append(array)
         constant = self._network.add_constant(port.shape, array).get_output(0)
