@@ -84,9 +84,9 @@ class EngineStep:
         usage = view.usages.get(shapes) or view.add(shapes)
         if checks := self._checks:
             if not usage.suits:
-                checks.require(checks.on_shapes, values)
+                checks.check_shapes(values)
                 usage.suits = True
-            checks.require(checks.on_values, values)
+            checks.check_values(values)
         run.usages.append(usage)
         if run.warming is not None and not view.carried:
             run.warming.setdefault(self, []).append((usage, inputs, task))

@@ -2,78 +2,111 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
 from trt_ep.errors import InvalidArgument
-from trt_ep.spec.conditions import Condition, Reading
+from trt_ep.spec.conditions import Condition, Reading, Sum
 from trt_ep.spec.dtypes import Array
 
-_Terms = tuple[tuple[int, Callable[[Array], int] | None, str, int], ...]
-_Check = tuple[list[tuple[int, _Terms]], Condition]
+_Extremes = Callable[[Array], tuple[int, int]]
 
 
-def _row_sums(array: Array) -> list[int]:
-    sums: list[int] = np.add.reduce(array, -1).ravel().tolist()
-    return sums
+def _of_elements(array: Array) -> tuple[int, int]:
+    """Finding an element's position takes a quarter of the time of NumPy's `min` and `max`, on a small array."""
+    if array.size == 1:
+        only = array.item()
+        return only, only
+    return array.item(array.argmin()), array.item(array.argmax())
 
 
-# Finding an element's position takes a quarter of the time of NumPy's `min` and `max`, on a small array.
-_READERS: dict[str, Callable[[Array], int]] = {
-    "least": lambda array: array.item(array.argmin()),
-    "greatest": lambda array: array.item(array.argmax()),
-    "least_row_sum": lambda array: min(_row_sums(array)),
-    "greatest_row_sum": lambda array: max(_row_sums(array)),
+def _of_row_sums(array: Array) -> tuple[int, int]:
+    return _of_elements(np.add.reduce(array, -1))
+
+
+# For each kind of reading: the function that finds it, and whether it is the first or the second of its results.
+_READERS: dict[str, tuple[_Extremes, int]] = {
+    "least": (_of_elements, 0),
+    "greatest": (_of_elements, 1),
+    "least_row_sum": (_of_row_sums, 0),
+    "greatest_row_sum": (_of_row_sums, 1),
 }
 
 
 class InputChecks:
-    """One engine's conditions. Those on shapes alone need checking only once for each set of shapes."""
+    """One engine's conditions. Each method raises InvalidArgument. Values that lie only on the GPU pass unchecked."""
 
     def __init__(self, conditions: Sequence[Condition], inputs: Sequence[str]) -> None:
         self._inputs = inputs
-        self.on_shapes: list[_Check] = []
-        self.on_values: list[_Check] = []
-        for condition in conditions:
-            alternatives = [(each.constant, self._terms(each.terms)) for each in condition.alternatives]
-            reads_values = any(reading.kind != "size" for reading in condition.readings)
-            (self.on_values if reads_values else self.on_shapes).append((alternatives, condition))
+        self._on_shapes = [each for each in conditions if all(reading.kind == "size" for reading in each.readings)]
+        self._on_values = [each for each in conditions if each not in self._on_shapes]
+        # Most conditions only hold an input between two fixed numbers, and every run checks them, so they come first.
+        self._others = []
+        limits: dict[tuple[str, _Extremes], list[float]] = {}
+        for condition in self._on_values:
+            (first, *more) = condition.alternatives
+            factor, reading = first.terms[0]
+            if more or len(first.terms) > 1 or factor != (1, -1)[_READERS[reading.kind][1]]:
+                self._others.append(condition)
+                continue
+            ends = limits.setdefault((inputs[reading.input], _READERS[reading.kind][0]), [-math.inf, math.inf])
+            if factor == 1:
+                ends[0] = max(ends[0], -first.constant)
+            else:
+                ends[1] = min(ends[1], first.constant)
+        self._limits = [(name, extremes, low, high) for (name, extremes), (low, high) in limits.items()]
 
-    def require(self, checks: list[_Check], values: Mapping[str, Any]) -> None:
-        """Raises InvalidArgument for the first condition that fails. Values that lie only on the GPU pass."""
-        for alternatives, condition in checks:
-            for total, terms in alternatives:
-                for factor, read, name, axis in terms:
-                    value = values[name]
-                    if read is None:
-                        total += factor * value.shape[axis]
-                        continue
-                    if type(value) is not np.ndarray:
-                        value = value.host
-                    if value is None or not value.size:
-                        total = 0
-                        break
-                    total += factor * read(value)
-                if total >= 0:
+    def check_shapes(self, values: Mapping[str, Any]) -> None:
+        """Checks the conditions on shapes alone, which is needed only once for each set of shapes."""
+        if self._on_shapes:
+            self._require(self._on_shapes, values)
+
+    def check_values(self, values: Mapping[str, Any]) -> None:
+        """Checks the conditions that read an input's elements."""
+        for name, extremes, low, high in self._limits:
+            array = values[name]
+            if type(array) is not np.ndarray:
+                array = array.host
+            if array is not None and array.size:
+                least, greatest = extremes(array)
+                if least < low or greatest > high:
+                    self._require(self._on_values, values)
+        if self._others:
+            self._require(self._others, values)
+
+    def _require(self, conditions: Sequence[Condition], values: Mapping[str, Any]) -> None:
+        for condition in conditions:
+            for alternative in condition.alternatives:
+                if self._may_hold(alternative, values):
                     break
             else:
-                self._refuse(condition, values)
+                facts = dict.fromkeys(self._describe(reading, values) for reading in condition.readings)
+                raise InvalidArgument(f"The input {' and '.join(facts)}, but {condition.requirement}")
 
-    def _terms(self, terms: Sequence[tuple[int, Reading]]) -> _Terms:
-        return tuple((factor, _READERS.get(each.kind), self._inputs[each.input], each.axis) for factor, each in terms)
+    def _may_hold(self, alternative: Sum, values: Mapping[str, Any]) -> bool:
+        total = alternative.constant
+        for factor, reading in alternative.terms:
+            number = self._read(reading, values)
+            if number is None:
+                return True
+            total += factor * number
+        return total >= 0
 
-    def _refuse(self, condition: Condition, values: Mapping[str, Any]) -> NoReturn:
-        facts = []
-        for reading in condition.readings:
-            name = self._inputs[reading.input]
-            value = values[name]
-            array = value if type(value) is np.ndarray else value.host
-            if reading.kind == "size" or array is None:
-                facts.append(f"{name!r} has shape {list(value.shape)}")
-            elif reading.kind.endswith("row_sum"):
-                facts.append(f"{name!r} has a row that sums to {_READERS[reading.kind](array)}")
-            else:
-                facts.append(f"{name!r} holds {_READERS[reading.kind](array)}")
-        raise InvalidArgument(f"The input {' and '.join(dict.fromkeys(facts))}, but {condition.requirement}")
+    def _read(self, reading: Reading, values: Mapping[str, Any]) -> int | None:
+        value = values[self._inputs[reading.input]]
+        if reading.kind == "size":
+            size: int = value.shape[reading.axis]
+            return size
+        array = value if type(value) is np.ndarray else value.host
+        extremes, which = _READERS[reading.kind]
+        return extremes(array)[which] if array is not None and array.size else None
+
+    def _describe(self, reading: Reading, values: Mapping[str, Any]) -> str:
+        name = self._inputs[reading.input]
+        if reading.kind == "size":
+            return f"{name!r} has shape {list(values[name].shape)}"
+        verb = "has a row that sums to" if reading.kind.endswith("row_sum") else "holds"
+        return f"{name!r} {verb} {self._read(reading, values)}"

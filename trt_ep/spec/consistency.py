@@ -58,6 +58,12 @@ def _check_engine(partition: Partition) -> None:
             _require(-1 not in port.shape and math.prod(port.shape) <= _LONGEST_SHAPE_TENSOR)
     for spec, port in zip(partition.inputs, network.inputs, strict=True):
         _require(port.is_shape_tensor or -1 not in port.shape or len(spec.shape or ()) == len(port.shape))
+    _require(
+        all(
+            condition.alternatives and all(each.terms for each in condition.alternatives)
+            for condition in partition.conditions
+        )
+    )
     for kind, at, axis in (reading for condition in partition.conditions for reading in condition.readings):
         _require(0 <= at < len(network.inputs))
         port = network.inputs[at]
