@@ -244,6 +244,30 @@ def test_a_key_value_cache_is_updated_in_place_or_spared(open_session, on_device
     assert_same([cache.numpy(), result], [expected, np.concatenate([-row, expected[:, :, 1:]], axis=2)])
 
 
+def test_fused_attention_stops_at_each_rows_length_and_masks_1024_keys(open_session, on_device):
+    model = make_model(
+        """(float16[B,S,64] q, float16[B,S,32] k, float16[B,2,P,16] pk, float16[B,2,P,16] pv, int32[B] n, int32 t)
+        => (float16[B,S,64] y, float16[B,2,L,16] ok, float16[B,2,L,16] ov) {
+        y, ok, ov = com.microsoft.GroupQueryAttention<num_heads=4, kv_num_heads=2>(q, k, k, pk, pv, n, t) }""",
+        21,
+        ', "com.microsoft": 1',
+    )
+    feed = {"q": floats(1, 1001, 64).astype(np.float16), "k": floats(1, 1001, 32).astype(np.float16)}
+    feed |= {"n": np.array([1000], np.int32), "t": np.array(1001, np.int32)}
+    session, clean = open_session(model, strict=True), np.zeros((1, 2, 1024, 16), np.float16)
+    binding = session.io_binding()
+    binding.bind_output("y")
+    for name, value in feed.items():
+        binding.bind_cpu_input(name, value)
+    for side in "kv":
+        cache = on_device(clean + np.float16("nan"))
+        binding.bind_ortvalue_input(f"p{side}", cache)
+        binding.bind_ortvalue_output(f"o{side}", cache)
+    session.run_with_iobinding(binding)
+    (expected,) = reference(model).run(["y"], feed | {"pk": clean, "pv": clean})
+    assert_same(binding.get_outputs()[0].numpy(), expected, 1e-2)
+
+
 def test_tensors_may_be_empty_or_256_bytes_apart(open_session):
     model = make_model("(float[N] a, float[M] b) => (float[K] y, float[M] z) { y = Concat<axis=0>(a, b) z = Neg(b) }")
     session = open_session(model, profiles=[{"N": (0, 2, 8), "M": (0, 2, 8)}], strict=True)

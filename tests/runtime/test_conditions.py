@@ -146,7 +146,6 @@ def bound_in_place(session, device, dtype, fill):
 
 @pytest.mark.parametrize(("name", "dtype"), [("float", np.float32), ("float16", np.float16)])
 def test_a_cache_in_place_ignores_its_unused_part_and_refuses_a_token_too_many(open_session, device, name, dtype):
-    """On a GPU, the fp16 case shows that the fused kernel reads nothing beyond `key_value_lengths`."""
     model = make_model(GROUPED.format(name), 21, MICROSOFT)
     step = bound_in_place(open_session(model), "cuda" if isinstance(device, str) else device, dtype, np.nan)
     feed, clean = tokens(3, 2, 3, dtype), {name: np.zeros_like(past, dtype) for name, past in PASTS.items()}

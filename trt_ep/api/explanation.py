@@ -82,7 +82,7 @@ class Explanation:
         if hidden := by_weight[_MOST_STEPS:]:
             lines += ["", f"{counted(len(hidden), 'smaller step')} not shown: --json and `partitions` have them all."]
         if self.seen_profiles:
-            lines += ["", "The shapes so far, as ranges to build for, which are faster on a GPU than open ones:"]
+            lines += ["", "The shapes so far, as ranges to build for, which are faster on a GPU than wide ones:"]
             lines.append(f"profiles={self.seen_profiles!r}")
         return "\n".join(map(printable, lines))
 
