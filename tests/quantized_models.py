@@ -1,5 +1,9 @@
 """Builds models whose operands are drawn arrays, which the text format would have to name one by one."""
 
+import logging
+import platform
+import re
+
 import ml_dtypes
 import numpy as np
 import onnx
@@ -12,6 +16,7 @@ import trt_ep
 from trt_ep.emulator import Emulator
 
 IS_OLD = tuple(map(int, onnxruntime.__version__.split(".")[:2])) < (1, 24)
+EXACT = 0 if platform.machine() in ("x86_64", "AMD64") else 1  # Other kernels round in another order.
 
 seeds = st.integers(0, 2**16)
 
@@ -49,18 +54,30 @@ def assert_within(steps, graph, opset=21, **keywords):
     return explanation
 
 
+def assert_same_bits(model, feed):
+    """One engine with ONNX Runtime's answers, down to their infinities and the signs of their zeros."""
+    with trt_ep.InferenceSession(model, device=Emulator(), cache=False, strict=True) as session:
+        results = session.run(None, feed)
+    for info, got, want in zip(model.graph.output, results, unoptimized(model).run(None, feed), strict=True):
+        np.testing.assert_array_equal(got, want, info.name, strict=True)
+        np.testing.assert_array_equal(np.signbit(got), np.signbit(want), info.name)
+
+
 class Graph:
     """Values are names. An array given in place of one becomes a constant, and None an input that is left out."""
 
     def __init__(self):
         self.proto = onnx.GraphProto(name="test")
         self.feed = {}
+        self.free_inputs = set()
 
-    def input(self, array, free=0):
-        """The first `free` axes are dynamic."""
+    def input(self, array, free=0, free_name=None):
+        """The first `free` axes are dynamic, and have this name."""
         name, array = f"x{len(self.feed)}", np.asarray(array)
         self.feed[name] = array
-        self.proto.input.append(_declared(name, array.dtype, [None] * free + list(array.shape[free:])))
+        if free:
+            self.free_inputs.add(name)
+        self.proto.input.append(_declared(name, array.dtype, [free_name] * free + list(array.shape[free:])))
         return name
 
     def constant(self, array):
@@ -85,6 +102,40 @@ class Graph:
         return helper.make_model(self.proto, ir_version=10, opset_imports=opsets)
 
 
+def add_drawn_products(graph, random, rng, dtype):
+    """A MatMul or Gemm on dequantized weights for each layout of their scales, with all else drawn."""
+    for layout in ("scalar", "vector", "vector", "blocks", "blocks"):
+        for kind in (random.choice([np.int8, np.uint8]), random.choice([np.uint8, ml_dtypes.int4, ml_dtypes.uint4])):
+            shape = random.choice([(64, 48), (33, 7), (160, 130), (16, 1)])
+            axis = random.choice([0, 1, -1, -2])
+            sizes = {"scalar": [], "vector": [shape[axis]], "blocks": list(shape)}[layout]
+            settings = {"axis": axis}
+            if layout == "blocks":
+                settings["block_size"] = random.choice([16, 32])
+                sizes[axis] = -(-shape[axis] // settings["block_size"])
+            scale, zero = grid(rng, kind, *sizes, symmetric=random.random() < 0.3)
+            scale = np.asarray(random.choice([scale, scale, -scale, np.ones_like(scale)]), dtype)
+            matrix = graph.add("DequantizeLinear", integers(rng, kind, *shape), scale, zero, **settings)
+            if random.random() < 0.3:
+                matrix = graph.add("Transpose", matrix)
+                shape = shape[::-1]
+            graph.output(_drawn_product(graph, random, rng, matrix, shape, dtype), dtype)
+
+
+def _drawn_product(graph, random, rng, matrix, shape, dtype):
+    if random.random() < 0.5:
+        rows, free = random.choice([((2, 3), 1), ((1,), 0), ((), 0)])
+        return graph.add("MatMul", graph.input(rng.standard_normal((*rows, shape[0])).astype(dtype), free), matrix)
+    settings = {name: random.randint(0, 1) for name in ("transA", "transB")}
+    settings |= {name: random.choice([1.0, 0.5]) for name in ("alpha", "beta")}
+    depth, columns = shape[::-1] if settings["transB"] else shape
+    x = rng.standard_normal((3, depth)).astype(dtype)
+    left = graph.input(x.T.copy() if settings["transA"] else x)
+    return graph.add(
+        "Gemm", left, matrix, random.choice([None, rng.standard_normal(columns).astype(dtype)]), **settings
+    )
+
+
 def _declared(name, dtype, shape):
     return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), shape)
 
@@ -96,3 +147,19 @@ def plan_size(model, feed, folder, **keywords):
         assert session.stats().fallback_runs == 0
     (plan,) = folder.rglob("*.engine")
     return plan.stat().st_size
+
+
+def for_target(target):
+    """Providers that build for one kind of GPU, and log what the builder says."""
+    options = {"nv_target_sm": target, "trt_detailed_build_log": True}
+    return [("TensorrtExecutionProvider", options), "CPUExecutionProvider"]
+
+
+def scratch_and_plan_size(model, folder, caplog, **keywords):
+    """In bytes, of the model's one engine for sm89. Its axis `rows` ranges up to 16."""
+    settings = {"providers": for_target("sm89"), "profiles": [{"rows": (1, 1, 16)}]}
+    with caplog.at_level(logging.INFO, "trt_ep"):
+        trt_ep.InferenceSession(model, device=Emulator(), cache_dir=folder, strict=True, **settings, **keywords).close()
+    (scratch,) = re.findall(r"Total Activation Memory: (\d+)", caplog.text)
+    (plan,) = folder.rglob("*.engine")
+    return int(scratch), plan.stat().st_size

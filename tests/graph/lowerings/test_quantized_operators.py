@@ -1,17 +1,14 @@
 """Integer products and the QLinear operators. Float arithmetic is exact, and real int8 may be a step off."""
 
-import platform
-
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from lowering_checks import assert_left_on_fallback, examples
-from quantized_models import IS_OLD, Graph, assert_within, grid, integers, seeds, weights
+from quantized_models import EXACT, IS_OLD, Graph, assert_within, grid, integers, seeds, weights
 from support import floats
 
 BYTES = st.sampled_from([np.uint8, np.int8])
-EXACT = 0 if platform.machine() in ("x86_64", "AMD64") else 1  # Other kernels round in another order.
 SYMMETRY = pytest.mark.parametrize(("symmetric", "steps"), [(False, EXACT), (True, 1)], ids=["float", "int8"])
 
 
@@ -142,6 +139,19 @@ def test_scales_and_zero_points_that_are_inputs_or_left_out():
     scale, zero = np.float32(0.1), np.uint8(9)
     graph.output(graph.add("com.microsoft.QLinearAdd", a, scale, zero, b, scale, zero, np.float32(0.3)), np.uint8)
     assert_within(1, graph)
+
+
+@pytest.mark.parametrize("precision", [None, "fp16"])
+def test_weights_far_from_the_middle_of_their_type(precision):
+    """Their zero point's share is then far larger than the product, above all after a Relu."""
+    graph = Graph()
+    rng = np.random.default_rng(0)
+    x = graph.input(np.abs(floats(3, 2048)), free=1)
+    for zeros in (np.uint8(20), rng.integers(20, 108, 6, np.uint8)):
+        matrix = (zeros + rng.integers(-20, 21, (2048, 6))).astype(np.uint8)
+        scales = np.full(zeros.shape, 0.01, np.float32)
+        graph.output(graph.add("com.microsoft.DynamicQuantizeMatMul", x, matrix, scales, zeros), np.float32)
+    assert_within(1000 if precision else EXACT, graph, precision=precision)
 
 
 def test_int32_sums_beyond_what_float32_holds():

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from lowering_checks import examples
-from quantized_models import IS_OLD, Graph, assert_within, grid, integers, seeds
+from quantized_models import EXACT, IS_OLD, Graph, assert_same_bits, assert_within, grid, integers, seeds
 from support import assert_runs_right, floats, lower, ops_on
 
 BYTES = [np.uint8, np.int8]
@@ -58,11 +58,35 @@ def test_ties_saturation_scalars_and_left_out_zero_points(opset):
     assert_within(0, graph, opset)
 
 
+@pytest.mark.parametrize("zero", [np.uint8(0), np.uint8(117), np.int8(-3), np.int16(0), np.uint16(65535)], ids=repr)
+def test_a_quantized_zero_has_no_sign_and_the_limits_saturate(zero):
+    graph = Graph()
+    parameters = (np.float32(0.02), zero)
+
+    def pair(value):
+        return graph.add("DequantizeLinear", graph.add("QuantizeLinear", value, *parameters), *parameters)
+
+    x = graph.input(np.float32([-np.inf, -3e38, -0.5, -0.004, -0.0, 0, 0.004, 3e38, np.inf]))
+    moved = graph.add("Reshape", graph.add("QuantizeLinear", x, *parameters), np.int64([3, 3]))
+    halved = graph.add("Mul", pair(x), np.float32(0.5))
+    for result in (
+        pair(x),
+        graph.add("DequantizeLinear", moved, *parameters),
+        graph.add("Cast", moved, to=1),
+        pair(graph.add("Div", np.float32(1), pair(x))),
+        pair(graph.add("Reciprocal", halved)),
+    ):
+        graph.output(result, np.float32)
+    if EXACT == 0:  # Other kernels quantize a NaN differently.
+        graph.output(pair(graph.add("Div", pair(x), pair(x))), np.float32)
+    assert_same_bits(graph.model(), graph.feed)
+
+
 @examples(1)
 @given(seeds)
 def test_dynamic_quantize_linear(seed):
     graph, x = Graph(), floats(3, 40, seed=seed)
-    for values in (x, np.abs(x), -np.abs(x), 0 * x, x[:0]):
+    for values in (x, np.abs(x), -np.abs(x), 0 * x, x[:0], x * np.float32(1e37), x * np.float32(1e-35)):
         results = graph.add("DynamicQuantizeLinear", graph.input(values, free=1), outputs=3)
         for result, dtype in zip(results, (np.uint8, np.float32, np.uint8), strict=True):
             graph.output(result, dtype)

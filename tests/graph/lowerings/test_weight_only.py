@@ -4,10 +4,11 @@ import ml_dtypes
 import numpy as np
 import onnx
 import pytest
+from drawn_models import PRECISIONS, RANDOMS
 from hypothesis import given
 from hypothesis import strategies as st
 from lowering_checks import assert_left_on_fallback, assert_one_engine, examples
-from quantized_models import IS_OLD, Graph, integers, plan_size, seeds
+from quantized_models import IS_OLD, Graph, add_drawn_products, integers, plan_size, seeds
 from support import assert_same, floats, lower
 
 from trt_ep.compiler.builder.worker import Worker
@@ -64,6 +65,73 @@ def test_matmul_nbits(drawn, dtype, seed):
         x = graph.input(floats(*(2, 5, each["depth"])[-rank:], seed=seed).astype(dtype), free=rank - 1)
         graph.output(add_nbits(graph, rng, x, dtype=dtype, **each), dtype)
     assert_one_engine(graph.model(), graph.feed, tolerance=1e-4 if dtype == np.float32 else 1e-2)
+
+
+@pytest.mark.parametrize(("dtype", "largest"), [(np.float16, 65_504), (np.float32, 1e36)], ids=["fp16", "fp32"])
+@examples(1)
+@given(seeds)
+def test_zero_points_neither_overflow_nor_round_a_small_result(dtype, largest, seed):
+    """Each weight is within a step of its zero point, which is far from the middle of its type or at it."""
+    graph = Graph()
+    rng = np.random.default_rng(seed)
+    x = graph.input((largest * rng.uniform(0.5, 1, (2, 256))).astype(dtype), free=1)
+    scale = rng.uniform(0.002, 0.004, (4, 2)).astype(dtype)
+    for bits, zero in ((4, 1), (4, 14), (8, 1), (8, 128), (8, 254)):
+        levels = (zero + rng.integers(-1, 2, (4, 2, 128))).astype(np.uint8)
+        zeros = np.full((4, 2), zero, np.uint8)
+        packed = [levels, zeros]
+        if bits == 4:
+            packed = [each[..., ::2] | each[..., 1::2] << 4 for each in packed]
+        settings = {"K": 256, "N": 4, "bits": bits, "block_size": 128}
+        graph.output(graph.add("com.microsoft.MatMulNBits", x, packed[0], scale, packed[1], **settings), dtype)
+        matrix = levels.reshape(4, 256).T
+        matrix[0] = 255 - zero  # A weight at the other end leaves no room to take the zero point off beforehand.
+        by_column = graph.add("DequantizeLinear", matrix.copy(), scale[:, 0] / 2, zeros[:, 0])
+        graph.output(graph.add("MatMul", x, by_column), dtype)
+    assert_one_engine(graph.model(), graph.feed, tolerance=2e-3)
+
+
+def test_large_activations_with_zero_points_in_fp16_precision():
+    graph = Graph()
+    rng = np.random.default_rng(0)
+    x = graph.input(np.full((1, 128), 3000, np.float32), free=1)
+    operands = integers(rng, np.uint8, 4, 1, 64), np.full((4, 1), 0.002, np.float32), np.uint8([[7], [9], [6], [8]])
+    graph.output(graph.add("com.microsoft.MatMulNBits", x, *operands, K=128, N=4, block_size=128), np.float32)
+    assert_one_engine(graph.model(), graph.feed, tolerance=1e-2, precision="fp16")
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+@examples(1)
+@given(RANDOMS, seeds)
+def test_matrices_in_every_layout(precision, random, seed):
+    dtype, keywords, tolerance = PRECISIONS[precision]
+    graph = Graph()
+    add_drawn_products(graph, random, np.random.default_rng(seed), dtype)
+    empty = {name: value[:0] if name in graph.free_inputs else value for name, value in graph.feed.items()}
+    feeds = [graph.feed] if IS_OLD else [graph.feed, empty]  # Older kernels reduce no negative axis of an empty tensor.
+    assert_one_engine(graph.model(), *feeds, tolerance=tolerance, **keywords)
+
+
+def test_a_product_in_bfloat16_is_not_converted_to_float16():
+    graph = Graph()
+    dtype = ml_dtypes.bfloat16
+    x = graph.input(floats(2, 64).astype(dtype))
+    graph.output(add_nbits(graph, np.random.default_rng(0), x, 64, 8, zeros="packed", dtype=dtype), dtype)
+    lowered = lower(graph.model(), half=True)
+    assert (lowered.objections, lowered.converted) == ({}, set())
+
+
+def test_scales_that_do_not_fit_their_weights_are_left_to_the_fallback():
+    graph = Graph()
+    rng = np.random.default_rng(0)
+    operands = (
+        graph.input(floats(2, 96)),
+        integers(rng, np.uint8, 8, 3, 32),
+        floats(8, 3),
+        integers(rng, np.uint8, 8, 2),
+    )
+    graph.output(graph.add("com.microsoft.MatMulNBits", *operands, K=96, N=8, bits=8, block_size=32), np.float32)
+    assert "do not fit" in next(iter(lower(graph.model()).objections.values()))
 
 
 def test_packed_zero_points_count_with_g_idx_too(open_session):

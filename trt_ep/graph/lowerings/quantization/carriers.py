@@ -8,16 +8,18 @@ import onnx_ir as ir
 
 from trt_ep.graph.lowerings.quantization import tensors
 from trt_ep.graph.lowerings.quantization.tensors import FLOAT, INT8, Levels, recorded, rules
+from trt_ep.graph.lowerings.signed_zeros import with_positive_zeros
+from trt_ep.graph.lowerings.single_precision import in_fp32
 from trt_ep.graph.nodes import attribute, constant, is_used, made_by, op_of
 from trt_ep.graph.rewrite import OPSET, Results, Writer
 
 # Each element of the result is one of the operands', so these commute with dequantizing.
-_SELECTING = {
+SELECTING = {
     *("Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Expand", "Tile", "Concat", "Split"),
     *("Slice", "Gather", "GatherElements", "GatherND", "DepthToSpace", "SpaceToDepth", "Where"),
     *("MaxPool", "Max", "Min", "ReduceMax", "ReduceMin"),
 }
-_CARRYING = _SELECTING | {"Pad", "Resize", "Relu", "Clip"}
+_CARRYING = SELECTING | {"Pad", "Resize", "Relu", "Clip"}
 _QUANTIZED_READERS = ("QLinear", "QGemm", "DequantizeLinear", "MatMulInteger", "ConvInteger")
 _WIDE = (FLOAT, ir.DataType.FLOAT16, ir.DataType.INT32, ir.DataType.INT64)
 
@@ -34,7 +36,7 @@ def _carry(op: Writer, node: ir.Node) -> Results:
         return None
     interpolates = node.op_type == "Resize" and attribute(node, "mode", "nearest") != "nearest"
     crops = attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize"
-    selects = node.op_type in _SELECTING or (node.op_type == "Resize" and not interpolates and not crops)
+    selects = node.op_type in SELECTING or (node.op_type == "Resize" and not interpolates and not crops)
     if selects and (scale := _common_scale(data)):  # As the QDQ format has it, which TensorRT keeps in int8.
         results = _again(op, node, {value: op.DequantizeLinear(tensors.to_int8(op, value), scale) for value in data})
         return [tensors.from_int8(op, op.QuantizeLinear(each, scale, output_dtype=INT8), dtype) for each in results]
@@ -54,7 +56,14 @@ def _measure(op: Writer, node: ir.Node) -> Results:
 @rules.on("Cast")
 def _widen(op: Writer, node: ir.Node) -> Results:
     (x,), to = node.inputs, attribute(node, "to")
-    return op.cast(tensors.less(op, x), ir.DataType(to)) if x is not None and recorded(x) and to in _WIDE else None
+    if x is None or not recorded(x) or to not in _WIDE:
+        return None
+    floats = tensors.less(op, x)
+    if (
+        ir.DataType(to).is_floating_point() and x.dtype != ir.DataType.INT32
+    ):  # Sums start from 0.0, and need no mending.
+        floats = with_positive_zeros(op, floats)
+    return op.cast(floats, ir.DataType(to))
 
 
 def _again(op: Writer, node: ir.Node, floats: dict[ir.Value, ir.Value]) -> Sequence[ir.Value]:
@@ -63,7 +72,7 @@ def _again(op: Writer, node: ir.Node, floats: dict[ir.Value, ir.Value]) -> Seque
     attributes = {name: each.value for name, each in node.attributes.items()}
     count = 1 if node.op_type == "MaxPool" else len(node.outputs)
     results = op.node(node.op_type, inputs, attributes, count, node.version or OPSET).outputs
-    tensors.in_fp32(results[0])
+    in_fp32(results[0])
     return results
 
 

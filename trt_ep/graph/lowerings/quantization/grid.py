@@ -10,13 +10,16 @@ import onnx_ir as ir
 from trt_ep.graph.lowerings.quantization import tensors
 from trt_ep.graph.lowerings.quantization.tensors import FLOAT, INT8, UINT8, Levels, Number, number, rank_of
 from trt_ep.graph.lowerings.quantization.weights import dequantized, middle, weight_of
-from trt_ep.graph.nodes import operands
+from trt_ep.graph.lowerings.single_precision import in_fp32
+from trt_ep.graph.nodes import made_by, operands
 from trt_ep.graph.rewrite import Unsupported, Writer
 
 IN_FLOAT = (
     "computed in float, since TensorRT's int8 must be static and symmetric. To keep int8, use quantize_static with "
     "activation_type=QInt8, weight_type=QInt8 and extra_options={'ActivationSymmetric': True}"
 )
+# These give NaN for finite operands, such as the 0 / 0 that a coarse grid makes of two small values.
+_MAKING_NAN = ("Div", "Mod", "Pow", "Sqrt", "Log", "Asin", "Acos", "Acosh", "Atanh")
 
 
 class Grid(NamedTuple):
@@ -63,7 +66,10 @@ def quantize(op: Writer, x: ir.Value, grid: Grid) -> ir.Value:
         signed = op.QuantizeLinear(x, _scale_as(op, grid, x.dtype), axis=grid.axis, output_dtype=INT8)
         return tensors.from_int8(op, signed, grid.dtype)
     scale, zero = (along(op, each, grid.axis, x) for each in (grid.scale, grid.zero))
-    return rounded(op, tensors.in_fp32(op.Div(op.cast(x, FLOAT), scale)), grid._replace(zero=zero))
+    steps = in_fp32(op.Div(op.cast(x, FLOAT), scale))
+    if made_by(x, *_MAKING_NAN):  # ONNX Runtime quantizes a NaN to the least integer, and so answers in numbers.
+        steps = op.Where(op.IsNaN(steps), -(2.0**grid.dtype.bitwidth), steps)
+    return rounded(op, steps, grid._replace(zero=zero))
 
 
 def rounded(op: Writer, steps: ir.Value, grid: Grid, has_zero: bool = False) -> ir.Value:

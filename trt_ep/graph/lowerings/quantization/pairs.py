@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
+from trt_ep.graph.lowerings.quantization import weight_only
 from trt_ep.graph.lowerings.quantization.grid import Grid, along, dequantize, grid_of, quantize
 from trt_ep.graph.lowerings.quantization.tensors import (
     FLOAT,
@@ -16,26 +17,35 @@ from trt_ep.graph.lowerings.quantization.tensors import (
     has_axes,
     levels_of,
     rank_of,
+    recorded,
     rules,
 )
 from trt_ep.graph.lowerings.quantization.weights import as_offered, dequantized, takes_scale, type_in_plan, weight_of
-from trt_ep.graph.nodes import attribute, constant, operands
+from trt_ep.graph.lowerings.signed_zeros import sign_may_show, with_positive_zeros
+from trt_ep.graph.nodes import attribute, constant, operands, required
 from trt_ep.graph.rewrite import Results, Writer
 from trt_ep.spec.dtypes import Array
 
 
+@weight_only.rules.on("QuantizeLinear", "com.microsoft.QuantizeLinear")
+def _quantize_constant(op: Writer, node: ir.Node) -> Results:
+    """This runs with the rules for weights, so that the product that follows finds a constant of integers."""
+    x = node.inputs[0]
+    if x is None or any(value is not None and value.const_value is None for value in node.inputs):
+        return None
+    grid = _grid_made_by(op, node)
+    return None if grid is None else _quantized_weight(op, x, grid, attribute(node, "block_size", 0))
+
+
 @rules.on("QuantizeLinear", "com.microsoft.QuantizeLinear")
 def _quantize_linear(op: Writer, node: ir.Node) -> Results:
-    x, scale, zero = operands(node, 3)
-    dtype = zero.dtype if zero else ir.DataType(attribute(node, "output_dtype") or UINT8)
-    if x is None or scale is None or dtype is None or not dtype.is_integer():
+    x, scale = required(node, 2)
+    grid = _grid_made_by(op, node)
+    if grid is None:
         return None
-    grid = grid_of(op, dtype, scale, zero, attribute(node, "axis", 1))
     block = attribute(node, "block_size", 0)
-    if grid.is_int8 and dtype == INT8 and has_axes(x) and not (node.domain or block) and x.dtype == scale.dtype:
+    if grid.is_int8 and grid.dtype == INT8 and has_axes(x) and not (node.domain or block) and x.dtype == scale.dtype:
         return None
-    if x.const_value is not None and scale.const_value is not None and not isinstance(grid.zero, ir.Value):
-        return _quantized_weight(op, x, grid, block)
     return quantize(op, x if x.dtype == scale.dtype else op.cast(x, FLOAT), _unblocked(op, grid, block, x))
 
 
@@ -51,14 +61,19 @@ def _dequantize_linear(op: Writer, node: ir.Node) -> Results:
     weight, scales, zeros = weight_of(x), constant(scale), np.asarray(0) if zero is None else constant(zero)
     if weight and scales is not None and zeros is not None:
         axis, weight = axis % max(len(weight.shape), 1), as_offered(op, node, weight)
-        is_signed = x.dtype == type_in_plan(weight) and not zeros.astype(np.float32).any()
-        if is_plain and is_signed and takes_scale(weight, scales, axis, block):
+        is_signed = x.dtype == type_in_plan(op, weight) and not zeros.astype(np.float32).any()
+        if is_plain and is_signed and takes_scale(op, weight, scales, axis, block):
             return None
         if block:
             return op.cast(dequantized(op, weight, scales.astype(computed_in.numpy()), zeros, axis, block), dtype)
     grid = grid_of(op, x.dtype, scale, zero, axis)
     if is_plain and grid.is_int8 and x.dtype == INT8 and has_axes(x) and not (block or weight):
         return None
+    levels = recorded(x)
+    is_pair = grid.is_int8 and has_axes(x) and not block
+    if levels is not None and not is_pair and sign_may_show(node.outputs[0]):
+        # Round gives -0.0, which integers lack. Mending it after every pair would double the time of a build.
+        x = as_integers(op, Levels(with_positive_zeros(op, levels.floats), levels.zero), x.dtype)
     return op.cast(dequantize(op, x, _unblocked(op, grid, block, x), computed_in), dtype)
 
 
@@ -77,6 +92,15 @@ def quantize_dynamically(op: Writer, x: ir.Value) -> tuple[ir.Value, Grid]:
     scale = op.Where(op.Equal(least, greatest), 1, op.Div(op.Sub(greatest, least), 255))
     grid = Grid(UINT8, scale, op.Round(op.Clip(op.Neg(op.Div(least, scale)), 0, 255)))
     return quantize(op, x, grid), grid
+
+
+def _grid_made_by(op: Writer, node: ir.Node) -> Grid | None:
+    """The grid of a QuantizeLinear's result, or None if that is not of integers."""
+    scale, zero = operands(node, 3)[1:]
+    dtype = zero.dtype if zero else ir.DataType(attribute(node, "output_dtype") or UINT8)
+    if dtype is None or not dtype.is_integer():
+        return None
+    return grid_of(op, dtype, scale, zero, attribute(node, "axis", 1))
 
 
 def _quantized_weight(op: Writer, x: ir.Value, grid: Grid, block: int) -> ir.Value:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -24,19 +25,21 @@ from trt_ep.graph.lowerings.quantization.grid import (
     rounded,
 )
 from trt_ep.graph.lowerings.quantization.layout import channels_first, channels_last
+from trt_ep.graph.lowerings.quantization.matrices import matrix_of, product
 from trt_ep.graph.lowerings.quantization.pairs import quantize_dynamically
 from trt_ep.graph.lowerings.quantization.tensors import (
     FLOAT,
     Levels,
     as_integers,
     combine,
-    in_fp32,
     less,
     number,
     rank_of,
     rules,
 )
+from trt_ep.graph.lowerings.quantization.turing import matrix_product
 from trt_ep.graph.lowerings.quantization.weights import dequantized, weight_of
+from trt_ep.graph.lowerings.single_precision import in_fp32
 from trt_ep.graph.nodes import attribute, operands
 from trt_ep.graph.rewrite import Results, Unsupported, Writer
 from trt_ep.graph.types import static_sizes
@@ -57,7 +60,7 @@ class _Operand(NamedTuple):
 @rules.on("QLinearMatMul")
 def _qlinear_matmul(op: Writer, node: ir.Node) -> Results:
     a, b = _activation(op, *node.inputs[:3]), _operand(op, *node.inputs[3:6])
-    return _scaled(op, node, op.MatMul, a, b, None, result_grid(op, node, 6))
+    return _scaled(op, node, _matmul(op, node), a, b, None, result_grid(op, node, 6))
 
 
 @rules.on("QLinearConv", "com.microsoft.QLinearConv")
@@ -74,7 +77,7 @@ def _qgemm(op: Writer, node: ir.Node) -> Results:
     flips = {name: attribute(node, name, 0) for name in ("transA", "transB")}
     a, b = _activation(op, *node.inputs[:3]), _operand(op, *node.inputs[3:6], axis=0 if flips["transB"] else 1)
     result = None if zero is None else grid_of(op, zero.dtype, scale, zero)
-    return _scaled(op, node, lambda *given: op.Gemm(*given, **flips), a, b, bias, result)
+    return _scaled(op, node, partial(matrix_product, op, node, "Gemm", **flips), a, b, bias, result)
 
 
 @rules.on("MatMulInteger", "ConvInteger")
@@ -82,20 +85,21 @@ def _integer_product(op: Writer, node: ir.Node) -> Results:
     left, right, left_zero, right_zero = operands(node, 4)
     is_conv, (result,) = node.op_type == "ConvInteger", node.outputs
     a, b = _activation(op, left, None, left_zero), _operand(op, right, None, right_zero, axis=0 if is_conv else -1)
-    multiply = _convolution(op, node, _rank(b.value)) if is_conv else op.MatMul
+    multiply = _convolution(op, node, _rank(b.value)) if is_conv else _matmul(op, node)
     if not result.is_graph_output() and all(_becomes_float(reader) for reader in result.consumers()):
         return as_integers(op, Levels(op.Round(_sums(op, node, multiply, a, b))), _INT32)
     sizes = static_sizes(b.value) or [None, None]
     depth = math.prod(size or math.inf for size in (sizes[1:] if is_conv else sizes[-2:][:1]))
+    node.meta["half"] = False  # A result that stays in integers must be exact.
     if depth * 255 * 255 <= _EXACT_SUM:
-        return op.Cast(op.Round(_sums(op, node, multiply, a, b, exactly=True)), to=_INT32)
+        return op.Cast(op.Round(_sums(op, node, multiply, a, b)), to=_INT32)
     if depth * 255 * 16 > _EXACT_SUM:
         raise Unsupported("TensorRT has no product in int32, and float32 may not hold these sums exactly")
     op.notes.append(IN_FLOAT)
-    whole, weights = _whole(op, a), _whole(op, b)
+    whole = _whole(op, a)
     sixteens = op.Round(op.Div(whole, 16))
-    parts = (in_fp32(multiply(part, weights)) for part in (sixteens, op.Sub(whole, op.Mul(sixteens, 16))))
-    high, low = (op.Cast(op.Round(part), to=_INT32) for part in parts)
+    parts = (sixteens, op.Sub(whole, op.Mul(sixteens, 16)))
+    high, low = (op.Cast(op.Round(_times(op, node, multiply, part, b)), to=_INT32) for part in parts)
     return op.Add(op.Mul(high, 16), low)
 
 
@@ -109,7 +113,7 @@ def _matmul_to_float(op: Writer, node: ir.Node) -> Results:
     else:
         x, right, left_scale, right_scale, left_zero, right_zero, bias = operands(node, 7)
         a, scale = _activation(op, x, None, left_zero), number(op, left_scale)
-    sums = _sums(op, node, op.MatMul, a, _operand(op, right, None, right_zero))
+    sums = _sums(op, node, _matmul(op, node), a, _operand(op, right, None, right_zero))
     result = op.Mul(sums, combine(op, "Mul", scale, number(op, right_scale)))
     return op.cast(result if bias is None else op.Add(result, op.cast(bias, FLOAT)), node.outputs[0].dtype)
 
@@ -129,8 +133,8 @@ def _scaled(
     scale = combine(op, "Mul", combine(op, "Mul", alpha, a.grid.scale), b.grid.scale)
     if a.grid.is_int8 and b.grid.is_int8 and alpha == 1:
         added = [] if bias is None else [op.Mul(less(op, bias), scale)]
-        product = multiply(dequantize(op, *a), dequantize(op, *b), *added)
-        return product if result is None else quantize(op, product, result)
+        floats = multiply(dequantize(op, *a), dequantize(op, *b), *added)
+        return floats if result is None else quantize(op, floats, result)
     sums = _sums(op, node, multiply, a, b)
     if bias is not None:
         sums = op.Add(sums, along(op, less(op, bias), channels, sums))
@@ -139,15 +143,30 @@ def _scaled(
     return rounded(op, op.Mul(sums, along(op, combine(op, "Div", scale, result.scale), channels, sums)), result)
 
 
-def _sums(op: Writer, node: ir.Node, multiply: Multiply, a: _Operand, b: _Operand, exactly: bool = False) -> ir.Value:
+def _sums(op: Writer, node: ir.Node, multiply: Multiply, a: _Operand, b: _Operand) -> ir.Value:
     """The product of the integers less their zero points, in float32."""
     if a.grid.is_int8 and b.grid.is_int8:
         return multiply(*(dequantize(op, value, grid._replace(scale=_ONE)) for value, grid in (a, b)))
     op.notes.append(IN_FLOAT)
-    if exactly or not node.meta.get("half"):
-        return in_fp32(multiply(_whole(op, a), _whole(op, b)))
+    if not node.meta.get("half"):
+        return _times(op, node, multiply, _whole(op, a), b)
     # Operands of at most 1 are still exact in float16, and their sums stay in its range.
-    return in_fp32(op.Mul(multiply(_whole(op, a, 2**-8), _whole(op, b, 2**-8)), 2**16))
+    return in_fp32(op.Mul(_times(op, node, multiply, _whole(op, a, 2**-8), b, 2**-8), 2**16))
+
+
+def _times(op: Writer, node: ir.Node, multiply: Multiply, left: ir.Value, b: _Operand, unit: float = 1) -> ir.Value:
+    """The product of floats with `_whole(op, b, unit)`. A constant matrix is not expanded for it."""
+    weight = weight_of(b.value)
+    zero = b.grid.zero
+    is_matrix = weight is not None and len(weight.shape) == 2 and 0 not in weight.shape
+    if weight is None or not is_matrix or isinstance(zero, ir.Value) or zero.ndim > 1:
+        return multiply(left, _whole(op, b, unit))
+    matrix = matrix_of(weight, np.asarray(unit, np.float32), zero, b.grid.axis)
+    if attribute(node, "transB"):
+        matrix = matrix.transposed()
+    if attribute(node, "transA"):
+        left = op.Transpose(left, perm=[1, 0])
+    return product(op, left, matrix)
 
 
 def _whole(op: Writer, operand: _Operand, unit: float = 1) -> ir.Value:
@@ -157,6 +176,10 @@ def _whole(op: Writer, operand: _Operand, unit: float = 1) -> ir.Value:
         return dequantized(op, weight, _ONE * np.float32(unit), zero, axis % len(weight.shape))
     result = less(op, value, along(op, zero, axis, value))
     return result if unit == 1 else op.Mul(result, unit)
+
+
+def _matmul(op: Writer, node: ir.Node) -> Multiply:
+    return partial(matrix_product, op, node, "MatMul")
 
 
 def _convolution(op: Writer, node: ir.Node, rank: int) -> Multiply:

@@ -105,10 +105,3 @@ def combine(op: Writer, kind: str, left: Number, right: Number) -> Number:
         return op.node(kind, [left, right], {}).outputs[0]
     with np.errstate(all="ignore"):
         return np.asarray(left * right if kind == "Mul" else left / right)
-
-
-def in_fp32(result: ir.Value) -> ir.Value:
-    """Keeps precision="fp16" from the node that makes this, and so from the arithmetic that follows it."""
-    if (node := result.producer()) is not None:
-        node.meta["half"] = False
-    return result

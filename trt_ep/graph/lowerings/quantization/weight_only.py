@@ -1,19 +1,27 @@
-"""Products and tables whose weights alone are quantized, in blocks.
-
-TensorRT fuses a blocked int4 DequantizeLinear into the MatMul that reads it, so nothing is put between the two.
-"""
+"""Products of floats with quantized weights, and quantized tables."""
 
 from __future__ import annotations
 
 import numpy as np
 import onnx_ir as ir
 
-from trt_ep.graph.lowerings.quantization.weights import Weight, as_offered, dequantized, shifted, weight_of
-from trt_ep.graph.nodes import attribute, constant, made_by, operands
+from trt_ep.graph.lowerings.quantization.grid import grid_of
+from trt_ep.graph.lowerings.quantization.matrices import Matrix, fuses_as_it_is, matrix_of, product, with_zeros_appended
+from trt_ep.graph.lowerings.quantization.weights import (
+    Weight,
+    as_offered,
+    dequantized,
+    is_for_turing,
+    shifted,
+    weight_of,
+)
+from trt_ep.graph.lowerings.single_precision import spare_bfloat16, widened
+from trt_ep.graph.nodes import attribute, constant, made_by, operands, required
 from trt_ep.graph.rewrite import Results, Rules, Unsupported, Writer
 from trt_ep.spec.dtypes import Array
 
 _NOT_CONSTANT = "TensorRT needs quantized weights, scales and zero points to be constants"
+_DEQUANTIZE = ("DequantizeLinear", "com.microsoft.DequantizeLinear")
 
 rules = Rules()
 
@@ -26,6 +34,7 @@ def _matmul_nbits(op: Writer, node: ir.Node) -> Results:
     """
     x, data, scales, zero_points, groups, bias = operands(node, 6)
     assert x is not None
+    spare_bfloat16(node)
     if attribute(node, "weight_prepacked"):
         raise Unsupported("its weights are packed for one of ONNX Runtime's CUDA kernels; export them unpacked")
     depth, columns, block = (attribute(node, name) for name in ("K", "N", "block_size"))
@@ -42,32 +51,39 @@ def _matmul_nbits(op: Writer, node: ir.Node) -> Results:
         raise Unsupported("its g_idx names a group that has no scale")
     if (group != np.arange(depth) // block).any():
         order, owners = _sorted_into_blocks(group, block)
-        x = op.Gather(_widened(op, x, int(order.max() == depth)), order, axis=-1)
+        x = op.Gather(with_zeros_appended(op, x, int(order.max() == depth)), order, axis=-1)
         rows, scale, zero = np.minimum(order, depth - 1), scale[owners], zero[owners] if zero.ndim else zero
     else:
-        x = _widened(op, x, -depth % block)
+        x = with_zeros_appended(op, x, -depth % block)
     shift = 1 << (bits - 1)
     weight = Weight(lambda: shifted(_unpacked(packed, bits), shift).T[rows], (len(scale) * block, columns), bits, shift)
-    result = _product(op, x, as_offered(op, node, weight), scale, zero, block)
-    return result if bias is None else op.Add(result, bias)
+    result = product(op, x, matrix_of(as_offered(op, node, weight), scale, zero, 0, block))
+    return op.cast(_with_bias(op, result, bias), x.dtype)
 
 
-@rules.on("MatMul")
-def _matmul_on_blocks(op: Writer, node: ir.Node) -> Results:
-    """The same product in the QDQ format, if its DequantizeLinear would need arithmetic after it."""
-    x, right = node.inputs
-    if x is None or not (source := made_by(right, "DequantizeLinear")) or attribute(source, "output_dtype"):
+@rules.on("MatMul", "Gemm")
+def _product_with_dequantized(op: Writer, node: ir.Node) -> Results:
+    """The same product in the QDQ format, unless TensorRT fuses its DequantizeLinear as it is."""
+    x, right = required(node, 2)
+    matrix = _matrix_behind(right)
+    if matrix is None or x.dtype is None or matrix.scale.dtype != x.dtype.numpy():
         return None
-    data, scales, zero_points = operands(source, 3)
-    weight, scale, block = weight_of(data), constant(scales), attribute(source, "block_size", 0)
-    zero = np.asarray(0) if zero_points is None else constant(zero_points)
-    if weight is None or scale is None or zero is None or not block or len(weight.shape) != 2:
+    dtype = x.dtype
+    spare_bfloat16(node)
+    if attribute(node, "transB"):
+        matrix = matrix.transposed()
+    if attribute(node, "transA"):
+        x = op.Transpose(x, perm=[1, 0])
+    if fuses_as_it_is(op, x, matrix) or _is_real_int8(op, node.inputs[0], matrix):
         return None
-    missing, zero = -weight.shape[0] % block, zero.astype(np.float32)
-    if attribute(source, "axis", 1) not in (0, -2) or not (missing or (zero != weight.shift).any()):
-        return None
-    weight = as_offered(op, node, weight.padded(0, block))
-    return _product(op, _widened(op, x, missing), weight, scale, zero, block)
+    matrix = matrix._replace(weight=as_offered(op, node, matrix.weight))
+    alpha = attribute(node, "alpha", 1.0)
+    if alpha != 1 and not is_for_turing(op):
+        x = widened(op, x)  # The product may overflow 16 bits until alpha has scaled it.
+    result = product(op, x, matrix)
+    if alpha != 1:
+        result = op.Mul(result, alpha)
+    return op.cast(_with_bias(op, result, operands(node, 3)[2], attribute(node, "beta", 1.0)), dtype)
 
 
 @rules.on("com.microsoft.GatherBlockQuantized")
@@ -94,22 +110,42 @@ def _gather_block_quantized(op: Writer, node: ir.Node) -> Results:
     return op.Gather(table, indices, axis=attribute(node, "gather_axis", 0))
 
 
-def _product(op: Writer, x: ir.Value, weight: Weight, scale: Array, zero: Array, block: int) -> ir.Value:
-    """A zero point lowers all of its block by one amount, so its share of the product needs only the block's sum."""
-    result = op.MatMul(x, dequantized(op, weight, scale, np.asarray(weight.shift), 0, block))
-    offset = zero.astype(np.float32) - weight.shift
-    if not offset.any():
+def _matrix_behind(value: ir.Value | None) -> Matrix | None:
+    """The constant matrix that the value is dequantized from, perhaps by way of a Transpose."""
+    transpose = made_by(value, "Transpose")
+    if transpose is not None and list(attribute(transpose, "perm", [1, 0])) == [1, 0]:
+        matrix = _matrix_behind(transpose.inputs[0])
+        return None if matrix is None else matrix.transposed()
+    source = made_by(value, *_DEQUANTIZE)
+    if source is None:
+        return None
+    data, scales, zero_points = operands(source, 3)
+    weight = weight_of(data)
+    scale = constant(scales)
+    zero = np.asarray(0) if zero_points is None else constant(zero_points)
+    if weight is None or scale is None or zero is None or len(weight.shape) != 2 or 0 in weight.shape:
+        return None
+    if not np.isfinite(scale.astype(np.float32)).all():
+        return None
+    return matrix_of(weight, scale, zero, attribute(source, "axis", 1), attribute(source, "block_size", 0))
+
+
+def _is_real_int8(op: Writer, x: ir.Value | None, matrix: Matrix) -> bool:
+    """Whether both operands are symmetric int8, which TensorRT multiplies as integers at any size."""
+    source = made_by(x, *_DEQUANTIZE)
+    if source is None or matrix.weight.bits != 8 or matrix.block or matrix.offset.any():
+        return False
+    integers, scale, zero = operands(source, 3)
+    if integers is None or integers.dtype is None or not integers.dtype.is_integer():
+        return False
+    return grid_of(op, integers.dtype, scale, zero).is_int8
+
+
+def _with_bias(op: Writer, result: ir.Value, bias: ir.Value | None, beta: float = 1) -> ir.Value:
+    if bias is None or beta == 0:
         return result
-    op.notes.append("its zero points cost a second, small product; quantize with is_symmetric=True to spare it")
-    in_blocks = op.Reshape(x, op.Concat(op.Shape(x, end=-1), [len(scale), block], axis=0), allowzero=1)
-    sums = op.ReduceSum(in_blocks, [-1], keepdims=0)
-    assert x.dtype is not None
-    lowered_by = op.lazy(lambda: ir.Tensor((offset * scale).astype(scale.dtype)), x.dtype, scale.shape)
-    return op.Sub(result, op.MatMul(sums, lowered_by))
-
-
-def _widened(op: Writer, x: ir.Value, zeros: int) -> ir.Value:
-    return op.Pad(x, [0, zeros], None, [-1]) if zeros else x
+    bias = op.cast(bias, result.dtype)
+    return op.Add(result, bias if beta == 1 else op.Mul(bias, beta))
 
 
 def _sorted_into_blocks(group: Array, block: int) -> tuple[Array, Array]:

@@ -63,9 +63,9 @@ def as_offered(op: Writer, node: ir.Node, weight: Weight) -> Weight:
     return weight._replace(is_scaled_apart=True)
 
 
-def takes_scale(weight: Weight, scale: Array, axis: int, block: int) -> bool:
+def takes_scale(op: Writer, weight: Weight, scale: Array, axis: int, block: int) -> bool:
     """Whether TensorRT's DequantizeLinear applies this scale as ONNX means it."""
-    rank, is_int4 = len(weight.shape), type_in_plan(weight) == ir.DataType.INT4
+    rank, is_int4 = len(weight.shape), type_in_plan(op, weight) == ir.DataType.INT4
     if weight.is_scaled_apart:
         return False
     if block and scale.size > 1:
@@ -80,7 +80,7 @@ def dequantized(op: Writer, weight: Weight, scale: Array, zero: Array, axis: int
         whole = dequantized(op, weight.padded(axis, block), scale, zero, axis, block)
         return op.Slice(whole, [0], [weight.shape[axis]], [axis])
     offset = (zero.astype(np.float32) - weight.shift).astype(scale.dtype)
-    if not offset.any() and takes_scale(weight, scale, axis, block):
+    if not offset.any() and takes_scale(op, weight, scale, axis, block):
         scale = scale if scale.size > 1 else scale.reshape(())
         return op.DequantizeLinear(_in_plan(op, weight), op.constant(scale), axis=axis, block_size=block or None)
 
@@ -107,17 +107,24 @@ def as_floats(op: Writer, weight: Weight, dtype: np.dtype[np.generic]) -> ir.Val
     return op.DequantizeLinear(_in_plan(op, weight), op.constant(np.ones((), dtype)))
 
 
-def type_in_plan(weight: Weight) -> ir.DataType:
+def type_in_plan(op: Writer, weight: Weight) -> ir.DataType:
     """The type in which the plan keeps a weight. TensorRT refuses an odd number of int4 elements."""
-    return ir.DataType.INT4 if weight.bits <= 4 and math.prod(weight.shape) % 2 == 0 else ir.DataType.INT8
+    if weight.bits > 4 or math.prod(weight.shape) % 2 or is_for_turing(op):
+        return ir.DataType.INT8
+    return ir.DataType.INT4
+
+
+def is_for_turing(op: Writer) -> bool:
+    """Whether the plan must run on sm75, which has no int4 and no matrix products in float32."""
+    return bool(op.model.meta.get("turing"))
 
 
 def _in_plan(op: Writer, weight: Weight) -> ir.Value:
-    dtype = type_in_plan(weight)
+    dtype = type_in_plan(op, weight)
 
     def make() -> ir.TensorProtocol:
         if dtype == ir.DataType.INT8:
-            return ir.Tensor(weight.read())
+            return ir.Tensor(np.ascontiguousarray(weight.read()).reshape(weight.shape))
         nibbles = weight.read().reshape(-1).view(np.uint8)
         return ir.PackedTensor(nibbles[::2] & 15 | nibbles[1::2] << 4, dtype, shape=weight.shape)
 
