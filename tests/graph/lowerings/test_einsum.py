@@ -5,6 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from lowering_checks import assert_one_engine, examples, side_by_side, widest
+from support import assert_same
+
+import trt_ep
+from trt_ep.emulator import Emulator
 
 SIZES = {"a": 2, "A": 3, "b": 4, "Z": 2}
 
@@ -34,6 +38,18 @@ def test_equations(name, dtype, drawn):
         feed |= operands
     inputs = ", ".join(f"{name}{list(value.shape)} {key}" for key, value in feed.items())
     assert_one_engine(side_by_side(inputs, lines), feed)
+
+
+@pytest.mark.parametrize("name", ["int32", "int64"])
+def test_products_of_integers_wrap_around(name):
+    limits = np.iinfo(name)
+    x, w = np.random.default_rng(0).integers(limits.min, limits.max, (2, 5, 5), name, endpoint=True)
+    x[0] = limits.max
+    x[1] = limits.min
+    w[:, 0] = 1
+    lines = ["y@ = MatMul(x, w)", 'y@ = Einsum<equation="ij,kj->ik">(x, w)']
+    with trt_ep.InferenceSession(side_by_side(f"{name}[5,5] x", lines, w=w), device=Emulator(), strict=True) as session:
+        assert_same(session.run(None, {"x": x}), [x @ w, x @ w.T])
 
 
 def test_integers_with_free_axes():

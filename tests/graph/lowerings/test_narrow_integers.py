@@ -45,7 +45,9 @@ def test_moves_and_arithmetic_are_exact_and_wrap(name, seed):
     constants |= {"low": np.array(9, name), "high": np.array(99, name), "n": np.array([0, 3, 7, 1], name)}
     model = side_by_side("int32[3,4] x, int64[3,4] z", lines, 18, **constants)
     x, z = rng.integers(-(2**17), 2**17, (2, 3, 4))
-    x[0, :2] = limits.min, limits.max
+    x[0] = limits.min, limits.max, limits.max, limits.min
+    z[0] = limits.min, limits.max, limits.min, -1
+    x[1, :2] = np.iinfo(np.int32).min, np.iinfo(np.int32).max
     assert_one_engine(model, {"x": x.astype(np.int32), "z": z + 2**40})
 
 

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from lowering_checks import assert_left_on_fallback, assert_one_engine, examples, is_older, side_by_side, widest
+from quantized_models import assert_same_bits
 from support import floats
 
 
@@ -42,6 +43,14 @@ def test_a_float16_mean_does_not_overflow_and_any_size_builds():
     model = side_by_side("float16[N,1,H,W] x", [f"y@ = {kind}<{window}>(x)" for kind in ("AveragePool", "MaxPool")], 19)
     feed = {"x": (floats(1, 1, 6, 7) * 1000 + 30_000).astype(np.float16)}
     assert_one_engine(model, feed, tolerance=2e-3, profiles=widest(x=(None, 1, None, None)))
+
+
+@pytest.mark.skipif(is_older(onnxruntime, 1, 32), reason="older kernels give the least finite float for -inf")
+@pytest.mark.parametrize(("name", "dtype"), [("float", np.float32), ("float16", np.float16)])
+def test_infinities_and_negative_zeros_beside_the_padding(name, dtype):
+    lines = [f"y@ = {kind}<kernel_shape=[2], dilations=[2], pads=[1,1]>(x)" for kind in ("MaxPool", "AveragePool")]
+    x = np.array([[[-np.inf] * 5, [-0.0] * 5, [np.finfo(dtype).min] * 5]], dtype)
+    assert_same_bits(side_by_side(f"{name}[1,3,5] x", lines, 19), {"x": x})
 
 
 def test_automatic_padding_stays_on_the_fallback():

@@ -1,10 +1,15 @@
 """ONNX Runtime's normalizations, rotary embedding, activations and fused products, against its kernels."""
 
+from random import Random
+
 import numpy as np
 import pytest
 from drawn_models import PRECISIONS, RANDOMS, RUNTIME_VERSION, Drawn
 from hypothesis import given
 from lowering_checks import examples
+
+import trt_ep
+from trt_ep.emulator import Emulator
 
 _GIVES_STATISTICS = RUNTIME_VERSION >= (1, 32)  # Older kernels may leave a skip normalization's mean unset.
 LARGEST = float(np.finfo(np.float32).max)
@@ -148,3 +153,71 @@ def test_every_setting_matches_the_kernel(precision, random):
     ):
         add(drawn)
     drawn.check()
+
+
+def near_the_limit(drawn, *shape):
+    """Values of either sign, any two of which add up to more than float16 holds if their signs agree."""
+    return (drawn.numbers.uniform(33_000, 65_504, shape) * drawn.numbers.choice([-1, 1], shape)).astype(np.float16)
+
+
+def add_large_sums(drawn):
+    x, skip = (drawn.input(2, 3, 8, data=near_the_limit(drawn, 2, 3, 8)) for _ in range(2))
+    bias, words, positions = (drawn.constant(near_the_limit(drawn, *shape)) for shape in ([8], [9, 8], [4, 8]))
+    gamma = drawn.weight(8)
+    ids = drawn.input(1, 4, data=np.int32([[0, 8, 3, 3]]))
+    small = drawn.input(2, 3, 8)
+    level = drawn.input(2, 3, 8, data=np.full((2, 3, 8), 64, np.float16))
+    for op, inputs in (
+        ("SkipLayerNormalization", [x, skip, gamma, None, bias]),
+        ("SkipLayerNormalization", [level, small, gamma]),  # In float16 this sum would lose most of `small`.
+        ("SkipSimplifiedLayerNormalization", [x, skip, gamma]),
+        ("BiasGelu", [x, bias]),
+        ("FastGelu", [x, bias]),
+        ("QuickGelu", [x]),
+    ):
+        drawn.give(*drawn.node(f"com.microsoft.{op}", inputs))
+    inputs = [ids, None, words, positions, None, gamma, gamma]
+    drawn.give(drawn.node("com.microsoft.EmbedLayerNormalization", inputs, 2)[0])
+
+
+def add_large_products(drawn):
+    x = drawn.input(4, 4, data=near_the_limit(drawn, 4, 4))
+    doubling = drawn.constant(2 * np.eye(4, dtype=np.float16))
+    for activation, settings in {
+        **{kind: {} for kind in ("Relu", "Tanh", "Sigmoid", "Softplus", "Softsign")},
+        **{kind: {"alpha": 0.1} for kind in ("LeakyRelu", "Elu", "ThresholdedRelu")},
+        "HardSigmoid": {"alpha": 1e-6, "beta": 0.5},
+        **{kind: {"alpha": 0.5, "beta": 1e-5} for kind in ("ScaledTanh", "ParametricSoftplus")},
+        "Selu": {"alpha": 1.0, "gamma": 0.1},
+    }.items():
+        named = {f"activation_{name}": value for name, value in settings.items()}
+        drawn.give(*drawn.node("com.microsoft.FusedGemm", [x, doubling], activation=activation, **named))
+    tiny = drawn.input(4, 4, data=drawn.floats(4, 4, scale=1e-2))
+    for inputs, alpha in (([x, doubling], 0.125), ([doubling, x], 0.125), ([tiny, x], 1e-6), ([tiny, tiny], 1e5)):
+        drawn.give(*drawn.node("com.microsoft.FusedMatMul", inputs, alpha=alpha))
+    image, addend = (drawn.input(1, 1, 4, 4, data=near_the_limit(drawn, 1, 1, 4, 4)) for _ in range(2))
+    kernel = drawn.constant(np.full((1, 1, 1, 1), 2, np.float16))
+    drawn.give(*drawn.node("com.microsoft.FusedConv", [image, kernel, None, addend], activation="Relu"))
+    for kind, parameters in (("LeakyRelu", [0.1]), ("Clip", [-LARGEST, 6.0])):
+        settings = {"activation": kind, "activation_params": parameters}
+        drawn.give(*drawn.node("com.microsoft.FusedConv", [image, kernel], **settings))
+
+
+@examples(1)
+@given(RANDOMS)
+def test_float16_overflows_only_where_the_kernel_does(random):
+    drawn = Drawn(random, "float16")
+    add_large_sums(drawn)
+    add_large_products(drawn)
+    drawn.check()
+
+
+def test_a_row_of_scores_that_is_masked_throughout():
+    drawn = Drawn(Random(0), "float16")
+    scores = drawn.input(1, 4, data=np.float16([[-20, -21, -22, -30]]))
+    mask = drawn.input(1, 4, data=np.full((1, 4), -65504, np.float16))
+    drawn.give(*drawn.node("com.microsoft.BiasSoftmax", [scores, mask], axis=1, is_inner_broadcast=1))
+    with trt_ep.InferenceSession(drawn.model(), device=Emulator(), strict=True) as session:
+        (shares,) = session.run(None, drawn.feed)
+    powers = np.exp(drawn.feed[scores].astype(np.float64))
+    np.testing.assert_allclose(shares, powers / powers.sum(), atol=1e-3)

@@ -1,13 +1,24 @@
 """The lowerings of one node to a few: Resize, Clip, vectors, unused outputs, Scaler, and sizes from floats."""
 
 import numpy as np
+import onnxruntime
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from lowering_checks import assert_left_on_fallback, assert_one_engine, examples, side_by_side, widest
+from lowering_checks import (
+    assert_left_on_fallback,
+    assert_one_engine,
+    examples,
+    is_older,
+    side_by_side,
+    widest,
+)
+from quantized_models import assert_same_bits
 from support import assert_runs_right, engines, floats, lower, make_model, ops_on
 
-RESIZES = st.tuples(st.sampled_from(["floor", "round_prefer_floor"]), st.integers(1, 40), st.booleans())
+# Older kernels take only an exact half for a tie.
+ROUNDINGS = ["floor", "ceil"] + ["round_prefer_floor", "round_prefer_ceil"] * (not is_older(onnxruntime, 1, 32))
+RESIZES = st.tuples(st.sampled_from(ROUNDINGS), st.integers(1, 40), st.booleans())
 
 
 @examples(2)
@@ -15,8 +26,6 @@ RESIZES = st.tuples(st.sampled_from(["floor", "round_prefer_floor"]), st.integer
 def test_tensorflows_nearest_neighbours(drawn, width):
     lines, constants = [], {"none": np.float32([])}
     for count, (rounding, size, by_scale) in enumerate(drawn):
-        if not by_scale and any((2 * at + 1) * width % size == 0 for at in range(size)):
-            size = 2 * width  # At an exact tie, the way that float32 rounds the scale decides.
         constants[f"k{count}"] = np.float32([1, 1, 1, 1 + size / 8]) if by_scale else [1, 1, 6, size]
         settings = f'coordinate_transformation_mode="tf_half_pixel_for_nn", nearest_mode="{rounding}"'
         lines.append(f"y@ = Resize<{settings}>(x, none, {'k@' if by_scale else 'none, k@'})")
@@ -24,19 +33,42 @@ def test_tensorflows_nearest_neighbours(drawn, width):
     assert_one_engine(model, {"x": floats(1, 1, 3, width)}, tolerance=0)
 
 
+def test_tensorflows_nearest_neighbours_at_ties_and_any_size():
+    lines = []
+    for rounding in ROUNDINGS:
+        resize = f'Resize<coordinate_transformation_mode="tf_half_pixel_for_nn", nearest_mode="{rounding}">'
+        lines += [f"y@ = {resize}(x, none, {target})" for target in ("none, one", "none, seven", "none, many", "more")]
+    sizes = {"one": [1, 1, 1, 1], "seven": [1, 1, 7, 7], "many": [1, 1, 39, 19]}
+    model = side_by_side("float[1,1,H,W] x", lines, 11, none=np.float32([]), more=np.float32([1, 1, 1.1, 1.2]), **sizes)
+    shapes = [(26, 14), (7, 7), (14, 26), (3, 4), (7, 3)]
+    assert_one_engine(model, *({"x": floats(1, 1, *shape)} for shape in shapes), tolerance=0)
+
+
+def extremes(dtype):
+    limits = np.finfo(dtype)
+    sizes = np.array([0, limits.smallest_subnormal, 0.5, 2, limits.max, np.inf], dtype)
+    return np.concatenate([sizes, -sizes])
+
+
 @pytest.mark.parametrize(("name", "dtype"), [("float", np.float32), ("float16", np.float16)])
 def test_clip_loses_its_infinite_bounds(name, dtype):
-    bounds = {key: dtype(value) for key, value in {"below": -np.inf, "low": -1, "high": 1, "above": np.inf}.items()}
+    bounds = {key: dtype(value) for key, value in {"below": -np.inf, "low": 0, "high": 1, "above": np.inf}.items()}
     lines = [f"y@ = Clip(x, {pair})" for pair in ("below, high", "low, above", "below, above", "below", ", above")]
     model = side_by_side(f"{name}[N] x", lines, **bounds)
     assert "Clip" not in {node.op_type for node in lower(model).model.graph}
-    assert_one_engine(model, {"x": (floats(9) * 2).astype(dtype)}, tolerance=0)
+    assert_same_bits(model, {"x": extremes(dtype)})
 
 
 def test_clip_with_infinite_attributes():
     model = side_by_side("float[9] x", ["y@ = Clip<min=0.0, max=inf>(x)"], 9)
-    assert [node.op_type for node in lower(model).model.graph] == ["Max"]
+    assert "Clip" not in {node.op_type for node in lower(model).model.graph}
     assert_one_engine(model, {"x": floats(9)}, tolerance=0)
+
+
+def test_added_zeros_still_turn_a_negative_zero_positive():
+    lines = ["s = Shape(x) z = ConstantOfShape(s) y@ = Add(x, z)", "a = Add(z, x) y@ = Reciprocal(a)"]
+    lines.append("n = ConstantOfShape<value=float[1] {-0.0}>(s) y@ = Add(x, n)")
+    assert_same_bits(side_by_side("float[N] x", lines), {"x": extremes(np.float32)})
 
 
 @pytest.mark.parametrize("length", ["6", "N"])

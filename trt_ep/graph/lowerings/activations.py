@@ -5,6 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from trt_ep.graph.lowerings.heads import rank_of
+from trt_ep.graph.lowerings.single_precision import wide_sum
 from trt_ep.graph.nodes import attribute, operands, required
 from trt_ep.graph.rewrite import Results, Rules, Writer
 
@@ -13,8 +14,15 @@ rules = Rules()
 
 @rules.on("com.microsoft.Gelu", "com.microsoft.BiasGelu", "com.microsoft.FastGelu")
 def _gelu(op: Writer, node: ir.Node) -> Results:
-    x, bias = operands(node, 2)
-    return op.Gelu(op.Add(x, bias) if bias else x, approximate="tanh" if node.op_type == "FastGelu" else None)
+    (x,) = required(node, 1)
+    return biased_gelu(op, x, operands(node, 2)[1], "tanh" if node.op_type == "FastGelu" else None)
+
+
+def biased_gelu(op: Writer, x: ir.Value, bias: ir.Value | None, approximate: str | None) -> ir.Value:
+    """In 16 bits the sum could overflow to -inf, whose Gelu is NaN."""
+    if bias is None:
+        return op.Gelu(x, approximate=approximate)
+    return op.cast(op.Gelu(wide_sum(op, x, bias), approximate=approximate), x.dtype)
 
 
 @rules.on("com.microsoft.QuickGelu")
@@ -38,7 +46,10 @@ def _bias_add(op: Writer, node: ir.Node) -> Results:
 @rules.on("com.microsoft.BiasSoftmax")
 def _bias_softmax(op: Writer, node: ir.Node) -> Results:
     x, bias = required(node, 2)
-    total, axis = op.Add(x, bias), attribute(node, "axis", 1)
+    total = wide_sum(op, x, bias)
+    axis = attribute(node, "axis", 1)
     if axis in (-1, rank_of(x, "input") - 1):
-        return op.Softmax(total, axis=-1)
-    return op.Reshape(op.Softmax(op.Flatten(total, axis=axis), axis=-1), op.Shape(total), allowzero=1)
+        shares = op.Softmax(total, axis=-1)
+    else:
+        shares = op.Reshape(op.Softmax(op.Flatten(total, axis=axis), axis=-1), op.Shape(total), allowzero=1)
+    return op.cast(shares, x.dtype)

@@ -11,6 +11,8 @@ import onnx_ir as ir
 from trt_ep.graph.nodes import attribute
 from trt_ep.graph.rewrite import OPSET, Results, Rules, Unsupported, Writer
 
+_HIGH_WORD = 1 << 32
+
 rules = Rules()
 
 
@@ -55,8 +57,18 @@ def _multiply_and_sum(op: Writer, values: Sequence[ir.Value], terms: Sequence[st
         product = op.Mul(_aligned(op, product, held, joint), _aligned(op, value, term, joint)) if at else value
         held = "".join(letter for letter in joint if letter in result + "".join(terms[at + 1 :]))
         if summed := [axis for axis, letter in enumerate(joint) if letter not in held]:
-            product = op.ReduceSum(product, summed, keepdims=0)
+            product = _wrapping_sum(op, product, summed) if at else op.ReduceSum(product, summed, keepdims=0)
     return _aligned(op, product, held, result)
+
+
+def _wrapping_sum(op: Writer, terms: ir.Value, axes: list[int]) -> ir.Value:
+    """A product's sums wrap around, and ReduceSum's need not. So no sum here leaves the range of int64."""
+    if terms.dtype != ir.DataType.INT64:
+        return op.Cast(op.ReduceSum(op.Cast(terms, to=ir.DataType.INT64), axes, keepdims=0), to=terms.dtype)
+    high = op.Div(terms, _HIGH_WORD)
+    low = op.Sub(terms, op.Mul(high, _HIGH_WORD))
+    high_sum = op.ReduceSum(high, axes, keepdims=0)
+    return op.Add(op.Mul(high_sum, _HIGH_WORD), op.ReduceSum(low, axes, keepdims=0))
 
 
 def _diagonal(op: Writer, value: ir.Value, term: str) -> tuple[ir.Value, str]:

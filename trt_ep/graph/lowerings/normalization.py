@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import functools
-
 import onnx_ir as ir
 
 from trt_ep.graph.lowerings.heads import count_up, rank_of, size_of
+from trt_ep.graph.lowerings.single_precision import in_fp32, wide_sum, widened
 from trt_ep.graph.nodes import attribute, is_used, operands, required
 from trt_ep.graph.rewrite import Results, Rules, Writer
 
@@ -37,14 +36,15 @@ def _skip(op: Writer, node: ir.Node) -> Results:
     beta, bias = operands(node, 5)[3:] if is_centered else (None, operands(node, 4)[3])
     epsilon = attribute(node, "epsilon", _FUSED_EPSILON)
     # The bias comes first, where TensorRT can fuse it into the matrix product that made x.
-    total = op.Add(x if bias is None else op.Add(x, bias), skip)
+    wide = in_fp32(wide_sum(op, x, bias, skip))
     if is_centered:
-        result = op.LayerNormalization(total, gamma, beta, epsilon=epsilon)
+        normalized = _layer_normalization(op, wide, gamma, beta, epsilon)
     else:
-        result = op.RMSNormalization(total, gamma, epsilon=epsilon)
+        normalized = op.RMSNormalization(wide, widened(op, gamma), epsilon=epsilon)
+    result = op.cast(normalized, x.dtype)
+    total = op.cast(wide, x.dtype)
     if not any(map(is_used, node.outputs[1:3])):
         return [result, None, None, total]
-    wide = op.cast(total, ir.DataType.FLOAT)
     mean = op.ReduceMean(wide, [-1])
     if not is_centered:
         mean = op.Expand(0.0, op.Shape(mean))
@@ -95,13 +95,24 @@ def _ids(op: Writer, node: ir.Node, positions: ir.Value | None) -> list[ir.Value
 def _sum_embeddings(
     op: Writer, node: ir.Node, rows: list[ir.Value | None], gamma: ir.Value | None, beta: ir.Value | None
 ) -> Results:
-    total, mask = functools.reduce(op.Add, filter(None, rows)), operands(node, 8)[7]
-    result = op.LayerNormalization(total, gamma, beta, epsilon=attribute(node, "epsilon", _FUSED_EPSILON))
+    words, *others = rows
+    assert words is not None
+    assert gamma is not None
+    total = in_fp32(wide_sum(op, words, *others))
+    result = _layer_normalization(op, total, gamma, beta, attribute(node, "epsilon", _FUSED_EPSILON))
+    mask = operands(node, 8)[7]
     if mask is None:
         lengths = op.Expand(op.constant(0, ir.DataType.INT32), size_of(op, total, 0))
     else:
         lengths = op.ReduceSum(op.Cast(op.Equal(mask, 1), to=ir.DataType.INT32), [1], keepdims=0)
-    return [result, lengths, total]
+    return [op.cast(result, words.dtype), lengths, op.cast(total, words.dtype)]
+
+
+def _layer_normalization(
+    op: Writer, wide: ir.Value, gamma: ir.Value, beta: ir.Value | None, epsilon: float
+) -> ir.Value:
+    """Normalizes a sum that is still in float32."""
+    return op.LayerNormalization(wide, widened(op, gamma), beta and widened(op, beta), epsilon=epsilon)
 
 
 def _inverse_root_mean_square(op: Writer, x: ir.Value, axes: list[int], epsilon: float) -> ir.Value:

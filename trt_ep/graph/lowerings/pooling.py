@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
+from trt_ep.graph.lowerings.signed_zeros import with_positive_zeros
 from trt_ep.graph.nodes import attribute, is_used
 from trt_ep.graph.rewrite import Results, Rules, Unsupported, Writer
 
@@ -49,12 +51,13 @@ def _pool(op: Writer, node: ir.Node) -> Results:
         return None
     windows = _windows(node)
     if kind == "MaxPool":
-        return _over_windows(op, "Max", x, windows, float(x.dtype.min))
+        return _over_windows(op, "Max", x, windows, -math.inf if x.dtype.is_floating_point() else int(x.dtype.min))
     wide = op.cast(x, ir.DataType.FLOAT) if x.dtype.bitwidth < 32 else x
     if kind == "LpPool":
         total = _over_windows(op, "Sum", op.Pow(op.Abs(wide), float(power)), windows, 0)
         return op.cast(op.Pow(total, 1 / power), x.dtype)
-    mean, counts_padding = _over_windows(op, "Sum", wide, windows, 0), attribute(node, "count_include_pad", 0)
+    mean = with_positive_zeros(op, _over_windows(op, "Sum", wide, windows, 0))  # The kernel's sums start from 0.0.
+    counts_padding = attribute(node, "count_include_pad", 0)
     for axis, window in enumerate(windows, -len(windows)):
         mean = op.Div(mean, _counts(op, wide, axis, window, counts_padding))
     return op.cast(mean, x.dtype)
