@@ -15,7 +15,8 @@ from trt_ep.spec.partitioning import Target
 
 _MAX_RANK = 8
 _MOST_BOXES = 5000
-_MATRIX_PRODUCTS = ("MatMul", "Gemm", "Attention", "LSTM", "GRU", "RNN")
+_MATRIX_PRODUCTS = ("MatMul", "Gemm", "LSTM", "GRU", "RNN")
+_NOT_ON_TURING = (ir.DataType.BFLOAT16, ir.DataType.INT4, ir.DataType.FLOAT8E4M3FN, ir.DataType.FLOAT4E2M1)
 _PLUGIN_DOMAINS = ("trt.plugins", "trt")
 # Usable inside an engine, but not as its input or output.
 _INNER_TYPES = {"tensor(float8e4m3fn)", "tensor(float8e8m0)", "tensor(float4e2m1)", "tensor(int4)"}
@@ -51,7 +52,12 @@ def _types(node: ir.Node) -> str | None:
 
 def _on_turing(node: ir.Node) -> str | None:
     """The parser takes these, and each would cost a failed build to find."""
-    if op_of(node) not in _MATRIX_PRODUCTS or node.outputs[0].dtype != ir.DataType.FLOAT:
+    for value in (*node.inputs, *node.outputs):
+        if value is not None and value.dtype in _NOT_ON_TURING:
+            return f"TensorRT-RTX has no {spec_of(value).type} on RTX 20 cards"
+    is_product = op_of(node) in _MATRIX_PRODUCTS or (op_of(node) == "Einsum" and len(node.inputs) > 1)
+    is_3d_convolution = op_of(node) == "Conv" and len(getattr(node.inputs[1], "shape", None) or ()) == 5
+    if not (is_product or is_3d_convolution) or node.inputs[0] is None or node.inputs[0].dtype != ir.DataType.FLOAT:
         return None
     if node.meta.get("half"):
         return "TensorRT-RTX has no float32 matrix products on RTX 20 cards, and this one is not safe in fp16"

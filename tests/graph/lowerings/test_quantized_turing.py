@@ -10,19 +10,6 @@ from lowering_checks import assert_one_engine
 from quantized_models import Graph, add_drawn_products, for_target, grid, integers, weights
 from support import floats, lower
 
-from trt_ep.graph import lowered
-
-
-@pytest.fixture(autouse=True)
-def rules_know_the_target(monkeypatch):
-    run_passes = lowered.run_passes
-
-    def for_turing(model):
-        model.meta["turing"] = True
-        run_passes(model)
-
-    monkeypatch.setattr(lowered, "run_passes", for_turing)
-
 
 def assert_runs_on_sm75(graph, tolerance=1e-2, **keywords):
     return assert_one_engine(graph.model(), graph.feed, tolerance=tolerance, providers=for_target("sm75"), **keywords)

@@ -1,4 +1,7 @@
-"""TensorRT's Einsum takes only small letters, and its products only floats. Integers are multiplied and summed."""
+"""TensorRT's Einsum takes only small letters, and its products only floats. Integers are multiplied and summed.
+
+So are the small products that turn positions into angles, since a GPU rounds a float32 product's operands to TF32.
+"""
 
 from __future__ import annotations
 
@@ -9,6 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from trt_ep.graph.nodes import attribute
+from trt_ep.graph.positions import is_narrow
 from trt_ep.graph.rewrite import OPSET, Results, Rules, Unsupported, Writer
 
 _HIGH_WORD = 1 << 32
@@ -23,7 +27,7 @@ def _einsum(op: Writer, node: ir.Node) -> Results:
     if not arrow:
         once = sorted(letter for letter in terms if letter.isalpha() and terms.count(letter) == 1)
         result = "..." * ("..." in terms) + "".join(once)
-    if (dtype := node.outputs[0].dtype) and dtype.is_integer():
+    if _must_be_exact(node):
         return _multiply_and_sum(op, [value for value in node.inputs if value], terms.split(","), result)
     if not (capitals := sorted(set(equation) & set(string.ascii_uppercase))):
         return None
@@ -35,12 +39,21 @@ def _einsum(op: Writer, node: ir.Node) -> Results:
 
 
 @rules.on("MatMul")
-def _matmul_of_integers(op: Writer, node: ir.Node) -> Results:
+def _exact_matmul(op: Writer, node: ir.Node) -> Results:
     a, b = node.inputs
-    if not (a and b and a.shape and b.shape and a.dtype in (ir.DataType.INT32, ir.DataType.INT64)):
+    if not (a and b and a.shape and b.shape and _must_be_exact(node)):
         return None
     rows, columns = "i" * (len(a.shape) > 1), "k" * (len(b.shape) > 1)
     return _multiply_and_sum(op, [a, b], [f"...{rows}j", f"...j{columns}"], f"...{rows}{columns}")
+
+
+def _must_be_exact(product: ir.Node) -> bool:
+    dtype = product.inputs[0].dtype if product.inputs[0] else None
+    if dtype == ir.DataType.FLOAT:
+        return bool(product.meta.get("computes_positions")) and is_narrow(product)
+    if product.op_type == "MatMul":
+        return dtype in (ir.DataType.INT32, ir.DataType.INT64)
+    return dtype is not None and dtype.is_integer()
 
 
 def _multiply_and_sum(op: Writer, values: Sequence[ir.Value], terms: Sequence[str], result: str) -> ir.Value | None:
@@ -57,7 +70,8 @@ def _multiply_and_sum(op: Writer, values: Sequence[ir.Value], terms: Sequence[st
         product = op.Mul(_aligned(op, product, held, joint), _aligned(op, value, term, joint)) if at else value
         held = "".join(letter for letter in joint if letter in result + "".join(terms[at + 1 :]))
         if summed := [axis for axis, letter in enumerate(joint) if letter not in held]:
-            product = _wrapping_sum(op, product, summed) if at else op.ReduceSum(product, summed, keepdims=0)
+            wraps = at > 0 and product.dtype != ir.DataType.FLOAT
+            product = _wrapping_sum(op, product, summed) if wraps else op.ReduceSum(product, summed, keepdims=0)
     return _aligned(op, product, held, result)
 
 

@@ -116,7 +116,7 @@ def type_in_plan(op: Writer, weight: Weight) -> ir.DataType:
 
 def is_for_turing(op: Writer) -> bool:
     """Whether the plan must run on sm75, which has no int4 and no matrix products in float32."""
-    return bool(op.model.meta.get("turing"))
+    return op.target.is_turing
 
 
 def _in_plan(op: Writer, weight: Weight) -> ir.Value:
