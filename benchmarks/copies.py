@@ -18,9 +18,9 @@ import numpy as np
 
 from trt_ep.api.device_choice import choose_device
 from trt_ep.errors import TrtEpError
-from trt_ep.gpu import relay
+from trt_ep.gpu import staged_copy
 from trt_ep.gpu.memory import Arena
-from trt_ep.gpu.tensors import Gpu
+from trt_ep.gpu.tensors import DeviceResources
 
 SIZES = (1 << 16, 1 << 20, 1 << 24, 1 << 28)
 ROUNDS = 11
@@ -35,7 +35,7 @@ def seconds(action: Callable[[], object]) -> float:
     return median(times[1:])
 
 
-def measure(gpu: Gpu, size: int) -> Iterator[tuple[str, float, float]]:
+def measure(gpu: DeviceResources, size: int) -> Iterator[tuple[str, float, float]]:
     """Each route's seconds to the GPU and back. Every byte must survive the round trip."""
     cuda, arena, tensor = gpu.cuda, Arena(gpu.cuda, pinned=True), gpu.empty((size,), np.dtype(np.uint8))
     arena.reserve(size)
@@ -60,8 +60,8 @@ def measure(gpu: Gpu, size: int) -> Iterator[tuple[str, float, float]]:
         ),
         "relayed": (
             pageable,
-            partial(relayed, relay.upload, tensor.address, pageable),
-            partial(relayed, relay.download, pageable, tensor.address),
+            partial(relayed, staged_copy.upload, tensor.address, pageable),
+            partial(relayed, staged_copy.download, pageable, tensor.address),
         ),
         "pinned": (pinned, partial(gpu.assign, tensor, pinned), partial(fetch, pinned)),
     }
@@ -90,7 +90,7 @@ def main() -> None:
     print("On the emulator: not a GPU's times." if device.name.startswith("emulator") else f"On the {device.name}.")
     print(f"Medians of {ROUNDS}, with the host's copying and waiting included.")
     print(f"{'bytes':>12}  {'route':<9}{'to GPU, ms':>12}{'GB/s':>8}{'to host, ms':>13}{'GB/s':>8}")
-    gpu = Gpu(device)
+    gpu = DeviceResources(device)
     with gpu.cuda.current():
         for size in SIZES:
             for name, there, back in measure(gpu, size):

@@ -63,7 +63,7 @@ def in_place_case(session: trt_ep.InferenceSession, caches: int, forgets: bool =
         binding.bind_output(f"present{n}", *buffer)
 
     def loop() -> None:
-        for view in session._core.program.owners[0].step._views.values() if forgets else ():
+        for view in session._state.program.owners[0].step._views.values() if forgets else ():
             view.usages.clear()
         for mask in MASKS:
             binding.bind_cpu_input("ids", IDS)
@@ -76,7 +76,7 @@ def in_place_case(session: trt_ep.InferenceSession, caches: int, forgets: bool =
 
 def bare_case(session: trt_ep.InferenceSession, device: NullDevice) -> Case:
     """The same token by hand, with the caches bound once: the checks, the new shape, three copies and a wait."""
-    (owner,) = session._core.program.owners
+    (owner,) = session._state.program.owners
     context, api, lock = owner.step.manager.engine.new_context(), device.cudart, threading.Lock()
     up, down = api.cudaMemcpyKind.cudaMemcpyHostToDevice, api.cudaMemcpyKind.cudaMemcpyDeviceToHost
 

@@ -119,7 +119,7 @@ def main() -> None:
     as_json = parser.parse_args().json
 
     session = open_session()
-    step = session._core.program.owners[0].step
+    step = session._state.program.owners[0].step
     bare = BareLoop(step.manager.engine, 0, make_feed(), session.run(None, make_feed()))
     with ThreadPoolExecutor(8) as pool:
         times = measure(

@@ -59,10 +59,10 @@ def through_trt_ep(name: str, path: str, precision: str) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as cache:
         started = time.perf_counter()
         with InferenceSession(path, device=Emulator(), cache_dir=cache, precision=precision) as session:
-            session._core.program.supply_all(feed)
+            session._state.program.supply_all(feed)
             seconds = time.perf_counter() - started
             (engine,) = session.explain().partitions
-            (owner,) = session._core.program.owners
+            (owner,) = session._state.program.owners
             (profile,) = owner.supplier.profiles
             return {
                 "scratch": engine.scratch_bytes[0],

@@ -38,7 +38,7 @@ def tensorrt_alone(model: str, cache: str) -> float:
 
 def cold(model: str, cache: str) -> float:
     import trt_ep.compiler.partitioner
-    import trt_ep.graph.prepared  # noqa: F401
+    import trt_ep.graph.partition.prepared  # noqa: F401
 
     return warm(model, cache)
 

@@ -30,7 +30,7 @@ def isolated(tmp_path, monkeypatch):
 def stopped_clock(request, monkeypatch):
     """Timed upkeep would add vendor calls to those that a test counts, at any moment."""
     if "quick_clock" not in request.fixturenames:
-        monkeypatch.setattr("trt_ep.api.core._tick", lambda *arguments: None)
+        monkeypatch.setattr("trt_ep.api.session_state._tick", lambda *arguments: None)
 
 
 @pytest.fixture

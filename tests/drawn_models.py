@@ -10,9 +10,9 @@ from lowering_checks import assert_near, assert_one_engine, unoptimized
 
 import trt_ep
 from trt_ep.emulator import Emulator
-from trt_ep.graph.prepared import Prepared
+from trt_ep.graph.io.model_file import ModelFile
+from trt_ep.graph.partition.prepared import Prepared
 from trt_ep.graph.types import spec_of
-from trt_ep.host.model_file import ModelFile
 from trt_ep.spec.formulas import span_of
 from trt_ep.spec.options import Variant
 from trt_ep.spec.profiles import Span

@@ -12,7 +12,7 @@ from trt_ep.emulator.streams import native
 from trt_ep.gpu import dlpack
 from trt_ep.gpu.memory import host_bytes
 
-_MOST_COPIES = 8
+_MAX_COPIES = 8
 _cupy_streams = []  # CuPy would destroy them, while memory that was exported to them may still be on its way back.
 
 
@@ -25,9 +25,9 @@ class Foreign:
         self.base = call(cudart.cudaMalloc, array.nbytes + offset)
         self.address = self.base + offset
         # Pinned, and ahead of time: an allocation, or a copy of ordinary memory, may wait for a stalled stream.
-        self._pinned = call(cudart.cudaHostAlloc, _MOST_COPIES * array.nbytes, cudart.cudaHostAllocDefault)
+        self._pinned = call(cudart.cudaHostAlloc, _MAX_COPIES * array.nbytes, cudart.cudaHostAllocDefault)
         self._unused = list(
-            host_bytes(self._pinned, _MOST_COPIES * array.nbytes).view(array.dtype).reshape(-1, *array.shape)
+            host_bytes(self._pinned, _MAX_COPIES * array.nbytes).view(array.dtype).reshape(-1, *array.shape)
         )
         self.write(array)
 
@@ -73,7 +73,7 @@ class Foreign:
             call(self.cudart.cudaStreamWaitEvent, stream, event, 0)
             call(self.cudart.cudaEventDestroy, event)
             return dlpack.export(
-                dlpack.View(self.address, self.array.shape, None, self.array.dtype, self), (2, 0), None
+                dlpack.TensorView(self.address, self.array.shape, None, self.array.dtype, self), (2, 0), None
             )
 
         return SimpleNamespace(__dlpack__=export, __dlpack_device__=lambda: (2, 0))

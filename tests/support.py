@@ -13,11 +13,11 @@ import onnx
 import onnxruntime
 
 from trt_ep.compiler.builder.worker import Worker
-from trt_ep.graph.lowered import Lowered
-from trt_ep.graph.prepared import Prepared
-from trt_ep.host.model_file import ModelFile
+from trt_ep.graph.io.model_file import ModelFile
+from trt_ep.graph.partition.lowered import Lowered
+from trt_ep.graph.partition.prepared import Prepared
 from trt_ep.spec.options import Variant
-from trt_ep.spec.partitioning import Target, Verdicts
+from trt_ep.spec.partitioning import Constraints, Target
 
 ROOT = Path(__file__).parents[1]
 PATIENCE = 120  # Seconds. Only a test that has already failed waits this long.
@@ -162,10 +162,12 @@ def fail_at(emulator, function, position):
     machine.enter = fail_one
 
 
-def lower(model, half=False, verdicts=None, target=None):
+def lower(model, half=False, constraints=None, target=None):
     """The whole model as TensorRT would get it."""
     prepared = Prepared.load(ModelFile(model), Variant(), None, analyse=True).refined
-    return Lowered(prepared, prepared.nodes, verdicts or Verdicts(), half, target or Target(has_key_value_lengths=True))
+    return Lowered(
+        prepared, prepared.nodes, constraints or Constraints(), half, target or Target(has_key_value_lengths=True)
+    )
 
 
 class Gate:

@@ -118,7 +118,7 @@ def test_a_user_of_the_cpu_build_installs_repairs_and_changes_to_cuda_12(tmp_pat
     assert (CUDA in fallback["status"], "CUDA finds no GPU" in fallback["advice"]) == (False, True)
     (tmp_path / "probe.py").write_text(
         "import trt_ep\n"
-        "from trt_ep.api.gpu_providers import why_no_cuda_fallback\n"
+        "from trt_ep.compat.gpu_providers import why_no_cuda_fallback\n"
         "from trt_ep.emulator.facade import EmulatedDevice, Emulator\n"
         f"assert {CUDA!r} in trt_ep.get_available_providers()\n"
         "print(why_no_cuda_fallback(EmulatedDevice(Emulator(), 0)))\n"

@@ -7,8 +7,8 @@ import sys
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
+from trt_ep.fallback import telemetry as _telemetry
 from trt_ep.host import forks as _forks
-from trt_ep.host import telemetry as _telemetry
 from trt_ep.spec.terminal import guard_logs as _guard_logs
 
 __version__ = "0.1.0"
@@ -21,7 +21,7 @@ _HOMES = {
     "InferenceSession": "trt_ep.api.session",
     "IOBinding": "trt_ep.api.binding",
     "OrtValue": "trt_ep.api.ort_value",
-    "SessionOptions": "trt_ep.api.session_options",
+    "SessionOptions": "trt_ep.compat.session_options",
     "ModelCompiler": "trt_ep.api.model_compiler",
     "NodeArg": "trt_ep.api.session",
     "ModelMetadata": "trt_ep.api.session",
@@ -31,13 +31,13 @@ _HOMES = {
     "DeviceLost": "trt_ep.errors",
     "get_available_providers": "trt_ep.api.arguments",
     "get_device": "trt_ep.api.device_choice",
-    "patch": "trt_ep.api.patch",
+    "patch": "trt_ep.compat.patch.hooks",
     "copy_tensors": "trt_ep.api.ort_value",
-    "get_ep_devices": "trt_ep.api.ep_devices",
-    "register_execution_provider_library": "trt_ep.api.ep_devices",
-    "unregister_execution_provider_library": "trt_ep.api.ep_devices",
-    "LoraAdapter": "trt_ep.api.unsupported",
-    "SessionIOBinding": "trt_ep.api.unsupported",
+    "get_ep_devices": "trt_ep.compat.ep_devices",
+    "register_execution_provider_library": "trt_ep.compat.ep_devices",
+    "unregister_execution_provider_library": "trt_ep.compat.ep_devices",
+    "LoraAdapter": "trt_ep.compat.unsupported",
+    "SessionIOBinding": "trt_ep.compat.unsupported",
     "RunOptions": "onnxruntime",
     "ExecutionMode": "onnxruntime",
     "ExecutionOrder": "onnxruntime",
@@ -57,9 +57,9 @@ if TYPE_CHECKING:
     from trt_ep.api.binding import IOBinding as IOBinding
     from trt_ep.api.model_compiler import ModelCompiler as ModelCompiler
     from trt_ep.api.ort_value import OrtValue as OrtValue
-    from trt_ep.api.patch import patch as patch
     from trt_ep.api.session import InferenceSession as InferenceSession
-    from trt_ep.api.session_options import SessionOptions as SessionOptions
+    from trt_ep.compat.patch.hooks import patch as patch
+    from trt_ep.compat.session_options import SessionOptions as SessionOptions
     from trt_ep.errors import DeviceLost as DeviceLost
     from trt_ep.errors import InvalidArgument as InvalidArgument
     from trt_ep.errors import NewShapeError as NewShapeError
@@ -68,14 +68,14 @@ if TYPE_CHECKING:
 
 def __getattr__(name: str) -> Any:
     if name in ("backend", "emulator"):
-        with _forks.held_off():
+        with _forks.blocked():
             return importlib.import_module(f"trt_ep.{name}")
     if name not in _HOMES:
         if name not in _onnxruntime_names(name):
             raise AttributeError(f"module 'trt_ep' has no attribute {name!r}")
         return getattr(importlib.import_module("onnxruntime"), name)
     is_loaded_error = _HOMES[name] == "trt_ep.errors" and hasattr(sys.modules.get("trt_ep.errors"), name)
-    with nullcontext() if is_loaded_error else _forks.held_off():  # An `except` must work where loading is refused.
+    with nullcontext() if is_loaded_error else _forks.blocked():  # An `except` must work where loading is refused.
         globals()[name] = value = getattr(importlib.import_module(_HOMES[name]), name)
     return value
 

@@ -13,8 +13,8 @@ from support import ONE_ENGINE, PATIENCE, STATIC, TWO_ENGINES, assert_same, bind
 import trt_ep
 from trt_ep.emulator import Emulator
 from trt_ep.emulator.streams import Stream
+from trt_ep.fallback.ort_model import CUDA, OrtModel
 from trt_ep.gpu import dlpack
-from trt_ep.host.ort_model import CUDA, OrtModel
 
 X = rows(2)["x"]
 (Y,) = reference(STATIC).run(None, rows(2))
@@ -143,7 +143,7 @@ def test_tensors_cross_to_a_cuda_fallback_without_the_host(open_emulated, emulat
             feeds, outputs = {}, []
 
             def bind_input(name, kind, ordinal, element, shape, address):
-                feeds[name] = dlpack.as_array(dlpack.View(address, tuple(shape), None, np.dtype("f4"), None))
+                feeds[name] = dlpack.as_array(dlpack.TensorView(address, tuple(shape), None, np.dtype("f4"), None))
 
             return SimpleNamespace(
                 feeds=feeds,

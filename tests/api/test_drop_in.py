@@ -28,7 +28,7 @@ from support import (
 )
 
 import trt_ep
-from trt_ep.api import provider_options
+from trt_ep.compat import provider_options
 
 ERRORS = onnxruntime.capi.onnxruntime_pybind11_state
 MODEL = make_model(

@@ -11,9 +11,9 @@ import onnxruntime
 import pytest
 from support import ONE_ENGINE, STATIC, TWO_ENGINES, assert_runs_right, finish, rows, start_python
 
-from trt_ep.api import gpu_providers
+from trt_ep.compat import gpu_providers
 from trt_ep.emulator.facade import EmulatedDevice
-from trt_ep.host.ort_model import CPU, CUDA
+from trt_ep.fallback.ort_model import CPU, CUDA
 
 TENSORRT = "TensorrtExecutionProvider"
 

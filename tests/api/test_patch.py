@@ -29,7 +29,7 @@ from support import (
 
 import trt_ep
 from trt_ep.emulator import Emulator
-from trt_ep.host.ort_model import CPU, CUDA
+from trt_ep.fallback.ort_model import CPU, CUDA
 
 TENSORRT = "TensorrtExecutionProvider"
 MODEL = STATIC.SerializeToString()
@@ -299,7 +299,7 @@ def test_the_cuda_providers_gpu_and_stream_become_tensorrts():
     with session:
         assert_same(session.run(None, {"x": x}), EXPECTED)
         assert session.get_provider_options()[CUDA]["device_id"] == "1"
-        assert (session._core.gpu.user_stream, emulator.violations) == (int(stream), [])
+        assert (session._state.gpu.user_stream, emulator.violations) == (int(stream), [])
 
 
 def test_a_run_may_shrink_the_arena_of_the_cuda_provider_that_it_was_told_of(patched):
@@ -313,7 +313,7 @@ def test_a_run_may_shrink_the_arena_of_the_cuda_provider_that_it_was_told_of(pat
 def test_a_librarys_session_options_do_not_give_each_small_step_a_pool_of_threads(patched, wanted, given):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = wanted
-    step = InferenceSession(TWO_ENGINES.SerializeToString(), options)._core.program.executor.steps[1]
+    step = InferenceSession(TWO_ENGINES.SerializeToString(), options)._state.program.executor.steps[1]
     assert (step._model.session.get_session_options().intra_op_num_threads, options.intra_op_num_threads) == (
         given,
         wanted,

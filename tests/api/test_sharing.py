@@ -239,7 +239,7 @@ def test_a_tensor_is_not_freed_while_a_copy_to_it_is_queued_on_the_users_stream(
     run(session, binding, trt_ep.OrtValue.ortvalue_from_numpy(X, emulator))
     del binding
     assert emulator.allocated_bytes  # This waits for the clean-up thread.
-    session._core.gpu.pool.trim()
+    session._state.gpu.pool.trim()
     session.close()
     assert (emulator.violations, emulator.cudart._objects) == ([], {})
 
@@ -249,7 +249,7 @@ def test_asking_after_a_queued_copy_leaves_no_error_for_other_cuda_code(open_on_
     binding = session.io_binding()
     binding.bind_ortvalue_output("x", trt_ep.OrtValue.ortvalue_from_numpy(Y, emulator))
     run(session, binding, trt_ep.OrtValue.ortvalue_from_numpy(X, emulator))
-    session._core.gpu.review()
+    session._state.gpu.review()
     assert emulator.calls["cudaEventQuery"]
     assert not emulator.cudart.cudaGetLastError()[0]
 

@@ -31,13 +31,13 @@ from support import (
 )
 
 import trt_ep
-from trt_ep.cache import entry, key
-from trt_ep.cache.key import Key
-from trt_ep.cache.store import Store
 from trt_ep.emulator import Emulator
 from trt_ep.emulator.facade import EmulatedDevice
 from trt_ep.graph import pipeline
 from trt_ep.spec.options import BuildOptions
+from trt_ep.store.cache import entry, key
+from trt_ep.store.cache.folder import Store
+from trt_ep.store.cache.key import Key
 
 PROFILES = [{"N": (1, 2, 4)}]
 
@@ -111,7 +111,7 @@ def test_each_build_option_is_a_miss_that_says_so(open_emulated):
 
 
 def test_another_tensorrt_version_is_a_miss(open_emulated, monkeypatch):
-    edition = open_emulated(STATIC)._core.gpu.cuda.device.edition
+    edition = open_emulated(STATIC)._state.gpu.cuda.device.edition
     monkeypatch.setattr(edition, "label", "tensorrt_rtx 9.9")
     with pytest.raises(trt_ep.TrtEpError, match=r"edition \(cached: tensorrt_rtx 1.*wanted: tensorrt_rtx 9.9"):
         open_emulated(STATIC, build=False)
@@ -202,7 +202,8 @@ def test_six_processes_on_a_cold_cache_build_once(tmp_path):
 def test_a_writer_killed_at_any_step_leaves_nothing_in_the_way(open_emulated, tmp_path):
     """Each fork dies at one more of the file operations that a cold start makes in its cache."""
     code = """
-    import itertools, os, signal, sys, trt_ep, trt_ep.compiler.partitioner, trt_ep.graph.prepared, trt_ep.emulator
+    import itertools, os, signal, sys
+    import trt_ep, trt_ep.compiler.partitioner, trt_ep.graph.partition.prepared, trt_ep.emulator
     from support import STATIC
     for last in itertools.count():
         if not (child := os.fork()):

@@ -28,13 +28,13 @@ from support import (
 )
 
 import trt_ep
-from trt_ep.cache.store import Store
 from trt_ep.cli import main
-from trt_ep.compiler.compiled import manifest
 from trt_ep.emulator import Emulator
-from trt_ep.spec import schemas
-from trt_ep.spec.codecs import Record
 from trt_ep.spec.partitioning import RULES
+from trt_ep.store import schemas
+from trt_ep.store.cache.folder import Store
+from trt_ep.store.codecs import Record
+from trt_ep.store.compiled import manifest
 
 RELEASES = {"4ab260b": 1, "4400115": 2}  # Each commit's version of the rules, oldest first. A release adds itself here.
 LAST_RELEASE = list(RELEASES)[-1]

@@ -25,8 +25,8 @@ from support import (
 )
 
 from trt_ep import get_device
-from trt_ep.cache import settings
 from trt_ep.cli import main
+from trt_ep.store.cache import settings
 
 
 @pytest.fixture(autouse=True)

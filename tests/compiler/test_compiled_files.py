@@ -27,11 +27,11 @@ from support import (
 
 import trt_ep
 from trt_ep.cli import main
-from trt_ep.compiler.compiled import writer
 from trt_ep.emulator import Emulator
 from trt_ep.emulator.facade import EmulatedDevice
 from trt_ep.errors import DeviceError, InvalidProtobuf, NewShapeError, OptionError, TrtEpError
 from trt_ep.gpu.device import open_gpu, rtx_edition
+from trt_ep.store.compiled import writer
 
 TENSORRT = "TensorrtExecutionProvider"
 # The fallback has a weight of its own, which is large enough to be kept apart.

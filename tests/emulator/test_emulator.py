@@ -21,7 +21,7 @@ def rig():
     emulator = Emulator(devices=2)
     api = emulator.cudart
     with trt_ep.InferenceSession(ONE_ENGINE, device=emulator, profiles=[{"N": (1, 2, 4)}]) as session:
-        engine = session._core.program.owners[0].step.manager.engine
+        engine = session._state.program.owners[0].step.manager.engine
         call(api.cudaSetDevice, 0)
         rig = SimpleNamespace(emulator=emulator, api=api, engine=engine, context=engine.new_context())
         rig.a, rig.b = (native(call(api.cudaStreamCreateWithFlags, api.cudaStreamNonBlocking)) for _ in range(2))

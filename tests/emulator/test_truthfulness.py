@@ -11,11 +11,11 @@ from support import ONE_ENGINE, ROOT, WIDE, assert_same, floats, make_model, ref
 from tampering import tampered, tf32
 
 import trt_ep
-from trt_ep.cache.entry import decode
 from trt_ep.compiler.builder.worker import Worker
 from trt_ep.emulator import Emulator
 from trt_ep.spec.partitioning import Subgraph
 from trt_ep.spec.profiles import exactly, opt_shapes
+from trt_ep.store.cache.entry import decode
 
 sys.path.append(str(ROOT / "examples"))
 from detector import assert_same_detections, make_detector, make_image
@@ -54,7 +54,7 @@ def test_four_bytes_are_no_plan(open_emulated, monkeypatch):
 
 
 def test_the_plan_itself_holds_the_weights_and_the_ranges(open_emulated, tmp_path):
-    """The receipt is the builder process's own word, so this looks at what TensorRT wrote."""
+    """The record is the builder process's own word, so this looks at what TensorRT wrote."""
     open_emulated(WIDE, profiles=[{"N": (5501, 6607, 7703)}])
     (file,) = (tmp_path / "cache").rglob("*.engine")
     plan = bytes(decode(file.read_bytes(), file.name).payloads[0])

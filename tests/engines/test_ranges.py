@@ -59,7 +59,7 @@ def builds(session):
 
 
 def profile_of(session, engine=0):
-    return session._core.program.owners[engine].supplier.profiles[-1]
+    return session._state.program.owners[engine].supplier.profiles[-1]
 
 
 def test_the_first_build_holds_generous_ranges_with_static_memory(open_session):
@@ -165,7 +165,7 @@ def test_a_request_that_fails_changes_no_engine(open_session, fault):
 
 @pytest.mark.parametrize("excluded", [[], ["MatMul"]], ids=["read by an engine", "read by the fallback"])
 def test_explain_gives_the_shapes_so_far_as_profiles_to_paste(open_session, monkeypatch, excluded):
-    monkeypatch.setattr("trt_ep.runtime.view._MOST_REMEMBERED_SHAPES", 256)
+    monkeypatch.setattr("trt_ep.runtime.io_layout._MAX_REMEMBERED_SHAPES", 256)
     session = open_session(TWO_ENGINES, exclude_ops=excluded)
     for count in [40, *range(2, 300), *[7] * 400]:
         session.run(["early"], rows(count))

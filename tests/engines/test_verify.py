@@ -27,7 +27,7 @@ from tampering import tampered, tf32, wrong
 import trt_ep
 from trt_ep.cli import main
 from trt_ep.compiler.builder.worker import Worker
-from trt_ep.graph.reference import Reference
+from trt_ep.verify.reference import Reference
 
 sys.path.append(str(ROOT / "examples"))
 from detector import make_detector, make_image
@@ -121,7 +121,7 @@ def test_in_the_background_the_fallback_answers_while_it_is_mended(open_session,
         gate.await_arrivals()
         assert_runs_right(session, THREE, rows(3))
         assert engines(session)[0].verification.startswith("wrong: ")
-        mending = session._core.program.builds.pending(session._core.program.owners[0])
+        mending = session._state.program.builds.pending(session._state.program.owners[0])
     mending.done.wait()
     assert_runs_right(session, THREE, rows(2))
     assert [part.verification[:8] for part in engines(session)] == ["verified"] * 2

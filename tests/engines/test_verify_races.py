@@ -19,10 +19,11 @@ from support import (
 from tampering import tampered, wrong
 
 import trt_ep
-from trt_ep.engines import mend, verifier
+from trt_ep.engines import verifier
 from trt_ep.engines.build_queue import Build
 from trt_ep.engines.supplier import Supplier
 from trt_ep.runtime.profile_manager import ProfileManager
+from trt_ep.verify import repair as mend
 
 THREE = make_model("(float[N,8] x) => (float[N,8] y) { a = Sin(x) b = Atan(a) y = Neg(b) }")
 
@@ -38,7 +39,7 @@ def test_a_run_that_waited_while_its_engine_was_replaced_is_checked(open_emulate
     fault, emulator._machine.tamper = emulator._machine.tamper, None
     session = open_emulated(THREE, verify=True, profiles=[{"N": (1, 2, 2)}], on_new_shape="background")
     assert_runs_right(session, THREE, rows(2))
-    owner, acquire = session._core.program.owners[0], ProfileManager.acquire
+    owner, acquire = session._state.program.owners[0], ProfileManager.acquire
     arrived, resume = threading.Event(), threading.Event()
 
     def hold_the_first(*arguments):
@@ -53,7 +54,7 @@ def test_a_run_that_waited_while_its_engine_was_replaced_is_checked(open_emulate
         arrived.wait(PATIENCE)
         emulator._machine.tamper = fault
         session.run(None, rows(9))
-        if build := session._core.program.builds.pending(owner):
+        if build := session._state.program.builds.pending(owner):
             build.done.wait()
         resume.set()
     assert_same(held.result(), reference(THREE).run(None, rows(2)))

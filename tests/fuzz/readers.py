@@ -24,16 +24,16 @@ with atheris.instrument_imports(include=["trt_ep"]) if __name__ == "__main__" el
     from mutations import Choices, edit_bytes, edit_json, edit_message
     from support import TWO_ENGINES, floats, make_model
 
-    import trt_ep.compiler.compiled.foreign
+    import trt_ep.compiler.foreign
     from trt_ep.api.tool_session import ToolSession
-    from trt_ep.cache import entry as entries
     from trt_ep.cli import main
     from trt_ep.compiler.builder.worker import Worker
-    from trt_ep.compiler.compiled.manifest import CHECKSUM_BYTES, MANIFEST_KEY
     from trt_ep.compiler.compiler import Compiler
     from trt_ep.emulator import Emulator
     from trt_ep.spec.digest import digest
     from trt_ep.spec.options import Options, PlacementOptions
+    from trt_ep.store.cache import entry as entries
+    from trt_ep.store.compiled.manifest import CHECKSUM_BYTES, MANIFEST_KEY
 
 ASSORTED = make_model(
     """(float[N,2,4,4] x, bool use) => (float[N,?] y, float[N,2,4,4] z) {

@@ -7,10 +7,10 @@ import pytest
 from support import run_python
 
 from trt_ep.api.device_choice import unsupported_by_edition
-from trt_ep.compiler.artifacts import targets_for
 from trt_ep.gpu import edition as editions
 from trt_ep.gpu.device import CudaDevice
 from trt_ep.spec.options import BuildOptions, Options
+from trt_ep.store.artifacts import targets_for
 
 RTX = editions.load_edition(editions.RTX)
 FULL = editions.Edition(editions.FULL, RTX.trt)
@@ -54,7 +54,7 @@ def test_timings_come_back_from_a_build_and_damaged_ones_cost_nothing():
     from trt_ep.compiler.builder.jobs import Toolchain
     from trt_ep.compiler.builder.messages import Job
     from trt_ep.gpu.edition import FULL, RTX, Edition, load_edition
-    from trt_ep.graph.serialize import trivial_subgraph
+    from trt_ep.graph.io.serialize import trivial_subgraph
     from trt_ep.spec.options import BuildOptions
     from trt_ep.spec.profiles import exactly
 

@@ -32,11 +32,11 @@ from support import (
 from trt_ep import OrtValue, get_available_providers
 from trt_ep.api.device_choice import choose_device
 from trt_ep.errors import DeviceError, InvalidArgument
+from trt_ep.fallback.ort_model import CUDA
 from trt_ep.gpu import dlpack
-from trt_ep.gpu.adopt import Waits, adopt, check_location
 from trt_ep.gpu.edition import Edition
-from trt_ep.gpu.tensors import DeviceTensor, Gpu
-from trt_ep.host.ort_model import CUDA
+from trt_ep.gpu.imports import Waits, adopt, check_location
+from trt_ep.gpu.tensors import DeviceResources, DeviceTensor
 
 BYTE = np.dtype(np.uint8)
 WIDE = [{"N": (1, 8, 256)}]
@@ -51,14 +51,14 @@ NEEDS_SCRATCH = make_model(
 
 @pytest.fixture
 def gpu(device):
-    opened = Gpu(choose_device(device, None)[0])
+    opened = DeviceResources(choose_device(device, None)[0])
     with opened.cuda.current():
         yield opened
     opened.close()
 
 
 def slot_of(session):
-    (slot,) = session._core.program.owners[0].step.manager._current.slots
+    (slot,) = session._state.program.owners[0].step.manager._current.slots
     return slot
 
 
@@ -218,7 +218,7 @@ def test_generous_ranges_cost_only_what_is_run(open_session, gpu):
     )
     session = open_session(model, strict=True)
     assert_runs_right(session, model, *({"x": floats(*shape, 8)} for shape in ((2, 5), (1, 300), (40, 1))))
-    batch, length, _ = session._core.program.owners[0].supplier.profiles[-1][0]
+    batch, length, _ = session._state.program.owners[0].supplier.profiles[-1][0]
     assert batch.max * length.max**2 > 1 << 29
     assert (session.stats().engine_builds, session.stats().engine_runs) == (1, 3)
     assert slot_of(session)._scratch.size < 1 << 26
@@ -231,7 +231,7 @@ def test_a_key_value_cache_is_updated_in_place_or_spared(open_session, on_device
         opset=24,
     )
     session, expected, row = open_session(model, strict=True), floats(1, 2, 16, 8), floats(1, 2, 1, 8)
-    assert session._core.program.owners[0].step.manager.engine.outputs[0].alias is not None
+    assert session._state.program.owners[0].step.manager.engine.outputs[0].alias is not None
     cache, binding = on_device(expected), bind(session, row)
     binding.bind_ortvalue_input("past", cache)
     binding.bind_ortvalue_output("y", cache)
@@ -287,7 +287,7 @@ def test_data_dependent_outputs_come_through_the_allocator(open_session):
     model = make_model(graph, start=[0])
     session = open_session(model, strict=True)
     assert_runs_right(session, model, *({"x": np.float32(x)} for x in ([1, 0], [0, 0], [400, 3])))
-    assert session._core.program.owners[0].step.manager.engine.has_data_dependent_outputs
+    assert session._state.program.owners[0].step.manager.engine.has_data_dependent_outputs
 
 
 def test_contexts_share_one_kernel_cache_and_it_loads_again(open_session):
@@ -299,7 +299,7 @@ def test_contexts_share_one_kernel_cache_and_it_loads_again(open_session):
 
 def test_kernels_are_serialized_between_runs(open_session):
     session, done = open_session(ONE_ENGINE, profiles=WIDE, contexts=4, strict=True), threading.Event()
-    core = session._core
+    core = session._state
 
     def save(run):
         while not done.wait(0.001):

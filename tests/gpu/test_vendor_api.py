@@ -81,8 +81,8 @@ def test_no_call_into_tensorrt_escapes_that_check():
     classes = (member for member in vars(tensorrt_rtx).values() if isinstance(member, type))
     distinctive = {name for each in classes for name in vars(each) if re.match("[a-z]+_[a-z]", name)}
     namesakes = {
-        ("graph/infer.py", "infer_shapes"),
-        ("graph/serialize.py", "infer_shapes"),
+        ("graph/shapes/infer.py", "infer_shapes"),
+        ("graph/io/serialize.py", "infer_shapes"),
         ("emulator/facade.py", "deserialize_cuda_engine"),
     }
     assert {(file, name) for file, name in OTHER_CALLS if name in distinctive} == namesakes

@@ -46,7 +46,7 @@ HOLDS = {
         "self._kernels": "IRuntimeCache",
     },
     "gpu/inspection.py": {"engine": "ICudaEngine"},
-    "compiler/compiled/foreign.py": {"engine": "ICudaEngine"},
+    "compiler/foreign.py": {"engine": "ICudaEngine"},
     "runtime/context.py": CONTEXT,
     "runtime/cuda_graph.py": CONTEXT,
     "runtime/bare_loop.py": CONTEXT,

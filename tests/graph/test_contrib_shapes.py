@@ -5,9 +5,9 @@ from drawn_models import assert_inferred_truly
 from lowering_checks import unoptimized
 from support import floats, make_model
 
-from trt_ep.graph.prepared import Prepared
+from trt_ep.graph.io.model_file import ModelFile
+from trt_ep.graph.partition.prepared import Prepared
 from trt_ep.graph.types import spec_of
-from trt_ep.host.model_file import ModelFile
 from trt_ep.spec.options import Variant
 
 MICROSOFT = ', "com.microsoft": 1'

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from support import floats, make_model
 
-from trt_ep.graph import cost
-from trt_ep.graph.prepared import Prepared
-from trt_ep.host.model_file import ModelFile
+from trt_ep.graph.io.model_file import ModelFile
+from trt_ep.graph.partition import cost
+from trt_ep.graph.partition.prepared import Prepared
 from trt_ep.spec.options import Variant
 
 CONSTANTS = {

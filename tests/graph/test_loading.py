@@ -21,7 +21,7 @@ from support import (
 )
 
 import trt_ep
-from trt_ep.graph import limits
+from trt_ep.graph.io import limits
 
 BYTES = WIDE.SerializeToString()
 

@@ -7,9 +7,9 @@ from support import assert_same, floats, lower, make_model, reference, run_pytho
 
 from trt_ep.emulator.arithmetic import Arithmetic
 from trt_ep.graph import pipeline
-from trt_ep.graph.prepared import Prepared
+from trt_ep.graph.io.model_file import ModelFile
+from trt_ep.graph.partition.prepared import Prepared
 from trt_ep.graph.rewrite import Rules, Unsupported
-from trt_ep.host.model_file import ModelFile
 from trt_ep.spec.options import Variant
 
 

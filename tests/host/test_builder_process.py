@@ -25,7 +25,7 @@ from support import (
 import trt_ep
 from trt_ep.compiler.builder.worker import Worker
 from trt_ep.errors import BuildError, DeviceError
-from trt_ep.host import janitor
+from trt_ep.host import finalizers
 from trt_ep.spec.options import Options, PlacementOptions
 from trt_ep.spec.profiles import exactly
 
@@ -58,7 +58,7 @@ def test_a_daemon_can_build(tmp_path):
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     session = trt_ep.InferenceSession(STATIC, device="emulator", strict=True)
     print(session.run(None, rows(2))[0].shape, session.stats().engine_builds, file=report)
-    worker = session._core.program.compiler._worker
+    worker = session._state.program.compiler._worker
     worker._process.kill(); worker._process.wait(); worker.start = lambda: None
     for call in (lambda: worker.query(b"", {}), lambda: trt_ep.InferenceSession("model.onnx")):
         try:
@@ -150,7 +150,7 @@ def test_a_stopped_builder_does_not_outlast_the_time_limit(monkeypatch):
 
 
 def test_a_builder_that_ends_by_itself_leaves_no_zombie(open_session, monkeypatch):
-    monkeypatch.setattr(janitor, "TICK_SECONDS", 0.005)
+    monkeypatch.setattr(finalizers, "TICK_SECONDS", 0.005)
     session = open_session(STATIC)
     (builder,) = builder_processes()
     os.kill(builder, signal.SIGTERM)

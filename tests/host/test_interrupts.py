@@ -84,7 +84,7 @@ def test_the_session_goes_on(interrupt_somewhere_new, method):
 
 def test_a_run_that_waits_for_a_build_leaves_the_queue_working(interrupt_somewhere_new, monkeypatch):
     session = trt_ep.InferenceSession(ONE_ENGINE, device="emulator")
-    owner, seen = session._core.program.owners[0], {}
+    owner, seen = session._state.program.owners[0], {}
     monkeypatch.setattr(owner.supplier, "supply", lambda request: None)  # It runs on another thread in any case.
 
     def miss():
@@ -92,7 +92,7 @@ def test_a_run_that_waits_for_a_build_leaves_the_queue_working(interrupt_somewhe
             run.feeds, run.delivered = rows(2), ()
             owner.on_miss(((2, 8),), run)
 
-        session._core.perform(action, None)
+        session._state.perform(action, None)
 
     while interrupt_somewhere_new(miss, seen):
         on_another_thread(miss, seen)

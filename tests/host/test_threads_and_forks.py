@@ -9,7 +9,7 @@ import pytest
 from support import ONE_ENGINE, PATIENCE, STATIC, Gate, assert_runs_right, assert_same, reference, rows, run_python
 
 import trt_ep
-from trt_ep.host import janitor
+from trt_ep.host import finalizers
 from trt_ep.runtime.context import Context
 
 RIGHT = reference(STATIC).run(None, rows(2))
@@ -58,8 +58,8 @@ def test_a_build_with_no_thread_leaves_the_run_to_the_fallback(open_session, cap
 
 
 def test_chores_outlast_a_lack_of_threads(monkeypatch):
-    monkeypatch.setattr(janitor, "TICK_SECONDS", 0.005)
-    own, deferred, postponed = janitor._Janitor(), threading.Event(), threading.Event()
+    monkeypatch.setattr(finalizers, "TICK_SECONDS", 0.005)
+    own, deferred, postponed = finalizers._Janitor(), threading.Event(), threading.Event()
     with no_threads():
         own.postpone(postponed.set)
     own.defer(deferred.set)
@@ -130,9 +130,9 @@ def model(tmp_path):
 @pytest.mark.parametrize(
     "place",
     [
-        ("<module>", "api/core.py"),
+        ("<module>", "api/session_state.py"),
         ("<module>", "onnx_ir/__init__.py"),
-        ("id", "cache/key.py"),
+        ("id", "store/cache/key.py"),
         ("_perform", "worker.py"),
     ],
     ids=["the first import", "a later import", "a cached property", "the builder and the cache's lock"],
@@ -152,7 +152,7 @@ thread.join()
 def test_a_fork_waits_only_so_long_and_its_child_then_says_why_it_cannot_open(model):
     code = """
 trt_ep.host.forks.PATIENCE_SECONDS = 0.01
-thread = hold_at("id", "cache/key.py", until=(forked := threading.Event()))
+thread = hold_at("id", "store/cache/key.py", until=(forked := threading.Event()))
 in_child(open_and_run)
 in_child(lambda: trt_ep.TrtEpError.__name__)
 forked.set()
@@ -164,9 +164,10 @@ thread.join()
 
 def test_shared_locks_and_hashing_work_in_a_child(model):
     code = """
-from trt_ep.api import device_choice, gpu_providers
+from trt_ep.api import device_choice
+from trt_ep.compat import gpu_providers
 from trt_ep.compiler.builder import worker
-from trt_ep.host import ort_model
+from trt_ep.fallback import ort_model
 from trt_ep.runtime import cuda_graph
 from trt_ep.spec.digest import digest
 

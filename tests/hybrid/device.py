@@ -9,7 +9,7 @@ from trt_ep.errors import DeviceError
 from trt_ep.gpu.cuda import Cuda
 from trt_ep.gpu.device import identify
 from trt_ep.gpu.pool import Pool
-from trt_ep.host import janitor
+from trt_ep.host import finalizers
 
 
 def why_rehearsed():
@@ -43,7 +43,7 @@ class HybridDevice(EmulatedDevice):
 
     def close(self):
         """Returns the bytes that engines and contexts still hold, and in a rehearsal all other memory too."""
-        janitor.flush()
+        finalizers.flush()
         self._machine.pinned.close()
         return self._machine.memory.in_use + self._rehearsal.allocated_bytes
 

@@ -20,14 +20,14 @@ from support import (
 )
 
 import trt_ep
-from trt_ep.api import core
+from trt_ep.api import session_state as core
 from trt_ep.api.device_choice import choose_device
 from trt_ep.emulator import Emulator
 from trt_ep.emulator.streams import native
 from trt_ep.gpu import dlpack
 from trt_ep.gpu.memory import host_bytes
-from trt_ep.gpu.tensors import Gpu
-from trt_ep.host import janitor
+from trt_ep.gpu.tensors import DeviceResources
+from trt_ep.host import finalizers
 
 NEGATE = make_model("(float[N,8] x) => (float[N,8] y) { y = Neg(x) }")
 
@@ -51,7 +51,7 @@ def impatient(monkeypatch):
 
 @pytest.fixture
 def quick_clock(monkeypatch):
-    monkeypatch.setattr(janitor, "TICK_SECONDS", 0.005)
+    monkeypatch.setattr(finalizers, "TICK_SECONDS", 0.005)
 
 
 def test_an_outliers_memory_is_given_back(open_emulated, emulator, impatient):
@@ -78,16 +78,16 @@ def test_large_runs_that_keep_coming_stop_costing_allocations(open_emulated, emu
 def test_an_idle_session_gives_memory_back_and_saves_kernels(
     open_emulated, emulator, quick_clock, monkeypatch, tmp_path
 ):
-    reviews, upkeep = threading.Semaphore(0), core.Core.upkeep
+    reviews, upkeep = threading.Semaphore(0), core.SessionState.upkeep
 
     def counted(self, review, timed):
         upkeep(self, review, timed)
-        if review and self is session._core:
+        if review and self is session._state:
             reviews.release()
 
     session = open_emulated(NEGATE)
     session.run(None, rows(200_000))
-    monkeypatch.setattr(core.Core, "upkeep", counted)
+    monkeypatch.setattr(core.SessionState, "upkeep", counted)
     assert all(reviews.acquire(timeout=PATIENCE) for _ in range(3))
     assert emulator.allocated_bytes < 10**6
     assert list(tmp_path.rglob("*.kernels"))
@@ -130,7 +130,7 @@ def test_a_tensor_that_grows_a_little_each_run_is_rarely_allocated_again(open_em
 @pytest.mark.parametrize("model", [NEGATE, TWO_ENGINES], ids=["one engine", "two engines"])
 def test_large_tensors_are_copied_outside_the_lock(open_emulated, emulator, monkeypatch, model):
     session, feed, held = open_emulated(model, profiles=[{"N": (1, 2, 200_000)}]), rows(150_001), []
-    managers, copy = [owner.step.manager for owner in session._core.program.owners], emulator.cudart._copy
+    managers, copy = [owner.step.manager for owner in session._state.program.owners], emulator.cudart._copy
 
     def record(target, source, size, kind, stream):
         if any(slot.holder for manager in managers for slot in manager._current.slots):
@@ -150,7 +150,7 @@ def test_large_tensors_of_many_threads_do_not_mix(open_session, model):
 
 
 def test_the_benchmark_of_copies_gets_its_bytes_back_by_each_route(device):
-    gpu = Gpu(choose_device(device, None)[0])
+    gpu = DeviceResources(choose_device(device, None)[0])
     with gpu.cuda.current():
         routes = [name for name, _, _ in copies.measure(gpu, (5 << 20) + 3)]
     gpu.close()
@@ -191,6 +191,6 @@ def test_kernels_for_new_shapes_are_compiled_in_the_background_unless_there_is_o
     for model, strategy in ((STATIC, "EAGER"), (ONE_ENGINE, "LAZY")):
         with trt_ep.InferenceSession(model, device=Emulator()) as session:
             session.run(None, rows(2))
-            config = session._core.program.owners[0].step.manager.engine._config
+            config = session._state.program.owners[0].step.manager.engine._config
             assert config.dynamic_shapes_kernel_specialization_strategy.name == strategy
             del config

@@ -18,8 +18,8 @@ from support import (
 )
 
 from trt_ep.errors import OutOfMemory
-from trt_ep.gpu.tensors import Gpu
-from trt_ep.host import janitor
+from trt_ep.gpu.tensors import DeviceResources
+from trt_ep.host import finalizers
 from trt_ep.runtime import profile_manager
 from trt_ep.runtime.context import Context
 from trt_ep.runtime.slot import Slot
@@ -42,7 +42,7 @@ def test_a_run_waits_for_the_large_output_that_another_is_still_fetching(open_em
     session, x = open_emulated(NEGATE, profiles=[{"N": (1, 2, MIB)}]), floats(MIB // 4)
     emulator._machine.memory.limit = emulator.allocated_bytes + 3 * MIB + MIB // 2
     with ThreadPoolExecutor(2) as pool:
-        with Gate(monkeypatch, Gpu, "to_host") as fetching:
+        with Gate(monkeypatch, DeviceResources, "to_host") as fetching:
             runs = [pool.submit(session.run, None, {"x": x})]
             fetching.await_arrivals()
             with Gate(monkeypatch, profile_manager.ProfileManager, "shed") as shedding:
@@ -81,8 +81,8 @@ def test_the_engine_for_one_cache_length_makes_way_for_anothers(open_emulated, e
 def test_making_room_does_not_wait_for_the_clean_up_thread(open_emulated, monkeypatch):
     """That thread may be closing this very session, and waiting for the build that needs the room."""
     session, resume = open_emulated(STATIC), threading.Event()
-    manager = session._core.program.owners[0].step.manager
-    janitor.defer(resume.wait)
+    manager = session._state.program.owners[0].step.manager
+    finalizers.defer(resume.wait)
     with ThreadPoolExecutor(2) as pool:
         try:
             with Gate(monkeypatch, Context, "enqueue") as gate:
@@ -102,7 +102,7 @@ def test_a_run_that_meets_a_review_of_memory_makes_no_second_context(open_emulat
         runner.submit(session.run, None, rows(2)).result()
         waiting.clear()
         with Gate(monkeypatch, Slot, "review") as gate:
-            reviewer.submit(session._core.upkeep, review=True, timed=False)
+            reviewer.submit(session._state.upkeep, review=True, timed=False)
             gate.await_arrivals()
             run = runner.submit(session.run, None, rows(2))
             run.add_done_callback(lambda _: waiting.set())
@@ -119,7 +119,7 @@ def test_a_run_that_can_never_fit_fails_though_others_keep_renewing_its_hope(ope
         def __bool__(self):
             return True
 
-    session._core.gpu.transferring = Busy()
+    session._state.gpu.transferring = Busy()
     with pytest.raises(OutOfMemory):
         session.run(None, {"x": floats(MIB)})
     assert emulator.calls["create_execution_context"] <= 4

@@ -87,4 +87,4 @@ def test_an_automatic_budget_holds_weights_of_more_than_2_gib(open_emulated, emu
     create = CudaEngine.__init__
     monkeypatch.setattr(CudaEngine, "__init__", lambda *arguments: create(*arguments[:-1], 7 << 30))
     session = open_emulated(HEAVY, providers=with_budget("-1"), profiles=[{"N": (1, 1, 1)}])
-    assert session._core.program.owners[0].step.manager.engine._engine.weight_streaming_budget_v2 == 7 << 30
+    assert session._state.program.owners[0].step.manager.engine._engine.weight_streaming_budget_v2 == 7 << 30

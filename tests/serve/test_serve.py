@@ -40,7 +40,7 @@ def deploy(ray, on_gpu, tmp_path):
             return os.getpid(), self.stats()
 
         def lose_the_gpu(self):
-            self.session._core.gpu.cuda.device._machine.fail_next("cudaStreamSynchronize", 700)
+            self.session._state.gpu.cuda.device._machine.fail_next("cudaStreamSynchronize", 700)
 
     def deployer(model, replicas=1, **options):
         deployment = serve.Model.options(

@@ -15,26 +15,26 @@ import onnxruntime
 from onnxruntime.capi import _pybind_state as unpatched
 
 from trt_ep.api.device_choice import check_device, choose_device, targets_for
-from trt_ep.api.gpu_providers import default_options, why_no_cuda_fallback, why_not_loaded
-from trt_ep.api.model_settings import fixed_sizes
-from trt_ep.api.option_weights import check_session_options
-from trt_ep.api.output import requested_output
-from trt_ep.api.provider_options import TENSORRT_PROVIDERS, read_environment, read_options
-from trt_ep.api.reported_options import reported_options
-from trt_ep.api.session_options import chosen_providers
-from trt_ep.cache.settings import cache_folder
-from trt_ep.compiler.compiled.reader import is_compiled
+from trt_ep.compat.context_options import requested_output
+from trt_ep.compat.gpu_providers import default_options, why_no_cuda_fallback, why_not_loaded
+from trt_ep.compat.model_settings import fixed_sizes
+from trt_ep.compat.option_weights import check_session_options
+from trt_ep.compat.provider_options import TENSORRT_PROVIDERS, read_environment, read_options
+from trt_ep.compat.reported_options import reported_options
+from trt_ep.compat.session_options import chosen_providers
 from trt_ep.errors import DeviceError, OptionError, suggest, warn
+from trt_ep.fallback.ort_model import CPU, CUDA
 from trt_ep.gpu.cuda import LEGACY_STREAM
 from trt_ep.gpu.device import Device
-from trt_ep.host.model_file import ModelFile
-from trt_ep.host.ort_model import CPU, CUDA
+from trt_ep.graph.io.model_file import ModelFile
 from trt_ep.spec.options import MAX_THREAD_CONTEXTS, BuildOptions, NewShapePolicy, Options, PlacementOptions, Provider
+from trt_ep.store.cache.settings import cache_folder
+from trt_ep.store.compiled.reader import is_compiled
 
 log = logging.getLogger("trt_ep")
 
-_MOST_CONTEXTS = 1024
-_MOST_EXCLUSIVE_THREADS = 8  # Each needs a copy of every profile, and each copy costs a build's time.
+_MAX_CONTEXTS = 1024
+_MAX_EXCLUSIVE_THREADS = 8  # Each needs a copy of every profile, and each copy costs a build's time.
 
 
 @dataclass(frozen=True)
@@ -204,10 +204,10 @@ def _options(settings: Mapping[str, Any], session_options: Any) -> Options:
         return {field.name: settings[field.name] for field in dataclasses.fields(kind) if field.name in settings}
 
     contexts = setting(
-        "contexts", "shared", _is_contexts, f'"shared", "per_thread" or a number from 1 to {_MOST_CONTEXTS}'
+        "contexts", "shared", _is_contexts, f'"shared", "per_thread" or a number from 1 to {_MAX_CONTEXTS}'
     )
     exclusive = flag("exclusive_profiles", False)
-    per_thread = _MOST_EXCLUSIVE_THREADS if exclusive else MAX_THREAD_CONTEXTS
+    per_thread = _MAX_EXCLUSIVE_THREADS if exclusive else MAX_THREAD_CONTEXTS
     count = {"shared": 1, "per_thread": per_thread}.get(contexts, contexts)
     policies = get_args(NewShapePolicy)
     policy = setting("on_new_shape", "build", policies.__contains__, f"one of {', '.join(map(repr, policies))}")
@@ -270,7 +270,7 @@ def _cache_folder(given: Any) -> Path | None:
 
 
 def _is_contexts(value: Any) -> bool:
-    return value in ("shared", "per_thread") or (type(value) is int and 1 <= value <= _MOST_CONTEXTS)
+    return value in ("shared", "per_thread") or (type(value) is int and 1 <= value <= _MAX_CONTEXTS)
 
 
 def _is_list_of(value: Any, kind: type) -> bool:

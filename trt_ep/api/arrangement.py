@@ -11,14 +11,14 @@ from trt_ep.gpu.tensors import DeviceTensor
 from trt_ep.runtime.run import InPlace
 
 if TYPE_CHECKING:
-    from trt_ep.api.core import Core
+    from trt_ep.api.session_state import SessionState
 
 
 class Arrangement:
     """An engine writes straight to the caller's memory where TensorRT allows it. Elsewhere a copy follows."""
 
     def __init__(
-        self, core: Core, feeds: Mapping[str, Any], outputs: Mapping[str, Any], targets: Mapping[str, Any]
+        self, core: SessionState, feeds: Mapping[str, Any], outputs: Mapping[str, Any], targets: Mapping[str, Any]
     ) -> None:
         """`outputs` is as the caller bound them, and `targets` has the tensors that those stand for."""
         self.names = tuple(outputs)

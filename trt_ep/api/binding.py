@@ -15,9 +15,9 @@ from trt_ep.api.ort_value import OrtValue, checked_shape, element_dtype, host_ar
 from trt_ep.errors import InvalidArgument, suggest
 from trt_ep.gpu import dlpack
 from trt_ep.gpu import tensors as device_tensors
-from trt_ep.gpu.adopt import Waits, adopt, check_location, is_foreign_tensor
 from trt_ep.gpu.cuda import LEGACY_STREAM
-from trt_ep.gpu.tensors import DeviceTensor, Gpu, check_fits
+from trt_ep.gpu.imports import Waits, adopt, check_location, is_foreign_tensor
+from trt_ep.gpu.tensors import DeviceResources, DeviceTensor, check_fits
 from trt_ep.runtime.run import Run
 from trt_ep.spec import dtypes
 
@@ -34,11 +34,11 @@ class IOBinding(onnxruntime.IOBinding):
     """
 
     def __init__(self, session: InferenceSession) -> None:
-        self._core = session._core
-        self._gpu = session._core.gpu
+        self._state = session._state
+        self._gpu = session._state.gpu
         self._ordinal = self._gpu.cuda.ordinal if self._gpu else 0
         self._session = session  # Dropping it would close the core.
-        self._output_types = {spec.name: spec.type for spec in self._core.signature.outputs}
+        self._output_types = {spec.name: spec.type for spec in self._state.signature.outputs}
         # As the caller bound them. An output that each run allocates is "cpu" or "cuda".
         self._inputs: dict[str, Any] = {}
         self._outputs: dict[str, Any] = {}
@@ -73,7 +73,7 @@ class IOBinding(onnxruntime.IOBinding):
 
     def bind_ortvalue_input(self, name: str, ortvalue: Any) -> None:
         """Also takes an array, or a tensor with DLPack or `__cuda_array_interface__`."""
-        earlier, kind, feeds = self._inputs.get(name), type(ortvalue), self._core.feeds
+        earlier, kind, feeds = self._inputs.get(name), type(ortvalue), self._state.feeds
         if kind is np.ndarray or kind is DeviceTensor:
             converted = feeds.convert(name, ortvalue)  # To fail here, as ONNX Runtime does.
             if converted is ortvalue and kind is np.ndarray is type(earlier) and name not in self._stale_inputs:
@@ -181,7 +181,7 @@ class IOBinding(onnxruntime.IOBinding):
         self._outputs[name], self._arrangement = target, None
         self._stale_outputs.add(name)
 
-    def _gpu_for(self, name: str, device_type: str, device_id: int) -> Gpu | None:
+    def _gpu_for(self, name: str, device_type: str, device_id: int) -> DeviceResources | None:
         gpu = self._gpu
         if device_type == "cpu":
             return None
@@ -199,7 +199,7 @@ class IOBinding(onnxruntime.IOBinding):
             raise InvalidArgument(f"The buffer given for {name!r} must be a pointer, not null, to numbers")
         gpu = self._gpu_for(name, device_type, device_id)
         if gpu is None:
-            return dlpack.as_array(dlpack.View(address, sizes, None, dtype, None))
+            return dlpack.as_array(dlpack.TensorView(address, sizes, None, dtype, None))
         tensor = DeviceTensor(address, sizes, dtype, None)
         if type(earlier) is DeviceTensor and tensor.is_same(earlier):
             return earlier
@@ -211,7 +211,7 @@ class IOBinding(onnxruntime.IOBinding):
         """Called with the GPU current."""
         if not self._outputs:
             raise InvalidArgument("The binding has no outputs: call bind_output first")
-        core, gpu, self._results = self._core, self._gpu, None
+        core, gpu, self._results = self._state, self._gpu, None
         last_change = device_tensors.last_change
         if last_change is not self._last_change:
             if sum(map(_version, self._watched.values())) != self._versions:
@@ -247,12 +247,12 @@ class IOBinding(onnxruntime.IOBinding):
 
     def _arranged(self) -> Arrangement:
         if self._arrangement is None:
-            self._arrangement = Arrangement(self._core, self._feeds, self._outputs, self._targets)
+            self._arrangement = Arrangement(self._state, self._feeds, self._outputs, self._targets)
         return self._arrangement
 
     def _refresh(self) -> None:
         """Converts and checks what is stale, and orders the run after the streams that may have written it."""
-        checker = self._core.feeds
+        checker = self._state.feeds
         with Waits(self._gpu) as waits:
             for name in list(self._stale_inputs):
                 value = self._inputs[name]

@@ -12,10 +12,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from trt_ep.cache.settings import format_size
 from trt_ep.engines.owner import EngineOwner
 from trt_ep.engines.program import Program
-from trt_ep.engines.traffic import seen_profile
+from trt_ep.shapes.history import seen_profile
 from trt_ep.spec import dtypes
 from trt_ep.spec.formulas import span_of, variables
 from trt_ep.spec.options import Options
@@ -23,11 +22,12 @@ from trt_ep.spec.partitioning import Dim, TensorSpec
 from trt_ep.spec.profiles import Span, describe
 from trt_ep.spec.terminal import printable
 from trt_ep.spec.wording import NOT_FUSED, counted, some
+from trt_ep.store.cache.settings import format_size
 
 _FREE_DIMENSION = 64
-_MOST_NAMES = 4
-_MOST_REASONS = 8
-_MOST_STEPS = 6
+_MAX_NAMES = 4
+_MAX_REASONS = 8
+_MAX_STEPS = 6
 _WIDTH = 100
 _DOT_ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
 
@@ -77,9 +77,9 @@ class Explanation:
                 *(line for each in checked for line in _wrapped("   ", each)),
             ]
         by_weight = sorted(range(len(self.partitions)), key=lambda at: -self.partitions[at].flop_share)
-        for at in sorted(by_weight[:_MOST_STEPS]):
+        for at in sorted(by_weight[:_MAX_STEPS]):
             lines += ["", f"{at + 1}. {_title(self.partitions[at])}", *_details(self.partitions[at])]
-        if hidden := by_weight[_MOST_STEPS:]:
+        if hidden := by_weight[_MAX_STEPS:]:
             lines += ["", f"{counted(len(hidden), 'smaller step')} not shown: --json and `partitions` have them all."]
         if self.seen_profiles:
             lines += ["", "The shapes so far, as ranges to build for, which are faster on a GPU than wide ones:"]
@@ -92,10 +92,10 @@ class Explanation:
             for why, nodes in part.nodes_by_reason.items():
                 by_reason.setdefault(why, []).extend(nodes)
         ranked, lines = sorted(by_reason.items(), key=lambda pair: -len(pair[1])), ["", "On the fallback:"]
-        for why, nodes in ranked[:_MOST_REASONS]:
+        for why, nodes in ranked[:_MAX_REASONS]:
             kinds = Counter(node.rpartition("(")[2][:-1] for node in nodes).most_common()
             lines += _wrapped("   ", f"{some(f'{count} {op}' for op, count in kinds)}: {why}")
-        if rest := ranked[_MOST_REASONS:]:
+        if rest := ranked[_MAX_REASONS:]:
             lines.append(
                 f"   {counted(sum(len(nodes) for _, nodes in rest), 'node')}, for {counted(len(rest), 'other reason')}"
             )
@@ -124,8 +124,8 @@ class Explanation:
                 edges.setdefault((source[name], "outputs"), []).append(f"{name} {part.outputs[name]}")
         lines.append("  inputs [shape=oval, fillcolor=white];\n  outputs [shape=oval, fillcolor=white];")
         for (start, end), tensors in edges.items():
-            more = [f"and {len(tensors) - _MOST_NAMES} more"] * (len(tensors) > _MOST_NAMES)
-            lines.append(f"  {start} -> {end} [label={_label(sorted(tensors)[:_MOST_NAMES] + more)}];")
+            more = [f"and {len(tensors) - _MAX_NAMES} more"] * (len(tensors) > _MAX_NAMES)
+            lines.append(f"  {start} -> {end} [label={_label(sorted(tensors)[:_MAX_NAMES] + more)}];")
         return "\n".join([*lines, "}"])
 
 
@@ -215,12 +215,12 @@ def _bytes(tensor: TensorSpec) -> int:
 
 def _details(part: Partition) -> list[str]:
     rows = [
-        ("ops", some((f"{op} {count}" for op, count in part.op_types.items()), 2 * _MOST_NAMES)),
+        ("ops", some((f"{op} {count}" for op, count in part.op_types.items()), 2 * _MAX_NAMES)),
         ("in", some(f"{name} {kind}".rstrip() for name, kind in part.inputs.items())),
         ("out", some(f"{name} {kind}".rstrip() for name, kind in part.outputs.items())),
         *(("ranges", some(re.split(r"(?<=\]), ", profile))) for profile in part.profiles),
         *(("memory", line) for line in _memory(part)),
-        *(("why", f"{some(nodes)}: {why}") for why, nodes in list(part.nodes_by_reason.items())[:_MOST_NAMES]),
+        *(("why", f"{some(nodes)}: {why}") for why, nodes in list(part.nodes_by_reason.items())[:_MAX_NAMES]),
         *(("note", note) for note in part.notes),
     ]
     return [line for label, text in rows for line in _wrapped(f"   {label:<7}", text)]

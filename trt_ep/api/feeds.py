@@ -10,8 +10,8 @@ import numpy as np
 
 from trt_ep.api.ort_value import OrtValue, host_array
 from trt_ep.errors import InvalidArgument, MissingInput, suggest
-from trt_ep.gpu.adopt import Waits, adopt, is_foreign_tensor
-from trt_ep.gpu.tensors import DeviceTensor, Gpu
+from trt_ep.gpu.imports import Waits, adopt, is_foreign_tensor
+from trt_ep.gpu.tensors import DeviceResources, DeviceTensor
 from trt_ep.spec import dtypes
 from trt_ep.spec.partitioning import Signature, TensorSpec
 
@@ -21,7 +21,7 @@ _NO_GPU = Waits(None)
 class FeedChecker:
     """For one session. Any thread may call it."""
 
-    def __init__(self, signature: Signature, gpu: Gpu | None) -> None:
+    def __init__(self, signature: Signature, gpu: DeviceResources | None) -> None:
         self._gpu = gpu
         self._required = [spec.name for spec in signature.inputs if not spec.type.startswith("optional")]
         self._optional = [spec.name for spec in signature.inputs if spec.type.startswith("optional")]

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from trt_ep.api.device_choice import choose_device
-from trt_ep.api.output import default_path
-from trt_ep.api.session_options import chosen_providers
 from trt_ep.api.tool_session import ToolSession
+from trt_ep.compat.context_options import default_path
+from trt_ep.compat.session_options import chosen_providers
 from trt_ep.errors import Fail, OptionError
-from trt_ep.host.model_file import ModelFile
+from trt_ep.graph.io.model_file import ModelFile
 from trt_ep.spec.digest import Bytes
 from trt_ep.spec.options import Output
 

@@ -10,13 +10,13 @@ import onnxruntime
 
 from trt_ep.api.device_choice import device_for_tensors
 from trt_ep.errors import InvalidArgument
+from trt_ep.fallback.ort_model import unwrap, wrap
 from trt_ep.gpu import dlpack
-from trt_ep.gpu.adopt import Waits, adopt, is_on_host
 from trt_ep.gpu.cuda import LEGACY_STREAM
 from trt_ep.gpu.device import Device
+from trt_ep.gpu.imports import Waits, adopt, is_on_host
 from trt_ep.gpu.pool import UNKNOWN_STREAM, Buffer
-from trt_ep.gpu.tensors import DeviceTensor, Gpu
-from trt_ep.host.ort_model import unwrap, wrap
+from trt_ep.gpu.tensors import DeviceResources, DeviceTensor
 from trt_ep.runtime.cuda_graph import capture_lock
 from trt_ep.spec import dtypes
 from trt_ep.spec.dtypes import Array
@@ -25,11 +25,11 @@ from trt_ep.spec.dtypes import Array
 class OrtValue(onnxruntime.OrtValue):
     """A tensor on the host or a GPU. Make one with a class method, or get it from a session."""
 
-    _gpu: Gpu | None = None
+    _gpu: DeviceResources | None = None
     _producer: Any = None  # The tensor of another library whose memory this shares.
     _session, _is_webgpu_buffer = None, False  # ONNX Runtime reads these of a value that it is given.
 
-    def __init__(self, value: Any, gpu: Gpu | None = None) -> None:
+    def __init__(self, value: Any, gpu: DeviceResources | None = None) -> None:
         self._value = value
         if gpu and type(value) is DeviceTensor:
             self._gpu = gpu
@@ -177,7 +177,7 @@ class OrtValue(onnxruntime.OrtValue):
             with self._gpu.cuda.current():
                 self._gpu.cuda.order(stream or LEGACY_STREAM, writing)
         strides = None if self._gpu else self._value.strides
-        view = dlpack.View(self._address, self._value.shape, strides, self._value.dtype, self._value)
+        view = dlpack.TensorView(self._address, self._value.shape, strides, self._value.dtype, self._value)
         return dlpack.export(view, self.__dlpack_device__(), max_version)
 
     @property
@@ -266,7 +266,7 @@ def host_array(value: Any) -> Array | None:
     if value.data_type() == dtypes.STRING or value.data_type() not in dtypes.BY_NAME:
         return unwrap(value)
     dtype = dtypes.BY_NAME[value.data_type()].dtype
-    return dlpack.as_array(dlpack.View(value.data_ptr(), tuple(value.shape()), None, dtype, value))
+    return dlpack.as_array(dlpack.TensorView(value.data_ptr(), tuple(value.shape()), None, dtype, value))
 
 
 def copy_tensors(src: Sequence[Any], dst: Sequence[Any], stream: Any = None) -> None:
@@ -278,7 +278,7 @@ def copy_tensors(src: Sequence[Any], dst: Sequence[Any], stream: Any = None) -> 
         (target if shared is None else OrtValue(shared)).update_inplace(source)
 
 
-def _apart(tensors: Gpu, sessions: Gpu | None) -> str:
+def _apart(tensors: DeviceResources, sessions: DeviceResources | None) -> str:
     if sessions is None:
         return "the session has no GPU"
     first, second = (f"GPU {gpu.cuda.ordinal} ({gpu.cuda.device.name})" for gpu in (tensors, sessions))
@@ -307,8 +307,8 @@ def checked_shape(shape: Any) -> tuple[int, ...]:
     return tuple(map(int, shape))
 
 
-def _sessionless_gpu(device: Device) -> Gpu:
+def _sessionless_gpu(device: Device) -> DeviceResources:
     """For tensors that belong to no session. Being closed, it keeps no memory or stream between uses."""
-    gpu = Gpu(device, capture_lock=capture_lock)
+    gpu = DeviceResources(device, capture_lock=capture_lock)
     gpu.close()
     return gpu

@@ -15,19 +15,19 @@ from typing import Any, Literal, Self
 
 from trt_ep.api.arguments import resolve
 from trt_ep.api.binding import IOBinding
-from trt_ep.api.core import Core
 from trt_ep.api.explanation import Explanation
-from trt_ep.api.model_settings import options_in_model
 from trt_ep.api.ort_value import OrtValue
-from trt_ep.api.output import write_compiled
-from trt_ep.api.rare_methods import RareMethods
-from trt_ep.api.session_options import SessionOptions
+from trt_ep.api.session_state import SessionState
 from trt_ep.api.stats import Stats, explanation_of, stats_of
+from trt_ep.compat.context_options import write_compiled
+from trt_ep.compat.model_settings import options_in_model
+from trt_ep.compat.session_methods import RareMethods
+from trt_ep.compat.session_options import SessionOptions
 from trt_ep.errors import InvalidArgument, OptionError, suggest
+from trt_ep.fallback.ort_model import write_optimized_model
 from trt_ep.gpu.tensors import DeviceTensor
-from trt_ep.host import forks, janitor
-from trt_ep.host.model_file import ModelFile
-from trt_ep.host.ort_model import write_optimized_model
+from trt_ep.graph.io.model_file import ModelFile
+from trt_ep.host import finalizers, forks
 from trt_ep.runtime.run import Run
 from trt_ep.spec.options import NewShapePolicy
 from trt_ep.spec.partitioning import Dim, TensorSpec
@@ -109,7 +109,7 @@ class InferenceSession(RareMethods):
 
     def run(self, output_names: Names, input_feed: Feed, run_options: Any = None) -> list[Any]:
         """Returns the named outputs, or all of them, as arrays that belong to the caller."""
-        core = self._core
+        core = self._state
         results = core.perform(core.run, run_options, _names(output_names) if output_names else (), input_feed)
         return _float8_as_bytes(results) if self._gives_float8 else results
 
@@ -117,7 +117,7 @@ class InferenceSession(RareMethods):
         self, output_names: Names, input_dict_ort_values: Feed, run_options: Any = None
     ) -> list[OrtValue]:
         """As `run`, but takes and returns OrtValues."""
-        results = self._core.perform(self._core.run, run_options, _names(output_names or ()), input_dict_ort_values)
+        results = self._state.perform(self._state.run, run_options, _names(output_names or ()), input_dict_ort_values)
         return list(map(OrtValue, results))
 
     def io_binding(self) -> IOBinding:
@@ -126,9 +126,9 @@ class InferenceSession(RareMethods):
 
     def run_with_iobinding(self, iobinding: IOBinding, run_options: Any = None) -> None:
         """Runs on the bound inputs, and leaves each output where it is bound."""
-        if not isinstance(iobinding, IOBinding) or iobinding._core is not self._core:
+        if not isinstance(iobinding, IOBinding) or iobinding._state is not self._state:
             raise InvalidArgument("The binding must come from this session's io_binding()")
-        self._core.perform(iobinding._run, run_options)
+        self._state.perform(iobinding._run, run_options)
 
     def submit(self, output_names: Names, input_feed: Feed, run_options: Any = None) -> Future[list[Any]]:
         """Copies the inputs and queues a run. Waits only while the queue is full."""
@@ -162,24 +162,24 @@ class InferenceSession(RareMethods):
         def warm(run: Run) -> None:
             run.warming = {}
             for feed in feeds:
-                self._core.run(run, (), feed)
-            for owner in self._core.program.owners:
+                self._state.run(run, (), feed)
+            for owner in self._state.program.owners:
                 owner.step.warm(run)
 
-        self._core.perform(warm, None)
+        self._state.perform(warm, None)
 
     def explain(self) -> Explanation:
         """The present partitioning. It can change at a run that first builds an engine."""
-        return explanation_of(self._core)
+        return explanation_of(self._state)
 
     def stats(self) -> Stats:
         """The counts of builds, cache hits and runs so far, and of the contexts alive now."""
-        janitor.flush()  # Contexts of threads that have ended go first.
-        return stats_of(self._core)
+        finalizers.flush()  # Contexts of threads that have ended go first.
+        return stats_of(self._state)
 
     def close(self) -> None:
         """Lets runs under way and in the queue finish, stops any other build, and frees everything."""
-        self._core.close()
+        self._state.close()
         self._finalizer.detach()
 
     def __enter__(self) -> Self:
@@ -187,24 +187,24 @@ class InferenceSession(RareMethods):
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
         if kind is KeyboardInterrupt:
-            self._core.close(abort=True)
+            self._state.close(abort=True)
         self.close()
 
     def get_inputs(self) -> list[NodeArg]:
         """The inputs that a feed must give, in the model's order."""
-        return _node_args(self._core.signature.inputs)
+        return _node_args(self._state.signature.inputs)
 
     def get_outputs(self) -> list[NodeArg]:
         """The model's outputs, in the order that `run` returns them."""
-        return _node_args(self._core.signature.outputs)
+        return _node_args(self._state.signature.outputs)
 
     def get_overridable_initializers(self) -> list[NodeArg]:
         """The initializers that are also inputs, which a feed may replace."""
-        return _node_args(self._core.signature.overridable)
+        return _node_args(self._state.signature.overridable)
 
     def get_modelmeta(self) -> ModelMetadata:
         """A copy of the model's metadata."""
-        return ModelMetadata(**copy.deepcopy(self._core.signature.metadata))
+        return ModelMetadata(**copy.deepcopy(self._state.signature.metadata))
 
     def get_session_options(self) -> Any:
         """The options that the session was opened with, or default ones."""
@@ -220,7 +220,7 @@ class InferenceSession(RareMethods):
 
     def set_providers(self, providers: Any = None, provider_options: Any = None) -> None:
         """Opens the model again. If that fails, the session stays as it was."""
-        core, finalizer = self._core, self._finalizer
+        core, finalizer = self._state, self._finalizer
         core.check_usable()
         self._open(core.file, providers, provider_options)
         finalizer.detach()
@@ -233,7 +233,7 @@ class InferenceSession(RareMethods):
 
     def end_profiling(self) -> str:
         """Writes the trace and returns its path, which is empty if profiling is off."""
-        trace, self._core.trace = self._core.trace, None
+        trace, self._state.trace = self._state.trace, None
         return trace.write() if trace else ""
 
     def get_profiling_start_time_ns(self) -> int:
@@ -242,21 +242,21 @@ class InferenceSession(RareMethods):
 
     def _open(self, file: ModelFile, providers: Any, provider_options: Any) -> None:
         keywords = self._keywords | {**self._tool_settings}
-        with forks.held_off():
+        with forks.blocked():
             setup = resolve(self._sess_options, providers, provider_options, keywords, file)
             write_optimized_model(self._model_path or file.data, self._sess_options, setup.options.fallback_providers)
-        core = Core(file, setup.options, setup.device)
+        core = SessionState(file, setup.options, setup.device)
         if setup.options.output and "output" not in self._tool_settings:
             try:
                 write_compiled(core)
             except BaseException:
                 core.close(abort=True)
                 raise
-        self._core = core
+        self._state = core
         self._provider_options, self._tensorrt_name = setup.providers, next(iter(setup.providers))
         self._gives_float8 = any(spec.type == "tensor(float8e4m3fn)" for spec in core.signature.outputs)
         self._profiling_started = core.trace.started_ns if core.trace else 0
-        self._finalizer = weakref.finalize(self, janitor.defer, core.close_unattended)
+        self._finalizer = weakref.finalize(self, finalizers.defer, core.close_unattended)
         self._finalizer.atexit = False
 
     def _submit(
@@ -267,7 +267,7 @@ class InferenceSession(RareMethods):
         block: bool,
         callback: Callable[[Any], None] | None = None,
     ) -> Future[list[Any]]:
-        core = self._core
+        core = self._state
 
         def snapshot(run: Run) -> dict[str, Any]:
             copies = {
@@ -281,7 +281,7 @@ class InferenceSession(RareMethods):
         work = partial(self._run_snapshot, core, _names(output_names or ()), core.perform(snapshot, None), run_options)
         return core.dispatcher.submit(work, block, callback)
 
-    def _run_snapshot(self, core: Core, names: tuple[str, ...], feeds: Feed, run_options: Any) -> list[Any]:
+    def _run_snapshot(self, core: SessionState, names: tuple[str, ...], feeds: Feed, run_options: Any) -> list[Any]:
         """A method, so that queued work keeps the session open."""
         results = core.perform(core.execute, run_options, names, feeds)
         return _float8_as_bytes(results) if self._gives_float8 else results

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from trt_ep.api.core import Core
 from trt_ep.api.explanation import Explanation, explain
+from trt_ep.api.session_state import SessionState
 from trt_ep.engines.owner import EngineOwner
 
 
@@ -21,7 +21,7 @@ class Stats:
     failed_builds: int = 0
 
 
-def stats_of(core: Core) -> Stats:
+def stats_of(core: SessionState) -> Stats:
     """A session's counts, summed over all of its programs."""
     programs = list(core.programs.values())
     parts = [part for program in programs for part in list(program.every_part.values())]
@@ -36,7 +36,7 @@ def stats_of(core: Core) -> Stats:
     )
 
 
-def explanation_of(core: Core) -> Explanation:
+def explanation_of(core: SessionState) -> Explanation:
     """The explanation of the plain program, which is the first, unless only another has run."""
     programs = list(core.programs.values())
     return explain(next((each for each in programs if any(o.step.manager.runs for o in each.owners)), programs[0]))

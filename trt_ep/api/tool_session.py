@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from trt_ep.api.ort_value import OrtValue
-from trt_ep.api.output import write_compiled
 from trt_ep.api.session import Feed, InferenceSession
-from trt_ep.engines.samples import sample_feeds
+from trt_ep.compat.context_options import write_compiled
 from trt_ep.errors import InvalidArgument, suggest
 from trt_ep.runtime.bare_loop import BareLoop
+from trt_ep.shapes.samples import sample_feeds
 from trt_ep.spec.digest import Bytes
 from trt_ep.spec.dtypes import Array
 from trt_ep.spec.options import Output, Progress
@@ -37,50 +37,50 @@ class ToolSession(InferenceSession):
     @property
     def device_name(self) -> str:
         """The name of its GPU."""
-        return self._core.gpu.cuda.device.name if self._core.gpu else "no GPU"
+        return self._state.gpu.cuda.device.name if self._state.gpu else "no GPU"
 
     @property
     def is_compiled(self) -> bool:
         """Whether its model is a compiled file."""
-        return not self._core.options.has_source
+        return not self._state.options.has_source
 
     @property
     def caches(self) -> Mapping[str, str]:
         """The inputs of free length that can be updated in place, with their outputs."""
-        return self._core.program.executor.partitioning.caches
+        return self._state.program.executor.partitioning.caches
 
     @property
     def gpu_number(self) -> int:
         """The number of its GPU, as `device_id` gives it."""
-        return self._core.gpu.cuda.ordinal if self._core.gpu else 0
+        return self._state.gpu.cuda.ordinal if self._state.gpu else 0
 
     def on_gpu(self, array: Array) -> OrtValue:
         """A copy on the session's own GPU, which may be an emulator's."""
-        gpu = self._core.gpu
+        gpu = self._state.gpu
         assert gpu
-        return OrtValue(self._core.perform(lambda _: gpu.clone(array), None), gpu)
+        return OrtValue(self._state.perform(lambda _: gpu.clone(array), None), gpu)
 
     @property
     def concurrent_runs(self) -> int:
         """How many submitted runs compute at once."""
-        return self._core.dispatcher.width
+        return self._state.dispatcher.width
 
     def abort(self) -> None:
         """Closes at once: runs that wait for a build fail."""
-        self._core.close(abort=True)
+        self._state.close(abort=True)
 
     def dump(self, folder: Path) -> list[Path]:
         """Writes one ONNX file for each engine, as TensorRT gets it but with the model's own names."""
-        return self._core.program.dump(folder)
+        return self._state.program.dump(folder)
 
     def compile(self) -> list[Bytes]:
         """Writes the `output` that it was opened with, and returns the compiled file's bytes."""
-        return write_compiled(self._core)
+        return write_compiled(self._state)
 
     def guessed_sizes(self, feed: Feed, given: Collection[str]) -> str:
         """The free sizes of the sample inputs in `feed`, as `--shape` would give them."""
         sizes = {}
-        for spec in (spec for spec in self._core.program.executor.partitioning.inputs if spec.name not in given):
+        for spec in (spec for spec in self._state.program.executor.partitioning.inputs if spec.name not in given):
             for dim, size in zip(spec.shape or (), getattr(feed.get(spec.name), "shape", ()), strict=False):
                 if isinstance(dim, str) and dim not in given:
                     sizes[dim] = str(size)
@@ -90,11 +90,11 @@ class ToolSession(InferenceSession):
 
     def checked(self, feed: Feed) -> Feed:
         """The feed as a run would take it. Raises if it does not suit the model."""
-        return self._core.feeds.check(feed)
+        return self._state.feeds.check(feed)
 
     def sample_feed(self, known: Feed, shapes: Mapping[str, Shape]) -> dict[str, Any]:
         """Completes `known` with sample inputs. `shapes` has those of inputs, or the sizes of named dimensions."""
-        core = self._core
+        core = self._state
         dimensions = [size for spec in core.signature.inputs for size in spec.shape or () if isinstance(size, str)]
         for name in shapes:
             if name not in core.feeds.specs and (name not in dimensions or len(shapes[name]) > 1):
@@ -108,7 +108,7 @@ class ToolSession(InferenceSession):
 
     def bare_loop(self, feed: Feed, outputs: list[Any]) -> BareLoop | None:
         """A yardstick on the session's own engine. None unless that is the whole model, and no values decide shapes."""
-        program = self._core.program
+        program = self._state.program
         step = program.owners[0].step if len(program.executor.steps) == len(program.owners) == 1 else None
         engine = step.manager.engine if step else None
         if step and engine and not any(tensor.on_host for tensor in (*engine.inputs, *engine.outputs)):

@@ -16,15 +16,15 @@ import click
 import numpy as np
 import onnxruntime
 
-from trt_ep.api.gpu_providers import needs_gpu, why_no_cuda_fallback, why_not_loaded
 from trt_ep.api.tool_session import ToolSession
 from trt_ep.cli.decoding import Decoder
 from trt_ep.cli.inputs import Files, input_options, only_feed
 from trt_ep.cli.output import Number, echo, print_json, print_table
 from trt_ep.cli.sessions import Opener, session_options
+from trt_ep.compat.gpu_providers import needs_gpu, why_no_cuda_fallback, why_not_loaded
 from trt_ep.errors import DeviceError
+from trt_ep.fallback.ort_model import CPU, CUDA
 from trt_ep.gpu.device import open_gpu
-from trt_ep.host.ort_model import CPU, CUDA
 
 Row = dict[str, Any]
 MakeFeed = Callable[[ToolSession], dict[str, Any]]

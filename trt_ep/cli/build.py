@@ -11,13 +11,13 @@ from typing import Any
 import click
 
 from trt_ep.api.explanation import checks, plan_reports
-from trt_ep.cache.settings import format_size
 from trt_ep.cli.inputs import Files, input_options, load_feeds
 from trt_ep.cli.output import echo, print_json
 from trt_ep.cli.sessions import Opener, session_options
 from trt_ep.errors import NewShapeError
 from trt_ep.gpu.device import rtx_edition
 from trt_ep.spec.options import Output
+from trt_ep.store.cache.settings import format_size
 
 
 def _targets(context: click.Context, parameter: click.Parameter, texts: tuple[str, ...]) -> tuple[str, ...]:

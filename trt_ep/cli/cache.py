@@ -11,13 +11,13 @@ from typing import Any
 
 import click
 
-from trt_ep.cache import settings
-from trt_ep.cache.bundle import BadBundle, export_bundle, import_bundle
-from trt_ep.cache.entry import Damaged, decode
-from trt_ep.cache.settings import format_age, format_size
-from trt_ep.cache.store import Store, StoredFile
 from trt_ep.cli.output import FilePath, cache_dir_option, echo, json_option, print_json, print_table
 from trt_ep.spec.wording import counted
+from trt_ep.store.cache import settings
+from trt_ep.store.cache.bundle import BadBundle, export_bundle, import_bundle
+from trt_ep.store.cache.entry import Damaged, decode
+from trt_ep.store.cache.folder import Store, StoredFile
+from trt_ep.store.cache.settings import format_age, format_size
 
 _SHORT_KEY = 12
 _dry_run_option = click.option("--dry-run", is_flag=True, help="Only say what would be done.")

@@ -13,12 +13,12 @@ from typing import NamedTuple
 
 import click
 
-from trt_ep.cache.settings import cache_folder, format_size, size_limit
-from trt_ep.cache.store import Store
 from trt_ep.cli import packages
 from trt_ep.cli.output import cache_dir_option, echo, json_option, print_json
 from trt_ep.gpu import edition as editions
 from trt_ep.spec.wording import counted
+from trt_ep.store.cache.folder import Store
+from trt_ep.store.cache.settings import cache_folder, format_size, size_limit
 
 _RELU = '<ir_version: 10, opset_import: ["": 17]> self_test (float[2] x) => (float[2] y) { y = Relu(x) }'
 
@@ -143,10 +143,10 @@ def _self_test(on_gpu: bool) -> Finding:
 def _fallback() -> Finding:
     import onnxruntime
 
-    from trt_ep.api.gpu_providers import why_no_cuda_fallback, why_not_loaded
+    from trt_ep.compat.gpu_providers import why_no_cuda_fallback, why_not_loaded
     from trt_ep.errors import DeviceError
+    from trt_ep.fallback.ort_model import CPU, CUDA
     from trt_ep.gpu.device import open_gpu
-    from trt_ep.host.ort_model import CPU, CUDA
 
     def on(provider: str, advice: str | None = None) -> Finding:
         return Finding(f"onnxruntime {onnxruntime.__version__}, {provider}", advice)

@@ -14,14 +14,14 @@ from pathlib import Path
 from typing import Any
 
 import trt_ep
-from trt_ep.api.core import Core
 from trt_ep.api.explanation import checks, headline
-from trt_ep.api.patch import Patch
-from trt_ep.api.patched_session import Settings
 from trt_ep.api.session import InferenceSession
+from trt_ep.api.session_state import SessionState
 from trt_ep.api.stats import explanation_of, stats_of
 from trt_ep.cli.startup.summary import Record, print_summary
-from trt_ep.host import janitor
+from trt_ep.compat.patch.hooks import Patch
+from trt_ep.compat.patch.session import Settings
+from trt_ep.host import finalizers
 from trt_ep.host.posix import after_fork, append_privately
 
 
@@ -47,12 +47,12 @@ class Report:
         self._forget()
         after_fork(self._forget)
 
-    def opened(self, session: InferenceSession, core: Core) -> None:
+    def opened(self, session: InferenceSession, core: SessionState) -> None:
         self._open[core] = self._new_id()
         self._note(core, final=False)
-        weakref.finalize(session, janitor.defer, partial(self._end, core)).atexit = False
+        weakref.finalize(session, finalizers.defer, partial(self._end, core)).atexit = False
 
-    def ran(self, core: Core) -> None:
+    def ran(self, core: SessionState) -> None:
         """Has a worker write its record at runs 1, 2, 4 and so on, since a pool ends its workers with a signal."""
         if core.runs.bit_count() == 1 and not self._is_first_process:
             self._note(core, final=False)
@@ -66,7 +66,7 @@ class Report:
 
     def finish(self) -> None:
         """At exit, completes the records, and in the first process prints them."""
-        janitor.flush()
+        finalizers.flush()
         for core in list(self._open):
             self._end(core)
         if self._is_first_process:
@@ -74,17 +74,17 @@ class Report:
 
     def _forget(self) -> None:
         self._is_first_process = os.getpid() == self._plan["pid"]
-        self._open: dict[Core, str] = {}
+        self._open: dict[SessionState, str] = {}
         self._records: dict[str, Record] = {}
 
     def _new_id(self) -> str:
         return f"{os.getpid()}.{next(self._numbers)}"
 
-    def _end(self, core: Core) -> None:
+    def _end(self, core: SessionState) -> None:
         self._note(core, final=True)
         self._open.pop(core, None)
 
-    def _note(self, core: Core, final: bool) -> None:
+    def _note(self, core: SessionState, final: bool) -> None:
         if not (identity := self._open.get(core)):
             return
         explanation, gpu = explanation_of(core), core.gpu

@@ -12,9 +12,9 @@ from urllib.parse import quote
 import click
 import numpy as np
 
-from trt_ep.cache.store import replacing
 from trt_ep.cli.output import echo
 from trt_ep.spec.terminal import printable
+from trt_ep.store.cache.folder import replacing
 
 _LONGEST_NAME = 4000  # Bytes, which is about the most that a path can have.
 _CLIMBS = re.compile(r"(^|/)\.\./|\\|^[A-Za-z]:/")

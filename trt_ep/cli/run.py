@@ -16,7 +16,7 @@ from trt_ep.cli.npz import save_outputs
 from trt_ep.cli.output import FilePath, Number, echo, print_json
 from trt_ep.cli.sessions import Opener, session_options
 from trt_ep.errors import DeviceError, OptionError, TrtEpError, from_onnxruntime
-from trt_ep.host.ort_model import CPU
+from trt_ep.fallback.ort_model import CPU
 
 
 @click.command("run")

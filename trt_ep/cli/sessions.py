@@ -16,11 +16,11 @@ from tqdm import tqdm
 
 from trt_ep.api.arguments import get_available_providers
 from trt_ep.api.device_choice import choose_device
-from trt_ep.api.provider_options import TENSORRT_PROVIDERS
 from trt_ep.api.tool_session import ToolSession
 from trt_ep.cli.output import FilePath, cache_dir_option, echo, json_option
+from trt_ep.compat.provider_options import TENSORRT_PROVIDERS
 from trt_ep.emulator import Emulator
-from trt_ep.host.ort_model import CPU, CUDA
+from trt_ep.fallback.ort_model import CPU, CUDA
 from trt_ep.spec.shape_text import named_ranges, parse_shape
 
 

@@ -6,8 +6,8 @@ import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from trt_ep.graph.grouping import narrowest_cut
-from trt_ep.graph.prepared import Nodes, Prepared
+from trt_ep.graph.partition.grouping import narrowest_cut
+from trt_ep.graph.partition.prepared import Nodes, Prepared
 
 _LONGEST_QUOTE = 200
 # The parser looks for a plugin whenever it has nothing for an operator, and then reports only that.

@@ -6,7 +6,6 @@ import logging
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
-from trt_ep.compiler.artifacts import Artifacts, StoredPlan
 from trt_ep.compiler.source import Source
 from trt_ep.errors import BuildError, DeviceError, SessionClosed
 from trt_ep.gpu.device import Device
@@ -14,8 +13,9 @@ from trt_ep.host import forks
 from trt_ep.spec.digest import Bytes
 from trt_ep.spec.growth import Growth
 from trt_ep.spec.options import Options
-from trt_ep.spec.partitioning import Partition, Partitioning, Receipt, Subgraph, Verdicts
+from trt_ep.spec.partitioning import BuildRecord, Constraints, Partition, Partitioning, Subgraph
 from trt_ep.spec.profiles import Profile, Profiles, Shapes, Ties, describe, exactly
+from trt_ep.store.artifacts import Artifacts, StoredPlan
 
 if TYPE_CHECKING:
     from trt_ep.compiler.builder.messages import Outcome
@@ -68,8 +68,8 @@ class Compiler:
     ) -> Partitioning:
         """A partitioning without the part of `partition` that does not build. Raises if its inputs are at fault."""
         from trt_ep.compiler.bisection import Failure
-        from trt_ep.graph.lowered import named_in
-        from trt_ep.graph.probe import probe
+        from trt_ep.graph.partition.lowered import named_in
+        from trt_ep.graph.partition.probe import probe
 
         def build_alone(part: Parsed) -> None:
             self._activity = f"Looking for what does not build, in a part of size {len(part.lowered.nodes)}"
@@ -77,9 +77,9 @@ class Compiler:
 
         with self.artifacts.locked(self.artifacts.partitioning_key(), self.check_open):
             cached = self.artifacts.load_partitioning()
-            if cached and len(cached.verdicts) > len(partitioning.verdicts):
+            if cached and len(cached.constraints) > len(partitioning.constraints):
                 return cached  # Another process got there first.
-            partitioner = self.partitioner(partitioning.verdicts)
+            partitioner = self.partitioner(partitioning.constraints)
             nodes = self._source.nodes_of(partitioner.prepared, partition)
             twin = partitioner.prepared.cut_out(nodes, partition.inputs, partition.boundary[1])
             observed = probe(twin, inputs, self._options.session_options)
@@ -95,8 +95,8 @@ class Compiler:
         ranges = "; ".join(describe(partition.boundary[0], profile) for profile in profiles)
         log.info("Building an engine of %s for %s", partition.extent, ranges)
         self._activity = f"Building an engine of {partition.extent}"
-        plan, receipt = self._plan(subgraph, profiles, ties)
-        return StoredPlan(self.artifacts.plan_key(partition, profiles, ties), plan, profiles, receipt)
+        plan, record = self._plan(subgraph, profiles, ties)
+        return StoredPlan(self.artifacts.plan_key(partition, profiles, ties), plan, profiles, record)
 
     def limits(self, subgraph: Subgraph, growth: Growth) -> Shapes | None:
         """The largest input shapes for which TensorRT would still allocate statically, or None if it cannot tell."""
@@ -114,7 +114,7 @@ class Compiler:
         self.artifacts.save_plan(partition, stored)
         self.builds, self._plans_not_kept = self.builds + 1, self._plans_not_kept - 1
 
-    def trial(self, subgraph: Subgraph, profile: Profile) -> tuple[Bytes, Receipt]:
+    def trial(self, subgraph: Subgraph, profile: Profile) -> tuple[Bytes, BuildRecord]:
         """A build that is not kept. Raises BuildError."""
         return self._plan(subgraph, (profile,), ())
 
@@ -136,7 +136,7 @@ class Compiler:
 
     def _check_builder_works(self) -> None:
         """Builds a trivial network, so that a broken builder is not blamed on the model's nodes."""
-        from trt_ep.graph.serialize import trivial_subgraph
+        from trt_ep.graph.io.serialize import trivial_subgraph
 
         self._activity = "Checking that the builder works"
         try:
@@ -148,7 +148,7 @@ class Compiler:
             message = f"{self._device.edition.label} cannot build for {targets}: {error}. Run trt-ep doctor."
             raise DeviceError(message) from None
 
-    def _plan(self, subgraph: Subgraph, profiles: Profiles, ties: Ties) -> tuple[Bytes, Receipt]:
+    def _plan(self, subgraph: Subgraph, profiles: Profiles, ties: Ties) -> tuple[Bytes, BuildRecord]:
         key = self.artifacts.timing_key()
         timings = self.artifacts.load_blob(key)
 
@@ -162,8 +162,8 @@ class Compiler:
         outcome = self._ask(build)
         self._plans_not_kept += 1
         self.artifacts.save_blob(key, outcome.timing_cache)
-        assert outcome.receipt
-        return outcome.plan, outcome.receipt
+        assert outcome.record
+        return outcome.plan, outcome.record
 
     def _ask(self, job: Callable[[Worker], Outcome]) -> Outcome:
         failures = 0
@@ -177,8 +177,8 @@ class Compiler:
                     self._met_transient_fault |= error.transient
                     raise
 
-    def partitioner(self, earlier: Verdicts | None) -> Partitioner:
-        """A partitioner that asks this compiler's builder, and goes on from any earlier verdicts."""
+    def partitioner(self, earlier: Constraints | None) -> Partitioner:
+        """A partitioner that asks this compiler's builder, and goes on from any earlier constraints."""
         from trt_ep.compiler.partitioner import Partitioner
 
         target = self._device.edition.target(self.artifacts.targets)
@@ -187,13 +187,13 @@ class Compiler:
         )
 
     def finish(self, partitioner: Partitioner, mended: bool = False) -> Partitioning:
-        """Partitions by the verdicts so far, and caches the result."""
+        """Partitions by the constraints so far, and caches the result."""
         self._activity = "Partitioning"
         try:
             partitioning = partitioner.partition()
         finally:
             self._report("")
-        if not self._met_transient_fault:  # Later partitionings inherit verdicts, so one such fault bars them all.
+        if not self._met_transient_fault:  # Later partitionings inherit constraints, so one such fault bars them all.
             self.artifacts.save_partitioning(partitioning, mended)
         return partitioning
 

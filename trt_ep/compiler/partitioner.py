@@ -14,16 +14,16 @@ from trt_ep.compiler.bisection import Failure, least_failures, quote
 from trt_ep.compiler.builder.messages import Outcome
 from trt_ep.compiler.source import Source
 from trt_ep.errors import BuildError
-from trt_ep.graph import cost
-from trt_ep.graph.branches import branches_need_other_shapes, is_decided_on_host
-from trt_ep.graph.caches import caches_of_free_length
-from trt_ep.graph.grouping import Group, Reasons, bad_crossings, group_nodes, narrowest_cut
-from trt_ep.graph.lowered import Lowered, named_in
 from trt_ep.graph.lowerings.attention.exported import lacks_shapes
 from trt_ep.graph.nodes import label, op_of, walk
-from trt_ep.graph.prepared import Nodes, Prepared
+from trt_ep.graph.partition import cost
+from trt_ep.graph.partition.branches import branches_need_other_shapes, is_decided_on_host
+from trt_ep.graph.partition.grouping import Group, Reasons, bad_crossings, group_nodes, narrowest_cut
+from trt_ep.graph.partition.kv_caches import caches_of_free_length
+from trt_ep.graph.partition.lowered import Lowered, named_in
+from trt_ep.graph.partition.prepared import Nodes, Prepared
 from trt_ep.spec.options import Options
-from trt_ep.spec.partitioning import Network, Partition, Partitioning, Target, Verdicts
+from trt_ep.spec.partitioning import Constraints, Network, Partition, Partitioning, Target
 
 _DEEPEST_EXPANSION = 3
 
@@ -42,20 +42,20 @@ Test = Callable[[Parsed], object]
 
 
 class Partitioner:
-    """Turns TensorRT's failures into verdicts on nodes, until every engine that is left parses."""
+    """Turns TensorRT's failures into constraints on nodes, until every engine that is left parses."""
 
     def __init__(
-        self, source: Source, options: Options, target: Target, query: Query, earlier: Verdicts | None = None
+        self, source: Source, options: Options, target: Target, query: Query, earlier: Constraints | None = None
     ) -> None:
-        """With `earlier`, it goes on from the verdicts of a partitioning that has failed."""
+        """With `earlier`, it goes on from the constraints of a partitioning that has failed."""
         self._source = source
         self._placement = options.placement
         self._half = bool(options.engine.precision)
         self._target = target
         self._query = query
         self._refined = earlier is not None
-        self.verdicts = copy.deepcopy(earlier) if earlier else Verdicts()
-        self.prepared = source.prepared(refined=self._refined).opening(self.verdicts.opened)
+        self.constraints = copy.deepcopy(earlier) if earlier else Constraints()
+        self.prepared = source.prepared(refined=self._refined).opening(self.constraints.opened)
         self._answers: dict[object, Parsed | Failure] = {}
         self._last_lowered: tuple[object, Lowered] | None = None
         self._asked_alone: set[object] = set()
@@ -70,13 +70,13 @@ class Partitioner:
             self._refined, self.prepared = True, self._source.prepared(refined=True)
         prepared, kept_off = None, {}
         while True:
-            self.verdicts.opened |= self._ifs_to_open()
-            if prepared is not (opened := self.prepared.opening(self.verdicts.opened)):
+            self.constraints.opened |= self._ifs_to_open()
+            if prepared is not (opened := self.prepared.opening(self.constraints.opened)):
                 self.prepared = prepared = opened
                 kept_off = self._screened()
                 continue
-            rejected = {node: why for node in prepared.nodes if (why := self.verdicts.rejected.get(node.name or ""))}
-            groups, reasons = group_nodes(prepared, rejected | kept_off, self.verdicts.cuts)
+            rejected = {node: why for node in prepared.nodes if (why := self.constraints.rejected.get(node.name or ""))}
+            groups, reasons = group_nodes(prepared, rejected | kept_off, self.constraints.cuts)
             engines = [group.nodes for group in groups if group.on_tensorrt]
             if refusals := [failure for nodes in engines if (failure := self._trial(nodes))]:
                 for failure in refusals:
@@ -86,36 +86,36 @@ class Partitioner:
             else:
                 break
         parsed = {nodes: answer for nodes in engines if isinstance(answer := self._parse(nodes, self._half), Parsed)}
-        partitioning = describe(prepared, groups, reasons, parsed, self.verdicts, self._half, self._refined)
+        partitioning = describe(prepared, groups, reasons, parsed, self.constraints, self._half, self._refined)
         on_tensorrt = (each.digests for each in partitioning.partitions if each.backend == "tensorrt")
         self._source.lowered = dict(zip(on_tensorrt, (each.lowered for each in parsed.values()), strict=True))
         return dataclasses.replace(partitioning, target=self._target)
 
     def blame(self, failure: Failure, verb: str, test: Test | None = None, may_rewrite: bool = True) -> list[Failure]:
         """Finds the least parts of `failure` that fail too, passes a verdict on each, and returns them."""
-        before, cuts = len(self.verdicts), []
+        before, cuts = len(self.constraints), []
         found = list(least_failures(self.prepared, failure, lambda part: self._trial(part, test)))
         for least in found:
             nodes, why = least.nodes, quote(least.message)
             converted = self._lower(nodes, True).converted if self._half else ()
             if converted and not self._trial(nodes, test, half=False):
-                self.verdicts.in_fp32 |= {node.name or "": f"{verb} it in fp16: {why}" for node in converted}
+                self.constraints.in_fp32 |= {node.name or "": f"{verb} it in fp16: {why}" for node in converted}
             elif len(nodes) == 1:
                 if may_rewrite and is_decided_on_host(nodes[0]):
-                    self.verdicts.opened[nodes[0].name or ""] = f"{verb} it whole: {why}"
+                    self.constraints.opened[nodes[0].name or ""] = f"{verb} it whole: {why}"
                 elif not (may_rewrite and self._expands(nodes, test)):
-                    self.verdicts.rejected[nodes[0].name or ""] = f"{verb} it: {why}"
+                    self.constraints.rejected[nodes[0].name or ""] = f"{verb} it: {why}"
             else:
                 at = narrowest_cut(self.prepared, nodes)
                 reason = f"{verb} it in one engine with what comes before: {why}"
                 cuts.append((nodes[at - 1].name or "", nodes[at].name or "", reason))
-        if len(self.verdicts) == before:  # Otherwise the cuts may be needless, and the next attempt will tell.
-            self.verdicts.cuts += cuts
+        if len(self.constraints) == before:  # Otherwise the cuts may be needless, and the next attempt will tell.
+            self.constraints.cuts += cuts
         return found
 
     def _expands(self, alone: Nodes, test: Test | None) -> bool:
         """Offers ONNX's function body in place of a refused node, and then the bodies of the nodes in that."""
-        name, expanded = alone[0].name or "", self.verdicts.expanded
+        name, expanded = alone[0].name or "", self.constraints.expanded
         for depth in range(expanded.get(name, 0) + 1, _DEEPEST_EXPANSION + 1):
             expanded[name] = depth
             if self._lower(alone, False).expansion_depth < depth:
@@ -127,7 +127,7 @@ class Partitioner:
 
     def _blame_refusal(self, failure: Failure) -> None:
         if objections := self._lower(failure.nodes, self._half).objections if not failure.suspects else {}:
-            self.verdicts.rejected |= {node.name or "": why for node, why in objections.items()}
+            self.constraints.rejected |= {node.name or "": why for node, why in objections.items()}
             return
         culprit = failure.suspects[0] if failure.suspects else None
         self.blame(Failure((culprit,), failure.message) if culprit else failure, "TensorRT refuses")
@@ -174,12 +174,12 @@ class Partitioner:
         """The last result is kept, since screening and parsing often ask for the same nodes in turn."""
         key = self._key(nodes, half)
         if self._last_lowered is None or self._last_lowered[0] != key:
-            self._last_lowered = key, Lowered(self.prepared, nodes, self.verdicts, half, self._target)
+            self._last_lowered = key, Lowered(self.prepared, nodes, self.constraints, half, self._target)
         return self._last_lowered[1]
 
     def _key(self, nodes: Nodes, half: bool) -> object:
         """Returns all that decides what TensorRT gets for these nodes."""
-        in_fp32, expanded = self.verdicts.in_fp32, self.verdicts.expanded
+        in_fp32, expanded = self.constraints.in_fp32, self.constraints.expanded
         return nodes, *((half and node.name not in in_fp32, expanded.get(node.name or "")) for node in nodes)
 
     def _lacks_shapes(self) -> bool:
@@ -220,7 +220,7 @@ class Partitioner:
 def without_tensorrt(prepared: Prepared, reason: str) -> Partitioning:
     """The whole model as one partition on the fallback."""
     groups = [Group(False, prepared.nodes)] if prepared.nodes else []
-    return describe(prepared, groups, dict.fromkeys(prepared.nodes, reason), {}, Verdicts(), False, False)
+    return describe(prepared, groups, dict.fromkeys(prepared.nodes, reason), {}, Constraints(), False, False)
 
 
 def describe(
@@ -228,14 +228,14 @@ def describe(
     groups: Sequence[Group],
     reasons: Reasons,
     parsed: Mapping[Nodes, Parsed],
-    verdicts: Verdicts,
+    constraints: Constraints,
     half: bool,
     refined: bool,
 ) -> Partitioning:
     """The groups as plain data. Outputs that are constants come from a first partition that has no nodes."""
     partitions: list[Partition] = []
     fallbacks = {}
-    cut_reasons = {after: why for _, after, why in verdicts.cuts}
+    cut_reasons = {after: why for _, after, why in constraints.cuts}
     constants = [value for value in prepared.model.graph.outputs if value.is_initializer()]
     for _, nodes in [Group(False, ()), *groups] if constants else groups:
         inputs, outputs = (
@@ -259,7 +259,7 @@ def describe(
             partitions.append(Partition("fallback", *common, guard=guard))
     facts = prepared.model.meta.get("broadcasts", ()), caches_of_free_length(prepared.model) if parsed else {}
     return Partitioning(
-        prepared.signature, prepared.symbols, tuple(partitions), verdicts, refined, *facts, fallbacks=fallbacks
+        prepared.signature, prepared.symbols, tuple(partitions), constraints, refined, *facts, fallbacks=fallbacks
     )
 
 

@@ -6,17 +6,17 @@ from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
 from trt_ep.errors import Fail, OptionError
+from trt_ep.fallback.ort_model import one_off
+from trt_ep.graph.io.model_file import ModelFile
 from trt_ep.host.locks import new_lock
-from trt_ep.host.model_file import ModelFile
-from trt_ep.host.ort_model import one_off
 from trt_ep.spec.options import Options, Variant
 from trt_ep.spec.partitioning import Partition, Partitioning, Subgraph
 
 if TYPE_CHECKING:
     import onnx_ir as ir
 
-    from trt_ep.graph.lowered import Lowered
-    from trt_ep.graph.prepared import Nodes, Prepared
+    from trt_ep.graph.partition.lowered import Lowered
+    from trt_ep.graph.partition.prepared import Nodes, Prepared
 
 
 class Source:
@@ -32,8 +32,8 @@ class Source:
 
     def prepared(self, analysed: bool = True, refined: bool = False) -> Prepared:
         """The model as loaded, or also folded and typed, or also with symbolic shapes."""
-        from trt_ep.graph.prepared import Prepared
-        from trt_ep.graph.validity import blaming_model
+        from trt_ep.graph.io.validity import blaming_model
+        from trt_ep.graph.partition.prepared import Prepared
 
         with self._lock, blaming_model(self.file.label):
             self.file.check_unchanged()
@@ -44,23 +44,23 @@ class Source:
 
     def original(self, partitioning: Partitioning, partition: Partition) -> Subgraph:
         """An engine's twin for ONNX Runtime: the user's own nodes, untouched by any rule of any version."""
-        prepared = self.prepared(analysed=False).opening(partitioning.verdicts.opened)
+        prepared = self.prepared(analysed=False).opening(partitioning.constraints.opened)
         return prepared.for_fallback(self.nodes_of(prepared, partition), partition.inputs, partition.boundary[1])
 
     def twin(self, partitioning: Partitioning, partition: Partition) -> ir.Model:
         """What `original` gives, as a model that the caller may change."""
-        prepared = self.prepared(analysed=False).opening(partitioning.verdicts.opened)
+        prepared = self.prepared(analysed=False).opening(partitioning.constraints.opened)
         return prepared.cut_out(self.nodes_of(prepared, partition), partition.inputs, partition.boundary[1])
 
     def as_built(self, partitioning: Partitioning, partition: Partition) -> Subgraph:
         """What TensorRT gets for the partition under the present rules."""
-        from trt_ep.graph.lowered import Lowered
+        from trt_ep.graph.partition.lowered import Lowered
 
         self.file.check_unchanged()
         if not (lowered := self.lowered.get(partition.digests)):
-            verdicts, half = partitioning.verdicts, bool(self._options.engine.precision)
-            prepared = self.prepared(refined=partitioning.refined).opening(verdicts.opened)
-            lowered = Lowered(prepared, self.nodes_of(prepared, partition), verdicts, half, partitioning.target)
+            constraints, half = partitioning.constraints, bool(self._options.engine.precision)
+            prepared = self.prepared(refined=partitioning.refined).opening(constraints.opened)
+            lowered = Lowered(prepared, self.nodes_of(prepared, partition), constraints, half, partitioning.target)
         return lowered.subgraph()
 
     def nodes_of(self, prepared: Prepared, partition: Partition) -> Nodes:
@@ -70,7 +70,9 @@ class Source:
         except KeyError as name:
             raise Fail(f"{self.file.label} has no tensor {name}, which a stored engine needs") from None
 
-    def rehearse(self, partitioning: Partitioning, feeds: Mapping[str, Any], wanted: Collection[str]) -> dict[str, Any]:
+    def run_reference(
+        self, partitioning: Partitioning, feeds: Mapping[str, Any], wanted: Collection[str]
+    ) -> dict[str, Any]:
         """Computes the wanted tensors on ONNX Runtime alone, but for any in a branch that is not taken."""
         needed, steps, values = set(wanted), [], dict(feeds)
         for index, partition in reversed(list(enumerate(partitioning.partitions))):
@@ -88,7 +90,7 @@ class Source:
         self, partitioning: Partitioning, partition: Partition, feeds: Mapping[str, Any]
     ) -> dict[str, Any] | None:
         """What reaches a partition from these feeds, or None if its branch is not taken."""
-        values = self.rehearse(partitioning, feeds, [*partition.boundary[0], *dict(partition.guard)])
+        values = self.run_reference(partitioning, feeds, [*partition.boundary[0], *dict(partition.guard)])
         return {name: values[name] for name in partition.boundary[0]} if partition.is_reached(values) else None
 
     def close(self) -> None:

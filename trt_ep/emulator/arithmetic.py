@@ -16,11 +16,11 @@ from onnx.reference import ReferenceEvaluator
 
 from trt_ep.emulator.silence import make_silent
 from trt_ep.errors import TrtEpError, from_onnxruntime
+from trt_ep.fallback.ort_model import OrtModel, one_off
+from trt_ep.graph.io.serialize import for_onnxruntime
 from trt_ep.graph.lowerings.attention.kv_cache import cleared_from
 from trt_ep.graph.nodes import all_values, op_of, operands
 from trt_ep.graph.rewrite import Writer
-from trt_ep.graph.serialize import for_onnxruntime
-from trt_ep.host.ort_model import OrtModel, one_off
 from trt_ep.spec.dtypes import Array
 
 _SINGLE = ir.DataType.FLOAT

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
     from trt_ep.emulator.arithmetic import Arithmetic
 
-_MOST_SHAPES = 1024
+_MAX_SHAPES = 1024
 _CONTROL_FLOW = {"If", "Loop", "Scan"}
 _SIZED_BY_DATA = {"NonZero", "NonMaxSuppression", "Unique", "Compress"}
 # For each operator, the first operand whose values, like those of all after it, decide the result's shape.
@@ -39,7 +39,7 @@ class _Loaded(NamedTuple):
 
 
 class Computation:
-    """Holds an engine to the graph and weights on the builder's receipt."""
+    """Holds an engine to the graph and weights on the builder's record."""
 
     def __init__(self, origin: EngineOrigin, machine: Machine) -> None:
         self._machine = machine
@@ -63,7 +63,7 @@ class Computation:
         """Each output's shape, with -1 where the data decides, or else why the sizes do not fit together."""
         known = self._shapes.get(sizes)
         if known is None:
-            if len(self._shapes) >= _MOST_SHAPES:
+            if len(self._shapes) >= _MAX_SHAPES:
                 self._shapes.clear()
             known = self._shapes[sizes] = self._find_shapes(sizes)
         return known
@@ -91,16 +91,16 @@ class Computation:
     def _load(self) -> _Loaded:
         return self._loaded or self._load_once()
 
-    @forks.held_off()
+    @forks.blocked()
     def _load_once(self) -> _Loaded:
         from trt_ep.emulator.arithmetic import Arithmetic
-        from trt_ep.graph.serialize import from_subgraph
+        from trt_ep.graph.io.serialize import from_subgraph
 
         with self._lock:
             if self._loaded is None:
-                subgraph, receipt = self._origin.subgraph(), self._origin.receipt
-                if receipt and subgraph.digests() != receipt.digests:
-                    part = "weights" if subgraph.digests()[0] == receipt.digests[0] else "graph"
+                subgraph, record = self._origin.subgraph(), self._origin.record
+                if record and subgraph.digests() != record.digests:
+                    part = "weights" if subgraph.digests()[0] == record.digests[0] else "graph"
                     self._machine.violations.append(
                         message := f"TensorRT built this plan from other {part} than the model's"
                     )

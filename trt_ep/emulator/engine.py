@@ -27,7 +27,7 @@ class _ThreadSafe:
 
 
 class Runtime(_ThreadSafe):
-    """Stands in for IRuntime. It loads only a whole plan that matches the builder's receipt."""
+    """Stands in for IRuntime. It loads only a whole plan that matches the builder's record."""
 
     def __init__(self, machine: Machine, trt: Any, origin: EngineOrigin) -> None:
         self._machine = machine
@@ -39,14 +39,14 @@ class Runtime(_ThreadSafe):
         plan = memoryview(serialized_engine)
         self._machine.require_device(self._machine.device, "deserialize_cuda_engine")
         is_whole = bytes(plan[:4]) in _PLAN_MAGICS and int.from_bytes(plan[_PLAN_SIZE_FIELD], "little") == len(plan)
-        receipt = self._origin.receipt
-        streamable = min(receipt.streamable_bytes, len(plan)) if receipt else 0  # These weights start on the host.
+        record = self._origin.record
+        streamable = min(record.streamable_bytes, len(plan)) if record else 0  # These weights start on the host.
         if not is_whole or self._machine.memory.free_on(self._machine.device) < len(plan) - streamable:
             return None
-        if receipt and receipt.plan != digest(plan):
+        if record and record.plan != digest(plan):
             self._machine.violations.append("a plan is not the one that TensorRT built for its partition")
             return None
-        if receipt and (receipt.profiles, receipt.ties) != (self._origin.profiles, self._origin.ties):
+        if record and (record.profiles, record.ties) != (self._origin.profiles, self._origin.ties):
             self._machine.violations.append("a plan was built for other ranges than those that it is used for")
             return None
         return CudaEngine(self._machine, self._trt, self._origin, len(plan) - streamable, streamable)

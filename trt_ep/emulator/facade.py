@@ -14,8 +14,8 @@ from trt_ep.emulator.machine import VENDOR_FUNCTIONS, Machine
 from trt_ep.errors import OptionError, suggest
 from trt_ep.gpu.device import EngineOrigin, identify, rtx_edition
 from trt_ep.gpu.edition import Edition
-from trt_ep.host import janitor
-from trt_ep.host.model_file import ModelFile
+from trt_ep.graph.io.model_file import ModelFile
+from trt_ep.host import finalizers
 from trt_ep.spec.digest import Bytes
 
 
@@ -59,7 +59,7 @@ class Emulator:
     @property
     def allocated_bytes(self) -> int:
         """Device and pinned memory in use, engines and contexts included, once queued clean-up is done."""
-        janitor.flush()
+        finalizers.flush()
         return self._machine.memory.in_use
 
     def fail_next(self, function_name: str, error: int | None = None) -> None:

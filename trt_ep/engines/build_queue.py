@@ -77,7 +77,7 @@ class BuildQueue:
         while entry:
             engine, build = entry
             try:
-                with forks.held_off():
+                with forks.blocked():
                     build.work()
             except BaseException as error:
                 build.error = error

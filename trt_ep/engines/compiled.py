@@ -6,24 +6,24 @@ import dataclasses
 import logging
 from typing import TYPE_CHECKING
 
-from trt_ep.compiler.compiled import reader
-from trt_ep.compiler.compiled.artifacts import CompiledArtifacts
 from trt_ep.compiler.source import AbsentSource, Source
 from trt_ep.engines.program import Program
 from trt_ep.errors import OptionError
-from trt_ep.gpu.tensors import Gpu
+from trt_ep.gpu.tensors import DeviceResources
+from trt_ep.graph.io.model_file import ModelFile
 from trt_ep.host import forks
-from trt_ep.host.model_file import ModelFile
 from trt_ep.runtime.trace import Trace
 from trt_ep.spec.options import BuildOptions, Options, Output, Variant
+from trt_ep.store.compiled import reader
+from trt_ep.store.compiled.artifacts import CompiledArtifacts
 
 if TYPE_CHECKING:
-    from trt_ep.compiler.compiled.writer import Layout
+    from trt_ep.store.compiled.writer import Layout
 
 log = logging.getLogger("trt_ep")
 
 
-def program_of(file: ModelFile, options: Options, gpu: Gpu, trace: Trace | None) -> Program:
+def program_of(file: ModelFile, options: Options, gpu: DeviceResources, trace: Trace | None) -> Program:
     """A program that runs a compiled file, and is yet to be opened."""
     device = gpu.cuda.device
     device.load_plugins(options.engine.plugins)
@@ -32,7 +32,7 @@ def program_of(file: ModelFile, options: Options, gpu: Gpu, trace: Trace | None)
         return Source(device.source, Variant(), options) if device.source else AbsentSource(file, Variant(), options)
 
     if (contents := reader.read(file, device)) is None:
-        from trt_ep.compiler.compiled import foreign
+        from trt_ep.compiler import foreign
 
         with gpu.cuda.current():
             contents = foreign.read(file, device, source_for(options))
@@ -40,10 +40,10 @@ def program_of(file: ModelFile, options: Options, gpu: Gpu, trace: Trace | None)
     return Program(source_for(options), options, gpu, trace, CompiledArtifacts(file, contents, options, device))
 
 
-@forks.held_off()
+@forks.blocked()
 def lay_out(program: Program, output: Output) -> Layout:
     """Builds the engines that are still missing, and makes the compiled file's bytes. No run may be under way."""
-    from trt_ep.compiler.compiled.writer import Layout
+    from trt_ep.store.compiled.writer import Layout
 
     assert program.compiler
     file = program.source.file
@@ -56,7 +56,7 @@ def lay_out(program: Program, output: Output) -> Layout:
                     f"An engine of {file.label} needs ranges for {', '.join(step.inputs)}, and sample inputs do not "
                     "reach it. Give profiles, or real inputs with: trt-ep build --input"
                 )
-            if not stored.receipt:
+            if not stored.record:
                 raise OptionError(f"{file.label} is cached under older rules. Compile it without build=False.")
             plans[at], owner.supplier.stored = stored, None
     program.keeps_plans = False

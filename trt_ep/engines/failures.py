@@ -9,7 +9,7 @@ from trt_ep.runtime.context import ShapesRefused
 from trt_ep.runtime.engine import ContextRefused, PlanRefused
 from trt_ep.spec.options import Options
 
-_MOST_TRIES = 3
+_MAX_TRIES = 3
 
 
 class Action(Enum):
@@ -26,7 +26,7 @@ class Action(Enum):
 
 def should_retry(error: BuildError, failures: int) -> bool:
     """For each job of the builder's, so that a transient fault is not blamed on the nodes that it happened to meet."""
-    return error.transient and failures < _MOST_TRIES
+    return error.transient and failures < _MAX_TRIES
 
 
 def after_build(error: BuildError, options: Options, shapes_at_fault: bool) -> Action:
@@ -40,13 +40,13 @@ def after_load(error: Exception, options: Options, failures: int, cached: bool, 
         return Action.MAKE_ROOM if can_make_room else Action.FAIL
     if isinstance(error, PlanRefused) and cached and options.build:
         return Action.REBUILD
-    return Action.RETRY if isinstance(error, PlanRefused) and failures < _MOST_TRIES else Action.FAIL
+    return Action.RETRY if isinstance(error, PlanRefused) and failures < _MAX_TRIES else Action.FAIL
 
 
 def after_mend(error: Exception, failures: int) -> Action:
     """For a mend that did not finish. A fault of the GPU in one of its trials says nothing about the next."""
     is_transient = isinstance(error, DeviceError) and not isinstance(error, DeviceLost)
-    return Action.RETRY if is_transient and failures < _MOST_TRIES else Action.FAIL
+    return Action.RETRY if is_transient and failures < _MAX_TRIES else Action.FAIL
 
 
 def after_all(error: BaseException, options: Options) -> Action:

@@ -13,10 +13,10 @@ from trt_ep.engines.failures import Action
 from trt_ep.engines.supplier import Request, Supplier
 from trt_ep.engines.verifier import Verifier
 from trt_ep.errors import BuildError, NewShapeError
-from trt_ep.gpu.tensors import Gpu
+from trt_ep.gpu.tensors import DeviceResources
 from trt_ep.host import forks
 from trt_ep.host.locks import new_lock
-from trt_ep.runtime.engine_step import EngineStep
+from trt_ep.runtime.engine_runner import EngineRunner
 from trt_ep.runtime.executor import Repartitioned
 from trt_ep.runtime.fallback_step import FallbackStep
 from trt_ep.runtime.run import Run
@@ -28,18 +28,23 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("trt_ep")
 
-_MOST_REMEMBERED = 1024
-_MOST_BUILDS_FOR_A_RUN = 8
+_MAX_REMEMBERED = 1024
+_MAX_BUILDS_FOR_A_RUN = 8
 
 
 class EngineOwner:
     """Any thread that runs may call it. It hands all slow work to its supplier, on the build queue's thread."""
 
     def __init__(
-        self, program: Program, compiler: Compiler, gpu: Gpu, partitioning: Partitioning, partition: Partition
+        self,
+        program: Program,
+        compiler: Compiler,
+        gpu: DeviceResources,
+        partitioning: Partitioning,
+        partition: Partition,
     ) -> None:
         self.partition = partition
-        self.step = EngineStep(partition, gpu, program.options, self)
+        self.step = EngineRunner(partition, gpu, program.options, self)
         self.step.manager.variant = program.source.variant
         self.supplier = Supplier(program, compiler, gpu, partitioning, self.step)
         self.verifier = self.step.verifier = Verifier(program, self, gpu) if program.options.verify else None
@@ -69,8 +74,8 @@ class EngineOwner:
             ranges = "; ".join(describe(self.step.inputs, profile) for profile in self.supplier.profiles)
             has = f"The engine has {ranges}" if ranges else "Give `profiles`, or call warmup() with sample inputs"
             raise NewShapeError(f'No profile holds {asked}, and on_new_shape is "error". {has}.')
-        if run.builds.count(self) >= _MOST_BUILDS_FOR_A_RUN:  # Other runs' builds may keep taking its profile's place.
-            return self.on_refusal(BuildError(f"{_MOST_BUILDS_FOR_A_RUN} builds have left no engine for {asked}"))
+        if run.builds.count(self) >= _MAX_BUILDS_FOR_A_RUN:  # Other runs' builds may keep taking its profile's place.
+            return self.on_refusal(BuildError(f"{_MAX_BUILDS_FOR_A_RUN} builds have left no engine for {asked}"))
         build = self._program.builds.pending(self) or self._request(shapes, run, awaited=policy == "build")
         if policy == "background":
             return self.stand_in(f"an engine for {asked} is being built")
@@ -90,7 +95,7 @@ class EngineOwner:
         """The same nodes on ONNX Runtime."""
         if self._standby:
             return self._standby
-        with forks.held_off(), self._standby_lock:
+        with forks.blocked(), self._standby_lock:
             if self._standby is None:
                 partitioning = self.supplier.partitioning
                 subgraph, alone = (
@@ -130,7 +135,7 @@ class EngineOwner:
                     self.supplier.supply(request)
             except Exception as error:
                 if failures.after_all(error, self._options) is Action.GIVE_UP:
-                    if len(self._hopeless) >= _MOST_REMEMBERED:
+                    if len(self._hopeless) >= _MAX_REMEMBERED:
                         self._hopeless.clear()
                     self._hopeless[shapes] = str(error)
                 raise

@@ -9,25 +9,25 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from trt_ep.compiler.artifacts import Artifacts
 from trt_ep.compiler.compiler import Compiler
 from trt_ep.compiler.source import Source
 from trt_ep.engines import failures
 from trt_ep.engines.build_queue import Build, BuildQueue
-from trt_ep.engines.given import GivenProfile, given_profiles
 from trt_ep.engines.owner import EngineOwner
-from trt_ep.engines.samples import sample_feeds
 from trt_ep.engines.supplier import Request
 from trt_ep.errors import BuildError, DeviceError, OptionError, SessionClosed, StrictError, TrtEpError
-from trt_ep.gpu.tensors import Gpu
+from trt_ep.gpu.tensors import DeviceResources
 from trt_ep.host import forks
 from trt_ep.runtime.executor import Executor, Step
 from trt_ep.runtime.fallback_step import FallbackStep
 from trt_ep.runtime.run import Run
 from trt_ep.runtime.slot import Slot
 from trt_ep.runtime.trace import Trace
+from trt_ep.shapes.samples import sample_feeds
+from trt_ep.shapes.user_profiles import UserProfile, user_profiles
 from trt_ep.spec.options import Options, Variant
 from trt_ep.spec.partitioning import Partition, Partitioning
+from trt_ep.store.artifacts import Artifacts
 
 log = logging.getLogger("trt_ep")
 
@@ -40,14 +40,19 @@ class Program:
     executor: Executor
 
     def __init__(
-        self, source: Source, options: Options, gpu: Gpu | None, trace: Trace | None, artifacts: Artifacts | None = None
+        self,
+        source: Source,
+        options: Options,
+        gpu: DeviceResources | None,
+        trace: Trace | None,
+        artifacts: Artifacts | None = None,
     ) -> None:
         """`artifacts` take the place of the cache."""
         self.source = source
         self.options = options
         self.trace = trace
         self.builds = BuildQueue()
-        self.given: list[GivenProfile] = []
+        self.given: list[UserProfile] = []
         self.owners: list[EngineOwner] = []  # Of the present partitioning, in run order.
         self.cache_hits = 0
         self.keeps_plans = options.output is not None and source.variant == Variant()
@@ -99,7 +104,7 @@ class Program:
     def install(self, partitioning: Partitioning) -> None:
         """Makes it the one that new runs get. A partition that has not changed keeps its engine."""
         _check_demands(partitioning, self.options)
-        self.given = given_profiles(self.options, partitioning, warn=not self.every_part)
+        self.given = user_profiles(self.options, partitioning, warn=not self.every_part)
         parts = [self._part(partitioning, index) for index in range(len(partitioning.partitions))]
         steps: list[Step] = [part.step if isinstance(part, EngineOwner) else part for part in parts]
         self.executor = Executor(partitioning, steps, self._gpu)
@@ -125,10 +130,10 @@ class Program:
         else:
             log.warning("An engine does not build, and waits for a run to show why: %s", error)
 
-    @forks.held_off()
+    @forks.blocked()
     def dump(self, folder: Path) -> list[Path]:
         """Writes each engine's graph to a file that is named after its step."""
-        from trt_ep.graph.dump import dump
+        from trt_ep.graph.io.dump import dump
 
         partitioning, paths = self.executor.partitioning, []
         stem = self.source.file.path.stem if self.source.file.path else f"model_{self.source.file.digest[:8]}"

@@ -9,21 +9,21 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from trt_ep.compiler.artifacts import StoredPlan
 from trt_ep.compiler.compiler import Compiler
 from trt_ep.engines import failures
 from trt_ep.engines.failures import Action
-from trt_ep.engines.ranges import Ranges
-from trt_ep.engines.search import RangeSearch
 from trt_ep.errors import BuildError, DeviceError, NoKernel, OptionError, OutOfMemory
 from trt_ep.gpu.device import EngineOrigin
-from trt_ep.gpu.tensors import Gpu
+from trt_ep.gpu.tensors import DeviceResources
 from trt_ep.runtime.engine import Engine, PlanRefused
-from trt_ep.runtime.engine_step import EngineStep
+from trt_ep.runtime.engine_runner import EngineRunner
 from trt_ep.runtime.trace import Laps
+from trt_ep.shapes.narrowing import RangeSearch
+from trt_ep.shapes.ranges import Ranges
 from trt_ep.spec.partitioning import RULES, Partitioning, ProfileMemory
 from trt_ep.spec.profiles import Profiles, Shapes, Ties, describe, exactly, keeps_ties, nearest, opt_shapes
-from trt_ep.spec.records import Finding, Refusals
+from trt_ep.spec.records import Refusals, VerificationResult
+from trt_ep.store.artifacts import StoredPlan
 
 if TYPE_CHECKING:
     from trt_ep.engines.program import Program
@@ -45,7 +45,7 @@ class Supplier:
     """Only the thread that opens the program, and after that the build queue's, may call it."""
 
     def __init__(
-        self, program: Program, compiler: Compiler, gpu: Gpu, partitioning: Partitioning, step: EngineStep
+        self, program: Program, compiler: Compiler, gpu: DeviceResources, partitioning: Partitioning, step: EngineRunner
     ) -> None:
         self.ranges = Ranges(
             step.partition, partitioning, program.given, wide=not gpu.cuda.device.edition.times_kernels
@@ -104,7 +104,7 @@ class Supplier:
             raise artifacts.no_plan(self._partition, asked, self.profiles)
         if request and self.profiles:
             with suppress(NoKernel):  # The builder looks only at the usual shapes, so it would not see a bad request.
-                self._program.source.rehearse(self.partitioning, request.feeds, request.outputs)
+                self._program.source.run_reference(self.partitioning, request.feeds, request.outputs)
         laps = Laps(self._program.trace) if self._program.trace else None
         try:
             with artifacts.locked(artifacts.plan_key(self._partition), self._compiler.check_open):
@@ -122,12 +122,12 @@ class Supplier:
             if laps:
                 laps.finish("build", f"build an engine of {self._partition.extent}")
 
-    def record(self, engine: Engine, finding: Finding) -> None:
+    def record(self, engine: Engine, finding: VerificationResult) -> None:
         """Keeps what `verify` found of an engine, for later sessions too. Any thread may call this."""
         earlier, engine.finding = engine.finding, finding
         if finding.status != "unjudged" or (earlier and earlier.status != "unjudged"):
             assert engine.key
-            self._artifacts.save_finding(engine.key, finding)
+            self._artifacts.save_verification(engine.key, finding)
 
     def close(self) -> None:
         """Lets go of a plan that never loaded."""
@@ -222,14 +222,14 @@ class Supplier:
         if self._partition.not_in_fp16 and not self.profiles:
             log.warning("An engine of %s is not in fp16: %s", self._partition.extent, self._partition.not_in_fp16)
         self.ties = stored.ties
-        self.memory = stored.receipt.memory if stored.receipt else ()
+        self.memory = stored.record.memory if stored.record else ()
         self.profiles, self._unloaded = stored.profiles, None
         self.stored = stored if self._program.keeps_plans else None
         return True
 
     def _publish(self, stored: StoredPlan, cached: bool) -> bool:
         manager = self._step.manager
-        finding = self._artifacts.load_finding(stored.key) if self._options.verify else None
+        finding = self._artifacts.load_verification(stored.key) if self._options.verify else None
         for failed in itertools.count(1):
             try:
                 with self._gpu.cuda.current():
@@ -262,11 +262,11 @@ class Supplier:
     def _engine(self, stored: StoredPlan) -> Engine:
         source, artifacts = self._program.source, self._artifacts
         # Under rules that are gone, nothing can say what TensorRT got for a plan.
-        receipt = stored.receipt if self.partitioning.rules == RULES else None
-        subgraph = partial(source.as_built if receipt else source.original, self.partitioning, self._partition)
+        record = stored.record if self.partitioning.rules == RULES else None
+        subgraph = partial(source.as_built if record else source.original, self.partitioning, self._partition)
         profiles = stored.profiles * self._options.engine.profile_copies
-        memory = stored.receipt.memory if stored.receipt else ()
-        origin = EngineOrigin(self._partition.network, profiles, receipt, subgraph, stored.ties, memory)
+        memory = stored.record.memory if stored.record else ()
+        origin = EngineOrigin(self._partition.network, profiles, record, subgraph, stored.ties, memory)
         key = artifacts.kernels_key(stored)
         return Engine(
             self._gpu, stored.plan, origin, self._options, artifacts.load_blob(key), partial(artifacts.save_blob, key)

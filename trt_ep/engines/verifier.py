@@ -11,29 +11,29 @@ import numpy as np
 
 from trt_ep.engines import failures
 from trt_ep.engines.build_queue import Build
-from trt_ep.engines.judge import judge
 from trt_ep.errors import NoKernel, WrongAnswer
-from trt_ep.gpu.tensors import Gpu
+from trt_ep.gpu.tensors import DeviceResources
 from trt_ep.host import forks
 from trt_ep.host.locks import new_lock
 from trt_ep.runtime.executor import Repartitioned
 from trt_ep.runtime.run import HOST, Run, Task
 from trt_ep.spec.digest import digest
 from trt_ep.spec.dtypes import Array
-from trt_ep.spec.records import Finding
+from trt_ep.spec.records import VerificationResult
+from trt_ep.verify.compare import judge
 
 if TYPE_CHECKING:
     from trt_ep.engines.owner import EngineOwner
     from trt_ep.engines.program import Program
-    from trt_ep.graph.reference import Reference
+    from trt_ep.verify.reference import Reference
 
-_MOST_REMEMBERED_FEEDS = 64
+_MAX_REMEMBERED_FEEDS = 64
 
 
 class Verifier:
     """One for each engine. Once that has been judged, a run costs one comparison, and in fp16 a look for NaN."""
 
-    def __init__(self, program: Program, owner: EngineOwner, gpu: Gpu) -> None:
+    def __init__(self, program: Program, owner: EngineOwner, gpu: DeviceResources) -> None:
         self._program = program
         self._owner = owner
         self._step = owner.step
@@ -41,14 +41,14 @@ class Verifier:
         self._options = program.options
         self._task = Task((HOST,) * len(owner.step.outputs))
         self._lock = new_lock()
-        self._fault: Finding | None = None
+        self._fault: VerificationResult | None = None
         self._mend_error: BaseException | None = None
         has_half = any("float16" in spec.type for spec in (*owner.partition.inputs, *owner.partition.outputs))
         self._watched = set(owner.step.outputs if has_half or self._options.engine.precision else ())
         self._may_be_infinite: set[str] = set()
 
     @property
-    def finding(self) -> Finding | None:
+    def finding(self) -> VerificationResult | None:
         """What is known of the present engine, or else of the last."""
         engine = self._step.manager.engine or self._owner.supplier.last_engine
         return self._fault or (engine.finding if engine else None)
@@ -84,10 +84,10 @@ class Verifier:
         if engine is None or (engine.finding and name in engine.finding.feeds):  # The first: the fallback has answered.
             return None
         try:
-            with forks.held_off():
+            with forks.blocked():
                 reference = self._reference()
         except NoKernel as error:
-            finding = Finding("unverified", 0.0, 0.0, f"ONNX Runtime cannot run its nodes: {error}")
+            finding = VerificationResult("unverified", 0.0, 0.0, f"ONNX Runtime cannot run its nodes: {error}")
         else:
             expected = reference.run(feeds)
             finding = judge(reference, feeds, results, expected, self._options)
@@ -95,14 +95,14 @@ class Verifier:
         with self._lock:
             if finding.status == "off":  # A later session must not trust a pass on an earlier input.
                 self._fault = finding
-                supplier.record(engine, Finding("unjudged", 0.0, 0.0, "it has been off on an earlier input"))
+                supplier.record(engine, VerificationResult("unjudged", 0.0, 0.0, "it has been off on an earlier input"))
             elif not self._fault:
                 supplier.record(engine, _combined(engine.finding, dataclasses.replace(finding, feeds=(name,))))
         return self._after_fault(finding, feeds, values, run) if finding.status == "off" else None
 
     def _reference(self) -> Reference:
         """Made anew for each check, since it holds the weights again."""
-        from trt_ep.graph.reference import Reference
+        from trt_ep.verify.reference import Reference
 
         twin = self._program.source.twin(self._owner.supplier.partitioning, self._owner.partition)
         return Reference(twin, self._options.session_options)
@@ -114,7 +114,9 @@ class Verifier:
             elif "float" in output.dtype.name and np.isinf(output).any():
                 self._may_be_infinite.add(name)
 
-    def _after_fault(self, fault: Finding, feeds: dict[str, Array], values: dict[str, Any], run: Run) -> None:
+    def _after_fault(
+        self, fault: VerificationResult, feeds: dict[str, Array], values: dict[str, Any], run: Run
+    ) -> None:
         if self._owner not in self._program.owners:
             raise Repartitioned
         policy = "build" if run.warming is not None else self._options.on_new_shape
@@ -135,11 +137,11 @@ class Verifier:
             values, self._task, run
         )
 
-    def _mending(self, fault: Finding, inputs: dict[str, Array], run: Run, waits: bool) -> Build:
+    def _mending(self, fault: VerificationResult, inputs: dict[str, Array], run: Run, waits: bool) -> Build:
         feeds = {name: copy.deepcopy(self._gpu.to_host(value)) for name, value in run.feeds.items()}
 
         def work() -> None:
-            from trt_ep.engines.mend import mend
+            from trt_ep.verify.repair import mend
 
             self._step.manager.drain()  # No run uses this engine again, and the trials may need its room.
             for failed in itertools.count(1):
@@ -155,8 +157,8 @@ class Verifier:
         return Build(run if waits and self._options.strict else None, work)
 
 
-def _combined(earlier: Finding | None, new: Finding) -> Finding:
+def _combined(earlier: VerificationResult | None, new: VerificationResult) -> VerificationResult:
     """An engine has passed only if every input that could be judged passed."""
     judged = [each for each in (earlier, new) if each and each.status != "unjudged"] or [new]
     worst = max(judged, key=lambda each: (each.status != "passed", each.error))
-    return dataclasses.replace(worst, feeds=(*(earlier.feeds if earlier else ()), *new.feeds)[-_MOST_REMEMBERED_FEEDS:])
+    return dataclasses.replace(worst, feeds=(*(earlier.feeds if earlier else ()), *new.feeds)[-_MAX_REMEMBERED_FEEDS:])

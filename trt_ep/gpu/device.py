@@ -11,10 +11,10 @@ from typing import Any, Protocol
 from trt_ep.errors import DeviceError, OptionError
 from trt_ep.gpu import edition as editions
 from trt_ep.gpu.edition import Edition
+from trt_ep.graph.io.model_file import ModelFile
 from trt_ep.host.locks import new_lock
-from trt_ep.host.model_file import ModelFile
 from trt_ep.spec.digest import Bytes
-from trt_ep.spec.partitioning import Network, ProfileMemory, Receipt, Subgraph
+from trt_ep.spec.partitioning import BuildRecord, Network, ProfileMemory, Subgraph
 from trt_ep.spec.profiles import Profile, Ties
 
 log = logging.getLogger("trt_ep")
@@ -26,7 +26,7 @@ class EngineOrigin:
 
     network: Network
     profiles: tuple[Profile, ...]
-    receipt: Receipt | None
+    record: BuildRecord | None
     subgraph: Callable[[], Subgraph]
     ties: Ties = ()
     memory: tuple[ProfileMemory, ...] = ()

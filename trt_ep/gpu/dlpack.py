@@ -48,7 +48,7 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 )
 
 
-class View(NamedTuple):
+class TensorView(NamedTuple):
     """Someone else's memory, valid while `owner` lives."""
 
     address: int
@@ -59,7 +59,7 @@ class View(NamedTuple):
     read_only: bool = False
 
 
-def borrow(producer: Any, stream: int | None) -> View:
+def borrow(producer: Any, stream: int | None) -> TensorView:
     """A view of a producer's tensor.
 
     The producer makes `stream` wait for its work. The capsule stays unconsumed, and frees the tensor as it dies.
@@ -76,10 +76,10 @@ def borrow(producer: Any, stream: int | None) -> View:
     shape = tuple(tensor.shape[: tensor.ndim]) if tensor.ndim else ()
     strides = tuple(step * dtype.itemsize for step in tensor.strides[: tensor.ndim]) if tensor.strides else None
     address = (tensor.data or 0) + tensor.byte_offset
-    return View(address, shape, strides, dtype, (capsule, producer), bool(flags & _READ_ONLY))
+    return TensorView(address, shape, strides, dtype, (capsule, producer), bool(flags & _READ_ONLY))
 
 
-def export(view: View, device: tuple[int, int], max_version: tuple[int, int] | None) -> Any:
+def export(view: TensorView, device: tuple[int, int], max_version: tuple[int, int] | None) -> Any:
     """A capsule for the view. NumPy makes it, so its deleter is C code, safe on any thread and at exit."""
     array = as_array(view._replace(dtype=np.dtype(f"u{view.dtype.itemsize}")))
     try:
@@ -94,7 +94,7 @@ def export(view: View, device: tuple[int, int], max_version: tuple[int, int] | N
     return capsule
 
 
-def as_array(view: View) -> dtypes.Array:
+def as_array(view: TensorView) -> dtypes.Array:
     """An array that keeps the owner alive. Making it reads nothing at the address."""
     if 0 in view.shape:
         return np.empty(view.shape, view.dtype)
@@ -102,7 +102,7 @@ def as_array(view: View) -> dtypes.Array:
 
 
 class _ArrayInterface:
-    def __init__(self, view: View) -> None:
+    def __init__(self, view: TensorView) -> None:
         self.owner = view.owner
         self.__array_interface__ = {
             "version": 3,

@@ -18,8 +18,8 @@ from trt_ep.spec.dtypes import Array
 from trt_ep.spec.profiles import Shape
 
 WORTH_FREEING = 1 << 20
-MOST_WASTE = 4  # A block serves needs down to this share of its size.
-MOST_PATIENCE = 64
+MAX_WASTE = 4  # A block serves needs down to this share of its size.
+MAX_PATIENCE = 64
 
 
 @lru_cache(1024)
@@ -49,8 +49,8 @@ class Arena:
             self._needed = size
         if size <= self.size:
             return False
-        if size * MOST_WASTE > self._given_back > 0:
-            self._patience, self._given_back = min(2 * self._patience, MOST_PATIENCE), 0
+        if size * MAX_WASTE > self._given_back > 0:
+            self._patience, self._given_back = min(2 * self._patience, MAX_PATIENCE), 0
         self.free()
         self.address, self.size = allocate(self._cuda, size, self._pinned)
         self.memory = host_bytes(self.address, self.size) if self._pinned else None
@@ -58,7 +58,7 @@ class Arena:
 
     def review(self, in_use: int) -> bool:
         """Whether the block is now due to be freed. `in_use` is what runs took without a call of `reserve`."""
-        needless = self.size > max(WORTH_FREEING, MOST_WASTE * max(self._needed, in_use))
+        needless = self.size > max(WORTH_FREEING, MAX_WASTE * max(self._needed, in_use))
         self._needed, self._needless_for = 0, (self._needless_for + 1) * needless
         if self._needless_for < self._patience:
             return False

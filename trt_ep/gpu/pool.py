@@ -16,8 +16,8 @@ from typing import Any
 
 from trt_ep.errors import OutOfMemory
 from trt_ep.gpu.cuda import LEGACY_STREAM, Cuda
-from trt_ep.gpu.memory import MOST_PATIENCE, MOST_WASTE, WORTH_FREEING, allocate, rounded
-from trt_ep.host import janitor
+from trt_ep.gpu.memory import MAX_PATIENCE, MAX_WASTE, WORTH_FREEING, allocate, rounded
+from trt_ep.host import finalizers
 
 UNKNOWN_STREAM = -1
 """For a consumer that did not say where it works."""
@@ -25,7 +25,7 @@ UNKNOWN_STREAM = -1
 NO_CAPTURES = nullcontext()
 """The capture lock of a caller that captures no CUDA graphs."""
 
-_MOST_AWAITED_STREAMS = 8
+_MAX_AWAITED_STREAMS = 8
 
 
 @dataclass(frozen=True)
@@ -122,8 +122,8 @@ class Pool:
                     finally:
                         self.give_back_slowly((address, size, review, after))
         with suppress(IndexError):  # A program that makes a stream for each request never names one again.
-            while len({_awaited(block[3])[0] for block in self._awaiting.copy()}) > _MOST_AWAITED_STREAMS:
-                janitor.defer(partial(self._free, [self._awaiting.popleft()]))
+            while len({_awaited(block[3])[0] for block in self._awaiting.copy()}) > _MAX_AWAITED_STREAMS:
+                finalizers.defer(partial(self._free, [self._awaiting.popleft()]))
         return consumer
 
     def review(self) -> None:
@@ -152,18 +152,18 @@ class Pool:
         if self._cuda.pid != os.getpid():
             return
         if block and UNKNOWN_STREAM in block[3]:  # Nothing can be ordered after that, so the block is not reused.
-            janitor.defer(partial(self._free, [block]))
+            finalizers.defer(partial(self._free, [block]))
         elif block and _awaited(block[3]):
             self._awaiting.append(block)
         elif block:
             heappush(self.idle[block[1]], block)
         if self.closed:
-            janitor.defer(self.trim)
+            finalizers.defer(self.trim)
 
     def _find(self, size: int) -> _Block:
         """A somewhat larger block, or else a new one, which replaces one that it has just outgrown."""
         sizes = sorted(self.idle)
-        for larger in (each for each in sizes if size <= each <= MOST_WASTE * rounded(size)):
+        for larger in (each for each in sizes if size <= each <= MAX_WASTE * rounded(size)):
             with suppress(IndexError):
                 return heappop(self.idle[larger])
         for smaller in (each for each in sizes if size > each >= rounded(size) // 2):
@@ -171,7 +171,7 @@ class Pool:
                 self._free([heappop(self.idle[smaller])])
                 break
         if rounded(size) in self._given_back:
-            self._patience, self._given_back = min(2 * self._patience, MOST_PATIENCE), set()
+            self._patience, self._given_back = min(2 * self._patience, MAX_PATIENCE), set()
         try:
             address, size = allocate(self._cuda, size, self._pinned)
         except OutOfMemory:

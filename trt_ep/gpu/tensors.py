@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from trt_ep.errors import InvalidArgument
-from trt_ep.gpu import relay
+from trt_ep.gpu import staged_copy
 from trt_ep.gpu.cuda import LEGACY_STREAM, Cuda, aligned
 from trt_ep.gpu.device import Device
 from trt_ep.gpu.pool import NO_CAPTURES, Pool
@@ -37,7 +37,7 @@ class DeviceTensor:
         self.nbytes = nbytes or math.prod(shape) * dtype.itemsize
         self.owner = owner
         self.host: Array | None = None  # A copy, if the step that made it knew that one would be needed.
-        self.user: Gpu | None = None  # The last session that queued work for it on a user's stream.
+        self.user: DeviceResources | None = None  # The last session that queued work for it on a user's stream.
         self.consumers: tuple[int, ...] = ()  # The streams of other libraries that it has been exported to.
         self.version = 0  # Rises when work on it may have been queued on a stream that a binding does not know of.
 
@@ -58,7 +58,7 @@ class DeviceTensor:
         return twin
 
 
-class Gpu:
+class DeviceResources:
     """One session's share of a device. Its methods need that device to be current."""
 
     def __init__(
@@ -109,9 +109,9 @@ class Gpu:
         if tensor.host is not None:
             return tensor.host
         array = np.empty(tensor.shape, tensor.dtype)
-        if tensor.nbytes >= relay.LARGE_BYTES and not self._closed:
+        if tensor.nbytes >= staged_copy.LARGE_BYTES and not self._closed:
             with self.stream() as stream:
-                relay.download(self.cuda, self._pinned, array.reshape(-1).view(np.uint8), tensor.address, stream)
+                staged_copy.download(self.cuda, self._pinned, array.reshape(-1).view(np.uint8), tensor.address, stream)
         else:
             self._copy(array.ctypes.data, tensor.address, tensor.nbytes, self.cuda.to_host)
         return array
@@ -130,9 +130,9 @@ class Gpu:
                 self._keep_until_copied(target, source)
             return
         dense = np.asarray(source, order="C")
-        if target.nbytes >= relay.LARGE_BYTES and not self._closed and not self._is_pinned(dense):
+        if target.nbytes >= staged_copy.LARGE_BYTES and not self._closed and not self._is_pinned(dense):
             with self.stream() as stream:
-                relay.upload(self.cuda, self._pinned, target.address, dense.reshape(-1).view(np.uint8), stream)
+                staged_copy.upload(self.cuda, self._pinned, target.address, dense.reshape(-1).view(np.uint8), stream)
         else:
             self._copy(target.address, dense.ctypes.data, target.nbytes, self.cuda.to_device)
 

@@ -28,7 +28,7 @@ from trt_ep.graph.lowerings import (
 )
 from trt_ep.graph.lowerings.attention import exported, group_query_attention, multi_head_attention, standard
 from trt_ep.graph.nodes import op_of
-from trt_ep.graph.passes import expand, float_sizes, fold, half, opset
+from trt_ep.graph.passes import expand, float_sizes, fold, fp16, opset
 from trt_ep.graph.rewrite import Rules
 
 PASSES: tuple[Callable[[ir.Model], None], ...] = (
@@ -59,7 +59,7 @@ PASSES: tuple[Callable[[ir.Model], None], ...] = (
     fold.fold_constants,
     float_sizes.keep_on_host,
     opset.raise_opset,
-    half.to_half,
+    fp16.to_fp16,
 )
 
 

@@ -20,8 +20,8 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from trt_ep.graph.infer import infer_node
 from trt_ep.graph.nodes import add_constant, bodies, is_used, op_of, prune, walk
+from trt_ep.graph.shapes.infer import infer_node
 from trt_ep.spec.partitioning import Target
 
 log = logging.getLogger("trt_ep")

@@ -25,7 +25,7 @@ _is_spoilt = False
 
 
 @contextmanager
-def held_off() -> Iterator[None]:
+def blocked() -> Iterator[None]:
     """A block in which no other thread forks."""
     if _is_spoilt:
         kind = getattr(sys.modules.get("trt_ep.errors"), "TrtEpError", RuntimeError)  # An import could hang.
@@ -45,7 +45,7 @@ def held_off() -> Iterator[None]:
 
 @contextmanager
 def allowed() -> Iterator[None]:
-    """Inside `held_off`, a block that only waits, and perhaps for long."""
+    """Inside `blocked`, a block that only waits, and perhaps for long."""
     block = object()
     try:
         _blocks[block] = get_ident(), False

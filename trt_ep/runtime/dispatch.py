@@ -18,13 +18,13 @@ from functools import partial
 from typing import Any
 
 from trt_ep.errors import Fail, SessionClosed
-from trt_ep.host import janitor
+from trt_ep.host import finalizers
 from trt_ep.host.threads import Bell, Thread
 
 log = logging.getLogger("trt_ep")
 
 _QUEUED_AHEAD = 8  # Enough to keep the GPU fed while the caller prepares more.
-_MOST_ASIDE = 32
+_MAX_ASIDE = 32
 _PATIENCE_SECONDS = 0.25
 
 _this_thread = threading.local()
@@ -118,7 +118,7 @@ class Dispatcher:
             try:
                 self._threads.append(Thread(self._serve, "trt_ep-run"))
             except RuntimeError as error:
-                janitor.postpone(self._wake)  # Each busy thread may be in a callback that waits for the next job.
+                finalizers.postpone(self._wake)  # Each busy thread may be in a callback that waits for the next job.
                 return error
         return None
 
@@ -190,7 +190,7 @@ def _current() -> Dispatcher | None:
 def stepping_aside() -> Iterator[None]:
     """Lets later jobs pass one that waits for a build, except in shared mode, which keeps its order."""
     dispatcher = _current()
-    if not dispatcher or dispatcher.width == 1 or dispatcher._aside >= _MOST_ASIDE or not _this_thread.computing:
+    if not dispatcher or dispatcher.width == 1 or dispatcher._aside >= _MAX_ASIDE or not _this_thread.computing:
         yield
         return
     with dispatcher._lock:

@@ -13,7 +13,7 @@ from trt_ep.errors import DeviceError, OutOfMemory
 from trt_ep.gpu import vendor_log
 from trt_ep.gpu.device import EngineOrigin
 from trt_ep.gpu.inspection import aliases_of
-from trt_ep.gpu.tensors import Gpu
+from trt_ep.gpu.tensors import DeviceResources
 from trt_ep.host.locks import new_lock
 from trt_ep.spec import dtypes
 from trt_ep.spec.budget import Budget
@@ -23,8 +23,8 @@ from trt_ep.spec.partitioning import Network, Port
 from trt_ep.spec.profiles import Shape, exactly, opt_shapes
 
 if TYPE_CHECKING:
-    from trt_ep.cache.key import Key
-    from trt_ep.spec.records import Finding
+    from trt_ep.spec.records import VerificationResult
+    from trt_ep.store.cache.key import Key
 
 # TensorRT does not say why it gives no engine or context. With less than this to spare, memory is taken to be why.
 _HEADROOM = 1 << 28
@@ -61,7 +61,7 @@ class Engine:
 
     def __init__(
         self,
-        gpu: Gpu,
+        gpu: DeviceResources,
         plan: Bytes,
         origin: EngineOrigin,
         options: Options,
@@ -78,7 +78,7 @@ class Engine:
         self.kernel_checks_due = 0
         # Its owner's notes: its plan's key in the cache, and what `verify` has found of it.
         self.key: Key | None = None
-        self.finding: Finding | None = None
+        self.finding: VerificationResult | None = None
         self._saved_kernels = kernels
         self.save_kernels = save_kernels
         self._lock = new_lock()  # Nothing says that a kernel cache is safe to share.

@@ -10,15 +10,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trt_ep.errors import InvalidArgument, suggest
-from trt_ep.gpu.tensors import DeviceTensor, Gpu
-from trt_ep.runtime.engine_step import EngineStep
+from trt_ep.gpu.tensors import DeviceResources, DeviceTensor
+from trt_ep.runtime.engine_runner import EngineRunner
 from trt_ep.runtime.fallback_step import FallbackStep
 from trt_ep.runtime.run import DEVICE, HOST, Run, Task
 from trt_ep.spec.partitioning import Guard, Partitioning
 
-Step = EngineStep | FallbackStep
+Step = EngineRunner | FallbackStep
 
-_MOST_ROUTES = 64
+_MAX_ROUTES = 64
 
 
 class Repartitioned(Exception):
@@ -36,7 +36,7 @@ class Route(NamedTuple):
 class Executor:
     """A partitioning made runnable."""
 
-    def __init__(self, partitioning: Partitioning, steps: Sequence[Step], gpu: Gpu | None) -> None:
+    def __init__(self, partitioning: Partitioning, steps: Sequence[Step], gpu: DeviceResources | None) -> None:
         self.partitioning = partitioning
         self.steps = steps
         self._gpu = gpu
@@ -109,7 +109,7 @@ class Executor:
         outputs = [name for name in asked if name not in updated]
         first = {name: position for position, name in reversed(list(enumerate(outputs)))}
         aliased = {position for position, name in enumerate(outputs) if name not in computed or first[name] != position}
-        if len(self._routes) >= _MOST_ROUTES:
+        if len(self._routes) >= _MAX_ROUTES:
             self._routes.clear()
         route = self._routes[key] = Route(stages[::-1], outputs, aliased)
         return route
@@ -117,7 +117,7 @@ class Executor:
     def _carried(self, names: tuple[str, ...], run: Run) -> dict[str, str]:
         """The bound pairs that an engine updates in place, and that nothing else needs before or after it."""
         readers = Counter(name for step in self.steps for name in step.inputs)
-        engines = (step for step in self.steps if isinstance(step, EngineStep) and not step.partition.guard)
+        engines = (step for step in self.steps if isinstance(step, EngineRunner) and not step.partition.guard)
         pairs = {
             (s.inputs[source], s.outputs[result]) for s in engines for result, source in s.partition.network.aliases
         }

@@ -6,10 +6,10 @@ import dataclasses
 from typing import Any
 
 from trt_ep.errors import from_onnxruntime
-from trt_ep.gpu.tensors import DeviceTensor, Gpu
-from trt_ep.host.ort_model import CUDA, OrtModel, thread_count, unwrap
+from trt_ep.fallback.ort_model import CUDA, OrtModel, thread_count, unwrap
+from trt_ep.gpu.tensors import DeviceResources, DeviceTensor
+from trt_ep.runtime.io_layout import IoLayout
 from trt_ep.runtime.run import DEVICE, Places, Run, Task
-from trt_ep.runtime.view import View
 from trt_ep.spec import dtypes
 from trt_ep.spec.options import Options
 from trt_ep.spec.partitioning import Network, Partition, Port, Subgraph
@@ -23,7 +23,7 @@ class FallbackStep:
     """A partition as a session of ONNX Runtime's. `alone` says that it is the whole model."""
 
     def __init__(
-        self, partition: Partition, subgraph: Subgraph, gpu: Gpu | None, options: Options, alone: bool
+        self, partition: Partition, subgraph: Subgraph, gpu: DeviceResources | None, options: Options, alone: bool
     ) -> None:
         self.partition = partition
         self.inputs, self.outputs = partition.boundary
@@ -31,7 +31,7 @@ class FallbackStep:
         tensors = [spec for spec in partition.inputs if spec.shape and spec.type in dtypes.BY_NAME and not alone]
         self.observed = [(spec.name, Port(spec.name, "BOOL", (-1,) * len(spec.shape or ()))) for spec in tensors]
         network = Network(tuple(port for _, port in self.observed))
-        self._view = View(dataclasses.replace(partition, inputs=tuple(tensors), network=network), {})
+        self._view = IoLayout(dataclasses.replace(partition, inputs=tuple(tensors), network=network), {})
         self._gpu = gpu
         small = not alone and partition.flops < _WORTH_THREADS and not thread_count(options.session_options)
         overrides = {"intra_op_num_threads": 1} if small else {}
@@ -69,7 +69,7 @@ class FallbackStep:
         """No run may be under way."""
         self.__dict__.pop("_model", None)
 
-    def _run_on_gpu(self, gpu: Gpu, feeds: dict[str, Any], places: Places, run: Run) -> list[Any]:
+    def _run_on_gpu(self, gpu: DeviceResources, feeds: dict[str, Any], places: Places, run: Run) -> list[Any]:
         """ONNX Runtime works on a stream of its own, and has drained it when the run returns."""
         tensors = {
             name: value if type(value) is DeviceTensor and value.address else gpu.clone(value)

@@ -18,14 +18,14 @@ from functools import partial
 from queue import Empty, SimpleQueue
 
 from trt_ep.errors import OutOfMemory
-from trt_ep.gpu.tensors import Gpu
-from trt_ep.host import janitor
+from trt_ep.gpu.tensors import DeviceResources
+from trt_ep.host import finalizers
 from trt_ep.host.locks import new_lock
 from trt_ep.runtime.engine import ContextRefused, Engine
 from trt_ep.runtime.generation import RELEASED, Generation, give_up
+from trt_ep.runtime.io_layout import ShapeEntry
 from trt_ep.runtime.run import Run
 from trt_ep.runtime.slot import ANY_THREAD, Slot
-from trt_ep.runtime.view import Usage
 from trt_ep.spec.options import Variant
 
 _POLL_SECONDS = 0.05  # How soon a waiting run notices `RunOptions.terminate`.
@@ -34,7 +34,7 @@ _POLL_SECONDS = 0.05  # How soon a waiting run notices `RunOptions.terminate`.
 class ProfileManager:
     """One for each engine."""
 
-    def __init__(self, gpu: Gpu, capacity: int, per_thread: bool) -> None:
+    def __init__(self, gpu: DeviceResources, capacity: int, per_thread: bool) -> None:
         self.variant: Variant | None = None  # Of the model. With none, its engine cannot be loaded again.
         self._gpu = gpu
         self._capacity = capacity
@@ -58,7 +58,7 @@ class ProfileManager:
         with self._lock:
             return sum(len(slot.contexts) for slot in self._slots())
 
-    def acquire(self, usage: Usage, run: Run) -> Slot | None:
+    def acquire(self, usage: ShapeEntry, run: Run) -> Slot | None:
         """Waits its turn for a slot. None if no profile holds the shapes. If this raises, call `abandon`."""
         thread = ANY_THREAD if self._threads is None else self._thread_id(self._threads)
         while True:
@@ -91,7 +91,9 @@ class ProfileManager:
         with self._lock:
             self.runs += ran
             if slot.unwanted:
-                janitor.defer(partial(self._dispose_idle, [slot]))  # Freeing can stall, and the caller has its answer.
+                finalizers.defer(
+                    partial(self._dispose_idle, [slot])
+                )  # Freeing can stall, and the caller has its answer.
             slot.holder, slot.is_under_review = RELEASED if slot.unwanted else None, False
             if self._waiting:
                 self._wake_first()
@@ -319,4 +321,4 @@ class _ThreadMark:
 
     def __del__(self) -> None:
         if (manager := self._manager()) and self._pid == os.getpid():
-            janitor.defer(partial(manager.reclaim, self.id))
+            finalizers.defer(partial(manager.reclaim, self.id))

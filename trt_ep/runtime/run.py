@@ -8,8 +8,8 @@ from typing import Any
 
 from trt_ep.errors import Fail
 from trt_ep.gpu.tensors import DeviceTensor
+from trt_ep.runtime.io_layout import IoLayout, ShapeEntry
 from trt_ep.runtime.trace import Laps
-from trt_ep.runtime.view import Usage, View
 
 HOST, DEVICE = 1, 2
 Places = tuple[int, ...]
@@ -26,14 +26,14 @@ class InPlace:
         self.pairs = frozenset(outputs.items())
         self.tensors = tensors
         self.token = object()  # For a context to know it by, without keeping the memory alive.
-        self.views: dict[object, View] = {}
+        self.views: dict[object, IoLayout] = {}
 
 
 class Run:
     """Class attributes are the defaults, so a plain run sets few."""
 
     feeds: Mapping[str, Any]
-    usages: list[Usage]  # To be counted if the whole run succeeds.
+    usages: list[ShapeEntry]  # To be counted if the whole run succeeds.
     delivered: Sequence[str]  # The outputs that were returned: all that were asked for, less those updated in place.
     on_device: frozenset[str] = frozenset()  # Outputs that the caller wants left on the GPU.
     destinations = _NO_DESTINATIONS  # The caller's own memory for some of those.
@@ -41,7 +41,7 @@ class Run:
     options: Any = None
     builds: tuple[object, ...] = ()  # An entry for each build or load that it has asked for, naming the engine.
     laps: Laps | None = None
-    warming: dict[object, list[tuple[Usage, list[Any], Task]]] | None = None  # In a warm-up: each step's inputs.
+    warming: dict[object, list[tuple[ShapeEntry, list[Any], Task]]] | None = None  # In a warm-up: each step's inputs.
 
     def check_terminate(self) -> None:
         """Raises if the caller has set `RunOptions.terminate`."""

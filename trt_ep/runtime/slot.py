@@ -10,18 +10,18 @@ import numpy as np
 
 from trt_ep.gpu.cuda import ALIGNMENT
 from trt_ep.gpu.memory import Arena
-from trt_ep.gpu.relay import LARGE_BYTES
+from trt_ep.gpu.staged_copy import LARGE_BYTES
 from trt_ep.gpu.tensors import DeviceTensor
 from trt_ep.runtime.context import Context
-from trt_ep.runtime.frame import Frame, Roles
+from trt_ep.runtime.io_layout import IoLayout, ShapeEntry
 from trt_ep.runtime.run import DEVICE, HOST, Run, Task
-from trt_ep.runtime.view import Usage, View
+from trt_ep.runtime.staging import Roles, StagingPlan
 
 if TYPE_CHECKING:
     from trt_ep.runtime.generation import Generation
 
 ANY_THREAD = 0
-_MOST_ROLES = 64
+_MAX_ROLES = 64
 
 
 class Slot:
@@ -45,7 +45,7 @@ class Slot:
         self._pinned = Arena(self._cuda, pinned=True)
         self._staging = Arena(self._cuda)
         self._scratch = Arena(self._cuda)
-        self._frames: OrderedDict[object, Frame] = OrderedDict()
+        self._frames: OrderedDict[object, StagingPlan] = OrderedDict()
         self._roles: dict[object, Roles] = {}
         self._in_use: list[object] = []  # Memory that queued work may touch.
         self._own_stream: int | None = None
@@ -65,7 +65,7 @@ class Slot:
             self.contexts[self.choice] = Context(self._engine, self._stream, profile)
         return self.contexts[self.choice]
 
-    def compute(self, usage: Usage, inputs: Sequence[Any], task: Task, run: Run) -> list[Any]:
+    def compute(self, usage: ShapeEntry, inputs: Sequence[Any], task: Task, run: Run) -> list[Any]:
         """Binds, enqueues and waits. On the user's stream it waits only if the host needs an output."""
         context = self.contexts.get(self.choice) or self.open()
         cuda, stream, laps = self._cuda, self._stream, run.laps
@@ -74,7 +74,7 @@ class Slot:
         key = (usage, task, *map(type, inputs))
         if key != context.bound or (task.carried and run.in_place and context.carried is not run.in_place.token):
             self._bind(context, key, usage, inputs, task, run)
-        frame: Frame = context.frame
+        frame: StagingPlan = context.frame
         outputs: list[Any] = [None] * len(usage.view.outputs)
         if laps:
             laps.lap("context", "bind")
@@ -163,7 +163,7 @@ class Slot:
             context.bound = None
 
     def _bind(
-        self, context: Context, key: tuple[Any, ...], usage: Usage, inputs: Sequence[Any], task: Task, run: Run
+        self, context: Context, key: tuple[Any, ...], usage: ShapeEntry, inputs: Sequence[Any], task: Task, run: Run
     ) -> None:
         view, in_place = usage.view, run.in_place
         if not view.carried or not in_place:
@@ -187,16 +187,16 @@ class Slot:
         context.frame, context.bound = frame, key
 
     def _new_frame(
-        self, context: Context, key: tuple[Any, ...], view: View, inputs: Sequence[Any], task: Task
-    ) -> Frame:
+        self, context: Context, key: tuple[Any, ...], view: IoLayout, inputs: Sequence[Any], task: Task
+    ) -> StagingPlan:
         if len(self._frames) >= view.most_usages:
             self._frames.popitem(last=False)
-        if len(self._roles) >= _MOST_ROLES:
+        if len(self._roles) >= _MAX_ROLES:
             self._roles.clear()
         kind = (view, *key[1:])
         roles = self._roles.get(kind) or self._roles.setdefault(kind, Roles(self._engine, view, inputs, task.places))
         allocated = context.allocator and len(context.allocator.names)
-        frame = Frame(roles, context, inputs)
+        frame = StagingPlan(roles, context, inputs)
         # An output that the allocator has just taken over is no longer where older frames look for it.
         if context.allocator and allocated != len(context.allocator.names):
             self._forget_addresses()
@@ -208,7 +208,9 @@ class Slot:
         self._frames[key] = frame
         return frame
 
-    def _bind_unstaged(self, context: Context, view: View, inputs: Sequence[Any], outputs: list[Any], run: Run) -> None:
+    def _bind_unstaged(
+        self, context: Context, view: IoLayout, inputs: Sequence[Any], outputs: list[Any], run: Run
+    ) -> None:
         roles, in_use = context.frame.roles, self._in_use
         in_use += inputs
         tensors = [inputs[index] for index in roles.device_inputs]

@@ -8,7 +8,7 @@ import threading
 import time
 from collections import deque
 
-_MOST_EVENTS = 1_000_000
+_MAX_EVENTS = 1_000_000
 
 
 class Trace:
@@ -18,7 +18,7 @@ class Trace:
         self.started_ns = time.time_ns()
         self._prefix = prefix
         self._origin = time.perf_counter_ns()
-        self._spans: deque[tuple[str, str, int, str, int, int]] = deque(maxlen=_MOST_EVENTS)
+        self._spans: deque[tuple[str, str, int, str, int, int]] = deque(maxlen=_MAX_EVENTS)
 
     def add(self, category: str, name: str, start: int) -> int:
         """Records a span that ends now, and returns its end."""

@@ -8,13 +8,13 @@ from contextlib import suppress
 from typing import Any
 
 from trt_ep.errors import OutOfMemory
-from trt_ep.gpu.tensors import DeviceTensor, Gpu
+from trt_ep.gpu.tensors import DeviceResources, DeviceTensor
 from trt_ep.runtime.generation import SHORTAGE_SECONDS
+from trt_ep.runtime.io_layout import IoLayout, ShapeEntry
 from trt_ep.runtime.run import DEVICE, HOST, Places, Run
-from trt_ep.runtime.view import Usage, View
 
 
-def upload(gpu: Gpu, usage: Usage, inputs: list[Any], run: Run) -> list[Any]:
+def upload(gpu: DeviceResources, usage: ShapeEntry, inputs: list[Any], run: Run) -> list[Any]:
     """The inputs, with the large ones on the GPU. What stays on the host is staged by the slot."""
     inputs = inputs.copy()
     if time.monotonic() >= gpu.crowded_until:
@@ -28,7 +28,9 @@ def upload(gpu: Gpu, usage: Usage, inputs: list[Any], run: Run) -> list[Any]:
     return inputs
 
 
-def download(gpu: Gpu, view: View, outputs: list[Any], places: Places, run: Run, release: Callable[[], None]) -> None:
+def download(
+    gpu: DeviceResources, view: IoLayout, outputs: list[Any], places: Places, run: Run, release: Callable[[], None]
+) -> None:
     """Fetches the outputs that the slot left on the GPU, and ends the lease: first, unless memory is short."""
     if not (is_crowded := time.monotonic() < gpu.crowded_until):
         gpu.transferring.add(run)
@@ -40,7 +42,7 @@ def download(gpu: Gpu, view: View, outputs: list[Any], places: Places, run: Run,
         run.laps.lap("copy", "copy large outputs")
 
 
-def make_way(gpu: Gpu, run: Run) -> None:
+def make_way(gpu: DeviceResources, run: Run) -> None:
     """For a run that lacks memory, and has dropped its own uploads. Waits until other runs' copies are gone too."""
     gpu.crowded_until = time.monotonic() + SHORTAGE_SECONDS
     gpu.transferring.discard(run)
@@ -52,7 +54,7 @@ def make_way(gpu: Gpu, run: Run) -> None:
         gpu.pool.trim()
 
 
-def _fetched(gpu: Gpu, value: Any, place: int) -> Any:
+def _fetched(gpu: DeviceResources, value: Any, place: int) -> Any:
     if not (place & HOST and type(value) is DeviceTensor and value.host is None):
         return value
     on_host = gpu.to_host(value)

@@ -9,7 +9,7 @@ from blake3 import blake3
 Bytes = bytes | memoryview
 
 _WORTH_THREADS = 1 << 22
-_MOST_THREADS = 16
+_MAX_THREADS = 16
 
 
 def digest(*chunks: Bytes) -> str:
@@ -24,7 +24,7 @@ def digest(*chunks: Bytes) -> str:
 def _threaded_hasher() -> blake3:
     """With threads of its own. Those that blake3 shares are gone after a fork, and it would wait for them."""
     try:
-        return blake3(max_threads=min(os.cpu_count() or 1, _MOST_THREADS))
+        return blake3(max_threads=min(os.cpu_count() or 1, _MAX_THREADS))
     except BaseException as error:
         if type(error).__name__ != "PanicException":  # blake3 panics when it cannot start a thread.
             raise

@@ -99,7 +99,7 @@ class ProfileMemory:
 
 
 @dataclass(frozen=True)
-class Receipt:
+class BuildRecord:
     """What the builder process gave to TensorRT, and a digest of the plan that came back."""
 
     digests: tuple[str, str]
@@ -149,7 +149,7 @@ class Partition:
 
 
 @dataclass
-class Verdicts:
+class Constraints:
     """What TensorRT's failures have shown, by node name. Each later partitioning starts from them."""
 
     rejected: dict[str, str] = field(default_factory=dict)  # For the fallback, with the reason.
@@ -188,7 +188,7 @@ class Partitioning:
     signature: Signature
     symbols: Mapping[str, tuple[str, int]]  # The input and axis that each name in a formula stands for.
     partitions: tuple[Partition, ...]
-    verdicts: Verdicts = field(default_factory=Verdicts)
+    constraints: Constraints = field(default_factory=Constraints)
     refined: bool = False  # Whether it was made from the graph with symbolic shapes.
     broadcasts: tuple[tuple[str, str], ...] = ()  # A formula that inference kept, and one that it was broadcast with.
     caches: Mapping[str, str] = field(default_factory=dict)  # Inputs that an output could update in place.

@@ -15,7 +15,7 @@ class Refusals:
 
 
 @dataclass(frozen=True)
-class Finding:
+class VerificationResult:
     """What `verify` made of an engine. It is unjudged, and checked again, if its inputs gave nothing to compare."""
 
     status: Literal["passed", "unverified", "unjudged", "off"]

@@ -120,7 +120,7 @@ def test_a_compiled_file_fuses_without_ties(tmp_path, open_emulated):
     session = open_emulated(
         exported(FORMS["dynamo, causal and padded"]), None, providers, precision="fp16", profiles=LARGE
     )
-    assert session._core.program.owners[0].supplier.ties == ()
+    assert session._state.program.owners[0].supplier.ties == ()
     assert engines(session)[0].scratch_bytes[0] < SCORES_BYTES / 2
 
 

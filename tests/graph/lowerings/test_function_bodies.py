@@ -9,7 +9,7 @@ from lowering_checks import assert_one_engine, examples, is_older, side_by_side,
 from support import assert_runs_right, floats, lower, make_model
 
 import trt_ep
-from trt_ep.spec.partitioning import Verdicts
+from trt_ep.spec.partitioning import Constraints
 
 LOSSES = st.tuples(st.sampled_from(["none", "sum", "mean"]), st.sampled_from(["", ", ignore_index=1"]), st.booleans())
 
@@ -88,7 +88,7 @@ def test_a_refused_node_in_a_branch():
 
 def test_only_what_was_refused_is_written_out():
     assert "NegativeLogLikelihoodLoss" in {node.op_type for node in lower(BRANCH).model.graph.all_nodes()}
-    lowered = lower(BRANCH, verdicts=Verdicts(expanded={"y": 3}))
+    lowered = lower(BRANCH, constraints=Constraints(expanded={"y": 3}))
     assert {"LogSoftmax", "GatherElements"} <= {node.op_type for node in lowered.model.graph.all_nodes()}
     assert lowered.expansion_depth == 1
 

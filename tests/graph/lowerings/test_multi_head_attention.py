@@ -11,7 +11,7 @@ from onnx import helper
 from support import lower
 
 from trt_ep.emulator.arithmetic import Arithmetic
-from trt_ep.graph.serialize import from_subgraph
+from trt_ep.graph.io.serialize import from_subgraph
 
 
 def draw_mask(drawn, batch, length, total, forms):

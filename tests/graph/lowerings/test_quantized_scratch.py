@@ -8,7 +8,7 @@ from quantized_models import Graph, grid, integers, scratch_and_plan_size
 
 SIZE = 2048
 # A fused product needs 8 MB, and one of these matrices needs 8 MB more in float16.
-MOST_SCRATCH = 13e6
+MAX_SCRATCH = 13e6
 
 
 class Chain(Graph):
@@ -99,5 +99,5 @@ def test_weights_are_expanded_neither_in_scratch_nor_in_the_plan(tmp_path, caplo
     chain = Chain(dtype)
     chain.output(write(chain), dtype)
     scratch, plan = scratch_and_plan_size(chain.model(), tmp_path, caplog, **keywords)
-    assert scratch < MOST_SCRATCH
+    assert scratch < MAX_SCRATCH
     assert plan < 1.2 * chain.weight_bytes

@@ -15,7 +15,7 @@ from trt_ep.gpu.edition import Edition
 from trt_ep.spec.digest import digest
 from trt_ep.spec.growth import generous_limits
 from trt_ep.spec.options import BuildOptions
-from trt_ep.spec.partitioning import Network, Port, ProfileMemory, Receipt, Subgraph, lengths_name
+from trt_ep.spec.partitioning import BuildRecord, Network, Port, ProfileMemory, Subgraph, lengths_name
 from trt_ep.spec.profiles import Profile, Span
 
 # TensorRT-RTX logs this on a machine without a GPU, and builds all the same.
@@ -153,7 +153,7 @@ class Toolchain:
         streams = config.get_flag(self._trt.BuilderFlag.WEIGHT_STREAMING)
         streamable = sum(map(len, given.weights.values())) if streams else 0
         checksum = digest(memoryview(plan).cast("B"))
-        outcome.receipt = Receipt(given.digests(), profiles, checksum, streamable, job.ties, tuple(report.profiles))
+        outcome.record = BuildRecord(given.digests(), profiles, checksum, streamable, job.ties, tuple(report.profiles))
         return plan
 
     def _complete_attention(self, network: Any) -> None:

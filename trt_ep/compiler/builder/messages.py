@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from trt_ep.spec.digest import Bytes
 from trt_ep.spec.growth import Growth
 from trt_ep.spec.options import BuildOptions
-from trt_ep.spec.partitioning import Network, Receipt
+from trt_ep.spec.partitioning import BuildRecord, Network
 from trt_ep.spec.profiles import Profile, Shapes, Ties
 
 
@@ -43,7 +43,7 @@ class Outcome:
     network: Network = field(default_factory=Network)
     inner_shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     limits: Shapes | None = None
-    receipt: Receipt | None = None
+    record: BuildRecord | None = None
     plan: Bytes = b""  # Filled in by the session, from what came with it.
     timing_cache: bytes = b""
     log: list[tuple[int, str]] = field(default_factory=list)

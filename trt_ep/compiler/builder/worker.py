@@ -15,7 +15,7 @@ from typing import IO
 
 from trt_ep.compiler.builder.messages import Job, Outcome, Progress
 from trt_ep.errors import BuildError, DeviceError, OptionError, SessionClosed
-from trt_ep.host import forks, janitor, posix
+from trt_ep.host import finalizers, forks, posix
 from trt_ep.host.interpreter import python_command, python_environment
 from trt_ep.host.locks import new_lock
 from trt_ep.spec.digest import Bytes
@@ -34,7 +34,7 @@ _LACK_OF_RESOURCES = re.compile(
     re.I,
 )
 _CRASH_REPORT, _TRACEBACK = "Fatal Python error: ", "Traceback (most recent call last)"
-_MOST_LAST_BYTES = 1 << 14
+_MAX_LAST_BYTES = 1 << 14
 _LAST_WORDS_SECONDS = 1
 
 # Builds that share a GPU spoil each other's timings, and some versions crash.
@@ -114,7 +114,7 @@ class Worker:
             ) from None
         environment = python_environment() | self._visibility
         try:  # This avoids multiprocessing, which would run the caller's script again.
-            with forks.held_off():  # A fork would keep the child's ends open, and Popen waits for one to close.
+            with forks.blocked():  # A fork would keep the child's ends open, and Popen waits for one to close.
                 process, self._channel, self._stderr = posix.start_process(command, environment)
         except OSError as error:
             raise BuildError(f"the builder process could not be started: {error}", transient=True) from None
@@ -169,7 +169,7 @@ class Worker:
             with suppress(subprocess.TimeoutExpired):  # The channel may close before the process has said why.
                 if self._process:
                     self._process.wait(_LAST_WORDS_SECONDS)
-            self._stderr.seek(max(self._stderr_start, self._stderr.seek(0, os.SEEK_END) - _MOST_LAST_BYTES))
+            self._stderr.seek(max(self._stderr_start, self._stderr.seek(0, os.SEEK_END) - _MAX_LAST_BYTES))
             written, _, report = self._stderr.read().decode(errors="replace").partition(_CRASH_REPORT)
         finally:
             status = self.stop()
@@ -196,4 +196,4 @@ def _naming_limit(message: str) -> str:
 def _reap_when_ended(process: subprocess.Popen[bytes]) -> None:
     """A builder that has been idle ends by itself, and would stay as a zombie until the next build."""
     if process.poll() is None:
-        janitor.postpone(partial(_reap_when_ended, process))
+        finalizers.postpone(partial(_reap_when_ended, process))

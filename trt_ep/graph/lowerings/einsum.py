@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from trt_ep.graph.nodes import attribute
-from trt_ep.graph.positions import is_narrow
+from trt_ep.graph.passes.positions import is_narrow
 from trt_ep.graph.rewrite import OPSET, Results, Rules, Unsupported, Writer
 
 _HIGH_WORD = 1 << 32

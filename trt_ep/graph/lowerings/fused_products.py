@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from trt_ep.graph.contrib_shapes import CONV_ATTRIBUTES, GEMM_ATTRIBUTES, matmul_axes
 from trt_ep.graph.lowerings.activations import biased_gelu
 from trt_ep.graph.lowerings.heads import rank_of
 from trt_ep.graph.lowerings.single_precision import spare_bfloat16, widened
 from trt_ep.graph.nodes import attribute, operands, required
 from trt_ep.graph.rewrite import Results, Rules, Unsupported, Writer
+from trt_ep.graph.shapes.contrib import CONV_ATTRIBUTES, GEMM_ATTRIBUTES, matmul_axes
 
 rules = Rules()
 

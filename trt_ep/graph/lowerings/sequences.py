@@ -14,7 +14,7 @@ from trt_ep.graph.nodes import attribute, constant, operands
 from trt_ep.graph.rewrite import Results, Rules, Writer
 from trt_ep.graph.types import static_sizes
 
-_MOST_LISTED = 4096
+_MAX_LISTED = 4096
 
 rules = Rules()
 
@@ -175,7 +175,7 @@ def _listed(parts: Sequence[_Part] | None) -> list[ir.Value | _Piece] | None:
     for part in parts or ():
         if not isinstance(part, _Split):
             listed.append(part)
-        elif part.known_count is None or part.known_count > _MOST_LISTED:
+        elif part.known_count is None or part.known_count > _MAX_LISTED:
             return None
         else:
             listed += [_Piece(part, position) for position in range(part.known_count)]

@@ -12,10 +12,10 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from trt_ep.graph.known_bugs import ignored_input
 from trt_ep.graph.nodes import attribute, constant, made_by, walk
 from trt_ep.graph.passes.fold import Folder
 from trt_ep.graph.rewrite import Results, Rules, Unsupported, Writer
-from trt_ep.graph.screen import ignored_input
 from trt_ep.graph.types import static_sizes, type_proto
 from trt_ep.spec.dtypes import Array
 

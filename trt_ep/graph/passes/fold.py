@@ -7,19 +7,19 @@ import math
 
 import onnx_ir as ir
 
+from trt_ep.fallback.ort_model import one_off
 from trt_ep.graph.extract import copy_of
-from trt_ep.graph.infer import infer_node
+from trt_ep.graph.io.serialize import for_onnxruntime, is_weight
 from trt_ep.graph.nodes import add_constant, bodies, is_used, op_of, prune
-from trt_ep.graph.serialize import for_onnxruntime, is_weight
+from trt_ep.graph.shapes.infer import infer_node
 from trt_ep.graph.types import static_sizes
-from trt_ep.host.ort_model import one_off
 from trt_ep.spec import dtypes
 
 log = logging.getLogger("trt_ep")
 
 _LARGEST_EXPANSION = 1 << 20  # Elements. A larger result is folded only if an operand is as large.
 _LARGEST_OPERAND_BYTES = 1 << 26
-_MOST_ADDED_BYTES = 1 << 28
+_MAX_ADDED_BYTES = 1 << 28
 RANDOM = {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial"}
 # TensorRT reads precision from quantization nodes, so they stay even on weights.
 _KEPT = RANDOM | {"Dropout", "QuantizeLinear", "DequantizeLinear"}
@@ -37,7 +37,7 @@ def fold_constants(model: ir.Model, outputs_too: bool = False) -> None:
         needs_node = any(map(ir.Value.is_graph_output, node.outputs)) and not (
             outputs_too and node.graph is model.graph
         )
-        if not needs_node and added < _MOST_ADDED_BYTES and (results := folder.evaluate(node)):
+        if not needs_node and added < _MAX_ADDED_BYTES and (results := folder.evaluate(node)):
             for old, tensor in zip((value for value in node.outputs if value.name), results, strict=True):
                 new = add_constant(model, tensor)
                 old.replace_all_uses_with(new, replace_graph_outputs=True)

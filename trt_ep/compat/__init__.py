@@ -1,0 +1,1 @@
+"""What imitates ONNX Runtime: its options, its providers and its rarer methods."""

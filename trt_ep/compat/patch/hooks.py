@@ -1,0 +1,194 @@
+"""`trt_ep.patch`: which patches are in force, and the hooks in ONNX Runtime that they need.
+
+The hooks go into ONNX Runtime's classes, not in place of their names. So it makes no difference whether a library
+imported or subclassed those before the patch or after it, and `isinstance` holds as it did.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from types import FrameType
+from typing import Any, Self
+
+import onnxruntime
+
+from trt_ep.api.arguments import check_keywords
+from trt_ep.api.binding import IOBinding
+from trt_ep.api.device_choice import tensor_device_type
+from trt_ep.api.model_compiler import ModelCompiler
+from trt_ep.api.ort_value import OrtValue, copy_tensors, place_of
+from trt_ep.api.session import KEYWORDS, InferenceSession, UnknownKeyword
+from trt_ep.compat import ep_devices, session_options
+from trt_ep.compat.gpu_providers import why_not_loaded
+from trt_ep.compat.patch.session import PatchedSession, Settings, take_over, with_base
+from trt_ep.compat.provider_options import TENSORRT_PROVIDERS
+from trt_ep.errors import suggest
+from trt_ep.fallback.ort_model import CUDA
+from trt_ep.host.locks import new_lock
+
+Hook = Callable[..., Any]
+"""Takes the function that it wraps, and then that function's arguments."""
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_OWN_FOLDERS = (_PACKAGE, os.path.dirname(onnxruntime.__file__) + os.sep)
+# These call the program's own code, such as the callback of `run_async`.
+_CALLING_BACK = {
+    os.path.normpath(_PACKAGE + name)
+    for name in ("api/session.py", "compat/patch/session.py", "runtime/dispatch.py", "host/threads.py")
+}
+
+_changing = new_lock()
+_patches: list[Patch] = []
+_settings: Settings | None = None  # Those of all the patches in force, of which the later ones win.
+_installed: dict[tuple[Any, str], tuple[Any, Any]] = {}  # What an attribute held, if anything, and its hook.
+
+
+def patch(**keywords: Any) -> Patch:
+    """Sends every session that is opened through `onnxruntime` from now on to TensorRT, in all threads.
+
+    The keywords are those of InferenceSession. As a context manager, it undoes itself at the end.
+    """
+    for name in (name for name in keywords if name not in KEYWORDS):
+        raise UnknownKeyword(f"patch has no keyword {name!r}. {suggest(name, KEYWORDS)}")
+    return Patch(Settings({name: value for name, value in keywords.items() if value is not None}))
+
+
+class Patch:
+    """One patch, in force from when it is made. Sessions opened under it stay on TensorRT when it is undone."""
+
+    def __init__(self, settings: Settings) -> None:
+        combined = _settings.then(settings) if _settings else settings
+        check_keywords(combined.provider_options, combined.keywords)
+        self.settings = settings
+        self.__enter__()
+
+    def __enter__(self) -> Self:
+        with _changing:
+            _apply(_patches if self in _patches else [*_patches, self])
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        with _changing:
+            _apply([each for each in _patches if each is not self])
+
+
+def _apply(patches: list[Patch]) -> None:
+    global _patches, _settings
+    _patches = patches
+    _settings = functools.reduce(Settings.then, (each.settings for each in patches)) if patches else None
+    for owner, name, hook in _hooks():
+        if patches and (owner, name) not in _installed and hasattr(owner, name):
+            _install(owner, name, hook)
+        # One that another library has wrapped since stays, and passes every call on.
+        elif not patches and (owner, name) in _installed and vars(owner).get(name) is _installed[owner, name][1]:
+            before, _ = _installed.pop((owner, name))
+            setattr(owner, name, before) if before else delattr(owner, name)
+
+
+def _install(owner: Any, name: str, hook: Hook) -> None:
+    before = vars(owner).get(name)
+    original = before.__func__ if isinstance(before, classmethod) else getattr(owner, name)
+
+    @functools.wraps(original)
+    def hooked(*arguments: Any, **keywords: Any) -> Any:
+        return hook(original, *arguments, **keywords) if _settings else original(*arguments, **keywords)
+
+    replacement: Any = classmethod(hooked) if isinstance(before, classmethod) else hooked
+    _installed[owner, name] = before, replacement
+    setattr(owner, name, replacement)
+
+
+def _hooks() -> Iterator[tuple[Any, str, Hook]]:
+    yield onnxruntime.InferenceSession, "__init__", _open_session
+    for name in ("run", "run_with_iobinding", "run_with_ort_values", "run_async"):
+        yield onnxruntime.InferenceSession, name, functools.partial(_call_through_class, name)
+    yield onnxruntime.IOBinding, "__init__", _open_binding
+    yield onnxruntime.ModelCompiler, "__init__", _open_compiler
+    for name in ("ortvalue_from_numpy", "ortvalue_from_shape_and_type"):
+        yield onnxruntime.OrtValue, name, _make_value
+    for name in ("add_provider", "add_provider_for_devices", "has_providers"):
+        yield onnxruntime.SessionOptions, name, getattr(session_options, name)
+    yield onnxruntime, "get_available_providers", _available_providers
+    yield onnxruntime, "get_device", lambda original: "GPU"
+    yield onnxruntime, "get_ep_devices", lambda original: ep_devices.list_ep_devices(_keywords().get("device"))
+    yield onnxruntime, "copy_tensors", _copy_tensors
+    for name in ("register_execution_provider_library", "unregister_execution_provider_library"):
+        yield onnxruntime, name, lambda original, *arguments, name=name: getattr(ep_devices, name)(*arguments)
+
+
+def _keywords() -> Mapping[str, Any]:
+    settings = _settings
+    return settings.keywords if settings else {}
+
+
+def _open_session(original: Callable[..., None], session: Any, /, *arguments: Any, **keywords: Any) -> None:
+    settings = _settings
+    if settings is None or _is_own_call(sys._getframe(2)):
+        original(session, *arguments, **keywords)
+    else:
+        take_over(session, original, settings, *arguments, **keywords)
+
+
+def _is_own_call(frame: FrameType | None) -> bool:
+    """Whether trt_ep or one of ONNX Runtime's tools is at work, either of which needs the real session."""
+    while frame:
+        if frame.f_code.co_filename.startswith(_OWN_FOLDERS) and frame.f_code.co_filename not in _CALLING_BACK:
+            return True
+        frame = frame.f_back
+    return False
+
+
+def _call_through_class(name: str, original: Callable[..., Any], session: Any, /, *rest: Any, **keywords: Any) -> Any:
+    """For a subclass that calls `InferenceSession.run(self, ...)` rather than `super().run(...)`."""
+    method = getattr(PatchedSession, name) if isinstance(session, PatchedSession) else original
+    return method(session, *rest, **keywords)
+
+
+def _open_binding(original: Callable[..., None], binding: Any, /, session: Any) -> None:
+    if isinstance(session, InferenceSession):
+        binding.__class__ = with_base(binding.__class__, IOBinding)
+        IOBinding.__init__(binding, session)
+    else:
+        original(binding, session)
+
+
+class _PatchedCompiler(ModelCompiler, onnxruntime.ModelCompiler):
+    pass
+
+
+def _open_compiler(original: Callable[..., None], compiler: Any, /, *arguments: Any, **keywords: Any) -> None:
+    compiler.__class__ = with_base(compiler.__class__, _PatchedCompiler)
+    open_ours: Callable[..., None] = ModelCompiler.__init__
+    open_ours(compiler, *arguments, **keywords, **_keywords())
+
+
+def _make_value(original: Callable[..., Any], kind: type, /, *arguments: Any, **keywords: Any) -> Any:
+    """A tensor on the host stays ONNX Runtime's. One on a GPU is ours, which needs no CUDA provider."""
+    ours = getattr(OrtValue, original.__name__)
+    try:
+        bound = inspect.signature(ours).bind(*arguments, **keywords)
+    except TypeError:
+        return original(kind, *arguments, **keywords)
+    given = bound.arguments
+    if (info := given.pop("memory_info", None)) is not None:
+        given["device_type"], given["device_id"] = place_of(info)
+    if str(given.get("device_type")).lower() not in ("cuda", "gpu") or _is_own_call(sys._getframe(2)):
+        return original(kind, *arguments, **keywords)
+    given["device_type"] = tensor_device_type(_keywords().get("device"))
+    return ours(*bound.args, **bound.kwargs)
+
+
+def _copy_tensors(original: Callable[..., None], src: Any, dst: Any, stream: Any = None) -> None:
+    (copy_tensors if any(isinstance(value, OrtValue) for value in (*src, *dst)) else original)(src, dst, stream)
+
+
+def _available_providers(original: Callable[[], list[str]]) -> list[str]:
+    """It does not look for a GPU, after which the program could not fork.
+
+    Those that work without the patch come first, since some libraries take the first and move their tensors there.
+    """
+    return list(dict.fromkeys([*(name for name in original() if not why_not_loaded(name)), *TENSORRT_PROVIDERS, CUDA]))

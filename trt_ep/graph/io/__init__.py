@@ -1,0 +1,1 @@
+"""Reads model files into onnx_ir, and writes graphs out again."""

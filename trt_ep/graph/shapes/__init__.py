@@ -1,0 +1,1 @@
+"""Infers types, ranks and symbolic shapes."""

@@ -1,0 +1,153 @@
+"""From the profiles that a user gives for the model, to ranges for each engine's inputs."""
+
+from __future__ import annotations
+
+import logging
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from trt_ep.errors import OptionError, suggest
+from trt_ep.shapes.dimensions import dependent_dimensions, named_dimensions
+from trt_ep.spec import dtypes
+from trt_ep.spec.formulas import span_of, variables
+from trt_ep.spec.options import Options
+from trt_ep.spec.partitioning import Dim, Partition, Partitioning, Port, TensorSpec
+from trt_ep.spec.profiles import LARGEST_SIZE, PartialProfile, Span, holds
+
+log = logging.getLogger("trt_ep")
+
+Spans = tuple[Span, ...]
+
+
+class UserProfile:
+    """One of the user's profiles, checked against the model."""
+
+    def __init__(self, given: Mapping[str, Any], partitioning: Partitioning, tolerate_unknown: bool) -> None:
+        self.shapes: dict[str, Spans] = {}
+        self.values: dict[str, Spans] = {}
+        self.warnings: list[str] = []
+        declared = {spec.name: spec for spec in partitioning.signature.inputs}
+        dimensions = named_dimensions(partitioning.signature.inputs)
+        by_dimension: dict[str, Span] = {}
+        for name, triple in given.items():
+            if name in declared and not (name in dimensions and _is_three_numbers(triple)):
+                self._add_input(declared[name], triple)
+            elif name in dimensions:
+                by_dimension[name] = _span(name, triple, least=0)
+            elif not any(name in each.boundary[0] for each in partitioning.partitions) or not tolerate_unknown:
+                valid = suggest(name, [*sorted(dimensions), *declared])
+                problem = f"A profile names {name!r}, which is no input or dimension of the model. {valid}"
+                if not tolerate_unknown:
+                    raise OptionError(problem)
+                self.warnings.append(f"{problem} It is ignored: inner tensors need no entry.")
+        self.given_by_input = set(self.shapes)
+        self._complete(partitioning, by_dimension)
+        self._symbols = {
+            s: self.shapes[name][axis] for s, (name, axis) in partitioning.symbols.items() if name in self.shapes
+        }
+        spans = [
+            (kept, span_of(kept, self._symbols), span_of(other, self._symbols))
+            for kept, other in partitioning.broadcasts
+        ]
+        for kept, assumed, other in spans:  # Inference takes a broadcast's size from one operand, which may be the 1.
+            if assumed and other and assumed.min <= 1 and not assumed.min <= other.min <= other.max <= assumed.max:
+                self._symbols = {name: span for name, span in self._symbols.items() if name not in variables(kept)}
+
+    def holds(self, feeds: Mapping[str, Any], to_host: Callable[[Any], Any]) -> bool:
+        """Whether a run's inputs are all within it."""
+        fed = [feeds[name].shape for name in self.shapes]
+        fed += [tuple(to_host(feeds[name]).ravel().tolist()) for name in self.values]
+        return holds((*self.shapes.values(), *self.values.values()), tuple(fed))
+
+    def for_partition(self, partition: Partition) -> PartialProfile:
+        """The ranges that follow for an engine's inputs."""
+        return tuple(map(self._tensor, partition.inputs, partition.network.inputs))
+
+    def _complete(self, partitioning: Partitioning, by_dimension: dict[str, Span]) -> None:
+        """Gives ranges to the inputs that the profile does not name, from those of their dimensions."""
+        implied = dict(by_dimension)
+        for spec in partitioning.signature.inputs:
+            pairs = zip(spec.shape or (), self.shapes.get(spec.name, ()), strict=False)
+            implied = {size: span for size, span in pairs if isinstance(size, str)} | implied
+        for name, formula in dependent_dimensions(partitioning.signature.inputs).items():
+            if name not in by_dimension and (span := span_of(formula, implied)):
+                by_dimension[name] = span
+        read = {spec.name for each in partitioning.partitions if each.backend == "tensorrt" for spec in each.inputs}
+        for spec in partitioning.inputs:
+            if spec.name in self.shapes or spec.shape is None:
+                continue
+            spans = [Span(n, n, n) if isinstance(n, int) else by_dimension.get(n or "") for n in spec.shape]
+            if None not in spans:
+                self.shapes[spec.name] = tuple(span for span in spans if span)
+            elif spec.name in read:
+                axis = spans.index(None)
+                problem = (
+                    f"A profile gives no range for dimension {spec.shape[axis] or axis!r} of the input {spec.name!r}"
+                )
+                raise OptionError(" ".join([f"{problem}.", *self.warnings]))
+
+    def _tensor(self, spec: TensorSpec, port: Port) -> tuple[Span | None, ...]:
+        known: tuple[Span | None, ...]
+        if port.is_shape_tensor:
+            known = self.values.get(spec.name) or tuple(map(self._derive, spec.values or ()))
+        else:
+            derived = map(self._derive, spec.shape or ())
+            known = self.shapes.get(spec.name) or tuple(s and Span(*(max(n, 0) for n in s)) for s in derived)
+        if len(known) != len(port.sizes):
+            known = (None,) * len(port.sizes)
+        return tuple(span if size < 0 else Span(size, size, size) for span, size in zip(known, port.sizes, strict=True))
+
+    def _derive(self, size: Dim) -> Span | None:
+        return (
+            span_of(size, self._symbols) if isinstance(size, str) else None if size is None else Span(size, size, size)
+        )
+
+    def _add_input(self, spec: TensorSpec, triple: Any) -> None:
+        try:
+            low, opt, high = ([shape] if isinstance(shape, int) else list(shape) for shape in triple)
+            columns = list(zip(low, opt, high, strict=True))
+        except (TypeError, ValueError):
+            raise OptionError(
+                f"The profile for the input {spec.name!r} must be three shapes of one rank, not {triple!r}"
+            ) from None
+        declared = (None,) * len(columns) if spec.shape is None else spec.shape
+        if spec.type in dtypes.INDEX_TYPES and (declared == (len(columns),) or (declared == () and len(columns) == 1)):
+            # Its shape is fixed, so the numbers are its values, as TensorRT has it for shape tensors.
+            self.values[spec.name] = tuple(_span(spec.name, column, least=-LARGEST_SIZE) for column in columns)
+            return
+        if len(columns) != len(declared):
+            raise OptionError(
+                f"The profile for {spec.name!r} has rank {len(columns)}, but the input has {len(declared)}"
+            )
+        for axis, (size, column) in enumerate(zip(declared, columns, strict=True)):
+            if isinstance(size, int) and column != (size,) * 3:
+                self.warnings.append(
+                    f"The profile for {spec.name!r} has {column} on axis {axis}, which the model fixes at {size}."
+                )
+        self.shapes[spec.name] = tuple(
+            Span(size, size, size) if isinstance(size, int) else _span(spec.name, column, least=0)
+            for size, column in zip(declared, columns, strict=True)
+        )
+
+
+def user_profiles(options: Options, partitioning: Partitioning, warn: bool) -> list[UserProfile]:
+    """All the session's profiles. Raises OptionError for one that cannot be used."""
+    profiles = [UserProfile(given, partitioning, options.profiles_name_inner_tensors) for given in options.profiles]
+    for warning in dict.fromkeys(each for profile in profiles for each in profile.warnings) if warn else ():
+        log.warning("%s", warning)
+    return profiles
+
+
+def _is_three_numbers(triple: Any) -> bool:
+    return isinstance(triple, tuple | list) and all(isinstance(size, int) for size in triple)
+
+
+def _span(name: str, triple: Any, least: int) -> Span:
+    try:
+        span = Span(*map(operator.index, triple))
+    except TypeError:
+        raise OptionError(f"The profile for {name!r} must be integers (min, opt, max), not {triple!r}") from None
+    if not least <= span.min <= span.opt <= span.max <= LARGEST_SIZE:
+        raise OptionError(f"The profile for {name!r} needs {least} <= min <= opt <= max < 2**31, not {tuple(span)}")
+    return span
