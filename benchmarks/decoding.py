@@ -12,6 +12,7 @@ import numpy as np
 import onnx
 import onnxruntime
 from host_overhead import Case, measure
+from internals import engine_of, manager_of
 from stand_ins import NullDevice, OutputShape
 
 import trt_ep
@@ -63,7 +64,7 @@ def in_place_case(session: trt_ep.InferenceSession, caches: int, forgets: bool =
         binding.bind_output(f"present{n}", *buffer)
 
     def loop() -> None:
-        for view in session._state.program.owners[0].step._views.values() if forgets else ():
+        for view in manager_of(session).runner._views.values() if forgets else ():
             view.usages.clear()
         for mask in MASKS:
             binding.bind_cpu_input("ids", IDS)
@@ -76,8 +77,7 @@ def in_place_case(session: trt_ep.InferenceSession, caches: int, forgets: bool =
 
 def bare_case(session: trt_ep.InferenceSession, device: NullDevice) -> Case:
     """The same token by hand, with the caches bound once: the checks, the new shape, three copies and a wait."""
-    (owner,) = session._state.program.owners
-    context, api, lock = owner.step.manager.engine.new_context(), device.cudart, threading.Lock()
+    context, api, lock = engine_of(session).new_context(), device.cudart, threading.Lock()
     up, down = api.cudaMemcpyKind.cudaMemcpyHostToDevice, api.cudaMemcpyKind.cudaMemcpyDeviceToHost
 
     def token(mask: Any) -> Any:

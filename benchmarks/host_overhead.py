@@ -19,6 +19,7 @@ from unittest import mock
 
 import numpy as np
 import onnx
+from internals import manager_of
 from stand_ins import NullCudaLibrary, NullDevice, NullEngine, trt
 
 import trt_ep
@@ -119,7 +120,7 @@ def main() -> None:
     as_json = parser.parse_args().json
 
     session = open_session()
-    step = session._state.program.owners[0].step
+    step = manager_of(session).runner
     bare = BareLoop(step.manager.engine, 0, make_feed(), session.run(None, make_feed()))
     with ThreadPoolExecutor(8) as pool:
         times = measure(

@@ -18,6 +18,8 @@ import time
 from pathlib import Path
 from typing import Any
 
+from internals import program_of
+
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 from real_models import ARCHITECTURE_FEEDS, MINILM, MINILM_KINDS, QUANTIZED_MINILM, decoder_feed, text_feed
@@ -59,11 +61,11 @@ def through_trt_ep(name: str, path: str, precision: str) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as cache:
         started = time.perf_counter()
         with InferenceSession(path, device=Emulator(), cache_dir=cache, precision=precision) as session:
-            session._state.program.supply_all(feed)
+            program_of(session).build_for(feed)
             seconds = time.perf_counter() - started
             (engine,) = session.explain().partitions
-            (owner,) = session._state.program.owners
-            (profile,) = owner.supplier.profiles
+            (manager,) = program_of(session).managers
+            (profile,) = manager.engine.profiles
             return {
                 "scratch": engine.scratch_bytes[0],
                 "allocates": engine.allocates_at_run_time[0],
@@ -71,7 +73,7 @@ def through_trt_ep(name: str, path: str, precision: str) -> dict[str, Any]:
                 "seconds": seconds,
                 "failed": session.stats().failed_builds,
                 "is_fused": not any(NOT_FUSED in note for note in engine.notes),
-                "ranges": dict(zip(owner.step.inputs, profile, strict=True)),
+                "ranges": dict(zip(manager.inputs, profile, strict=True)),
             }
 
 

@@ -32,7 +32,7 @@ def shared_builder(request, monkeypatch):
         try:
             return perform(worker, job, weights)
         finally:
-            if worker._process and not worker._closed and not _idle and not job.options.plugins:
+            if worker._process and not worker._cancelled.is_set() and not _idle and not job.options.plugins:
                 _idle.append(((worker._arguments, worker._visibility), [getattr(worker, name) for name in _FIELDS]))
                 worker._process = None
 

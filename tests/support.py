@@ -206,7 +206,7 @@ def start_python(code, *arguments, **environment):
     """In a new process, which can import this module."""
     return subprocess.Popen(
         [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)],
-        env={**os.environ, "PYTHONPATH": python_path(ROOT, ROOT / "tests"), **environment},
+        env={**os.environ, "PYTHONPATH": python_path(ROOT, ROOT / "tests", ROOT / "benchmarks"), **environment},
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,

@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from internals import state_of
 from support import (
     ONE_ENGINE,
     STATIC,
@@ -182,13 +183,13 @@ def test_the_plugins_profile_strings(open_session):
 )
 def test_provider_options_have_defaults_and_can_be_given_back(open_session, provider, keywords):
     session = open_session(ONE_ENGINE, providers=[provider], **keywords)
-    reported, before = session.get_provider_options(), session._state.options
+    reported, before = session.get_provider_options(), state_of(session).options
     expected = {"device_id": "0", "nv_max_workspace_size": "0", "nv_target_sm": ""}
     if provider == TENSORRT:
         expected = {"trt_fp16_enable": str(int("precision" in keywords)), "trt_builder_optimization_level": "3"}
     assert expected.items() <= reported[provider].items()
     session.set_providers(list(reported), list(reported.values()))
-    assert (session._state.options, session.get_provider_options()) == (before, reported)
+    assert (state_of(session).options, session.get_provider_options()) == (before, reported)
 
 
 def test_reported_numbers_can_be_read_changed_and_given_back(open_session):
@@ -197,7 +198,7 @@ def test_reported_numbers_can_be_read_changed_and_given_back(open_session):
     numbers = {name: int(reported[name]) for name in reported if name.endswith(("size", "level", "iterations"))}
     assert numbers["trt_min_subgraph_size"] == 1
     session.set_providers([TENSORRT], [{**reported, "trt_min_subgraph_size": "1"}])
-    assert session._state.options.placement.min_engine_nodes == 1
+    assert state_of(session).options.placement.min_engine_nodes == 1
 
 
 def test_disabled_optimizers_reach_the_fallback(open_session, monkeypatch):

@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from internals import gpu_of, program_of
 from onnxruntime import InferenceSession, IOBinding, OrtValue
 from support import (
     ONE_ENGINE,
@@ -299,7 +300,7 @@ def test_the_cuda_providers_gpu_and_stream_become_tensorrts():
     with session:
         assert_same(session.run(None, {"x": x}), EXPECTED)
         assert session.get_provider_options()[CUDA]["device_id"] == "1"
-        assert (session._state.gpu.user_stream, emulator.violations) == (int(stream), [])
+        assert (gpu_of(session).user_stream, emulator.violations) == (int(stream), [])
 
 
 def test_a_run_may_shrink_the_arena_of_the_cuda_provider_that_it_was_told_of(patched):
@@ -313,7 +314,7 @@ def test_a_run_may_shrink_the_arena_of_the_cuda_provider_that_it_was_told_of(pat
 def test_a_librarys_session_options_do_not_give_each_small_step_a_pool_of_threads(patched, wanted, given):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = wanted
-    step = InferenceSession(TWO_ENGINES.SerializeToString(), options)._state.program.executor.steps[1]
+    step = program_of(InferenceSession(TWO_ENGINES.SerializeToString(), options)).executor.steps[1]
     assert (step._model.session.get_session_options().intra_op_num_threads, options.intra_op_num_threads) == (
         given,
         wanted,

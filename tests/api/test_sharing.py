@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from foreign import Foreign
+from internals import gpu_of
 from support import STATIC, assert_same, bind, call, floats, make_model, reference, rows
 
 import trt_ep
@@ -239,7 +240,7 @@ def test_a_tensor_is_not_freed_while_a_copy_to_it_is_queued_on_the_users_stream(
     run(session, binding, trt_ep.OrtValue.ortvalue_from_numpy(X, emulator))
     del binding
     assert emulator.allocated_bytes  # This waits for the clean-up thread.
-    session._state.gpu.pool.trim()
+    gpu_of(session).pool.trim()
     session.close()
     assert (emulator.violations, emulator.cudart._objects) == ([], {})
 
@@ -249,7 +250,7 @@ def test_asking_after_a_queued_copy_leaves_no_error_for_other_cuda_code(open_on_
     binding = session.io_binding()
     binding.bind_ortvalue_output("x", trt_ep.OrtValue.ortvalue_from_numpy(Y, emulator))
     run(session, binding, trt_ep.OrtValue.ortvalue_from_numpy(X, emulator))
-    session._state.gpu.review()
+    gpu_of(session).review()
     assert emulator.calls["cudaEventQuery"]
     assert not emulator.cudart.cudaGetLastError()[0]
 

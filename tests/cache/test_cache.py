@@ -14,6 +14,7 @@ import onnx
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from internals import gpu_of
 from support import (
     ONE_ENGINE,
     STATIC,
@@ -111,7 +112,7 @@ def test_each_build_option_is_a_miss_that_says_so(open_emulated):
 
 
 def test_another_tensorrt_version_is_a_miss(open_emulated, monkeypatch):
-    edition = open_emulated(STATIC)._state.gpu.cuda.device.edition
+    edition = gpu_of(open_emulated(STATIC)).cuda.device.edition
     monkeypatch.setattr(edition, "label", "tensorrt_rtx 9.9")
     with pytest.raises(trt_ep.TrtEpError, match=r"edition \(cached: tensorrt_rtx 1.*wanted: tensorrt_rtx 9.9"):
         open_emulated(STATIC, build=False)

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import host_functions
 import numpy as np
 import pytest
+from internals import engine_of
 from support import ONE_ENGINE, assert_same, call, in_threads, reference, rows
 
 import trt_ep
@@ -21,7 +22,7 @@ def rig():
     emulator = Emulator(devices=2)
     api = emulator.cudart
     with trt_ep.InferenceSession(ONE_ENGINE, device=emulator, profiles=[{"N": (1, 2, 4)}]) as session:
-        engine = session._state.program.owners[0].step.manager.engine
+        engine = engine_of(session)
         call(api.cudaSetDevice, 0)
         rig = SimpleNamespace(emulator=emulator, api=api, engine=engine, context=engine.new_context())
         rig.a, rig.b = (native(call(api.cudaStreamCreateWithFlags, api.cudaStreamNonBlocking)) for _ in range(2))

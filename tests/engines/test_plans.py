@@ -5,6 +5,7 @@ import logging
 import numpy as np
 import pytest
 from click.testing import CliRunner
+from internals import engine_of, gpu_of, state_of
 from support import ONE_ENGINE, assert_runs_right, engines, floats, make_model, ops_on, rows
 
 import trt_ep
@@ -46,7 +47,7 @@ def test_images_get_static_memory_from_1_and_a_further_profile_when_traffic_dema
     session = open_emulated(CONVOLUTIONS)
     assert_runs_right(session, CONVOLUTIONS, image(1, 3, 16, 24), image(9, 3, 40, 8), image(1, 3, 300, 8))
     assert builds(session) == (1, 0)
-    (profile,) = session._state.program.owners[0].supplier.profiles
+    (profile,) = engine_of(session).profiles
     assert [span.min for span in profile[0]] == [1, 3, 1, 1]
     assert_runs_right(session, CONVOLUTIONS, image(1, 3, 5, 5000), image(1, 3, 16, 24))
     assert (builds(session), engines(session)[0].allocates_at_run_time) == ((2, 0), [False, False])
@@ -104,19 +105,19 @@ def test_an_allocation_that_fails_inside_a_run_is_a_lack_of_memory_and_trims_the
     memory.limit = limit
     assert_runs_right(session, CONVOLUTIONS, large, tolerance=1e-3)
     memory.limit -= memory.free_on(0)
-    session._state.perform(lambda run: session._state.gpu.empty((pooled // 2,), np.dtype("u1")), None)
+    state_of(session).perform(lambda run: gpu_of(session).empty((pooled // 2,), np.dtype("u1")), None)
     assert memory.pooled[0] == 0
 
 
 def test_axes_of_one_name_are_tied_until_a_run_breaks_that(open_session):
     session = open_session(MASKED)
-    supplier = session._state.program.owners[0].supplier
     assert_runs_right(session, MASKED, masked(1, 1), masked(3, 3))
-    assert supplier.ties == (((0, 0), (1, 0)), ((0, 1), (1, 1)))
+    assert engine_of(session).ties == (((0, 0), (1, 0)), ((0, 1), (1, 1)))
     with pytest.raises(trt_ep.TrtEpError, match="broadcast"):
         session.run(None, masked(3, 2))
     assert_runs_right(session, MASKED, masked(3, 1), masked(2, 2))
-    assert (supplier.ties, builds(session), session.stats().fallback_runs) == ((((0, 1), (1, 1)),), (2, 0), 0)
+    assert engine_of(session).ties == (((0, 1), (1, 1)),)
+    assert (builds(session), session.stats().fallback_runs) == ((2, 0), 0)
     assert_runs_right(warm := open_session(MASKED), MASKED, masked(3, 1))
     assert builds(warm) == (0, 0)
 

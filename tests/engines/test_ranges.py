@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from internals import engine_of
 from support import (
     ONE_ENGINE,
     ROOT,
@@ -59,7 +60,7 @@ def builds(session):
 
 
 def profile_of(session, engine=0):
-    return session._state.program.owners[engine].supplier.profiles[-1]
+    return engine_of(session, engine).profiles[-1]
 
 
 def test_the_first_build_holds_generous_ranges_with_static_memory(open_session):

@@ -8,6 +8,7 @@ import onnx
 import onnx_ir
 import pytest
 from click.testing import CliRunner
+from internals import pending_build
 from support import (
     ONE_ENGINE,
     ROOT,
@@ -121,7 +122,7 @@ def test_in_the_background_the_fallback_answers_while_it_is_mended(open_session,
         gate.await_arrivals()
         assert_runs_right(session, THREE, rows(3))
         assert engines(session)[0].verification.startswith("wrong: ")
-        mending = session._state.program.builds.pending(session._state.program.owners[0])
+        mending = pending_build(session)
     mending.done.wait()
     assert_runs_right(session, THREE, rows(2))
     assert [part.verification[:8] for part in engines(session)] == ["verified"] * 2

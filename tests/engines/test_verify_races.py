@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from internals import pending_build
 from support import (
     PATIENCE,
     Gate,
@@ -19,11 +20,9 @@ from support import (
 from tampering import tampered, wrong
 
 import trt_ep
-from trt_ep.engines import verifier
+from trt_ep.engines import manager
 from trt_ep.engines.build_queue import Build
-from trt_ep.engines.supplier import Supplier
 from trt_ep.runtime.profile_manager import ProfileManager
-from trt_ep.verify import repair as mend
 
 THREE = make_model("(float[N,8] x) => (float[N,8] y) { a = Sin(x) b = Atan(a) y = Neg(b) }")
 
@@ -39,7 +38,7 @@ def test_a_run_that_waited_while_its_engine_was_replaced_is_checked(open_emulate
     fault, emulator._machine.tamper = emulator._machine.tamper, None
     session = open_emulated(THREE, verify=True, profiles=[{"N": (1, 2, 2)}], on_new_shape="background")
     assert_runs_right(session, THREE, rows(2))
-    owner, acquire = session._state.program.owners[0], ProfileManager.acquire
+    acquire = ProfileManager.acquire
     arrived, resume = threading.Event(), threading.Event()
 
     def hold_the_first(*arguments):
@@ -54,22 +53,22 @@ def test_a_run_that_waited_while_its_engine_was_replaced_is_checked(open_emulate
         arrived.wait(PATIENCE)
         emulator._machine.tamper = fault
         session.run(None, rows(9))
-        if build := session._state.program.builds.pending(owner):
+        if build := pending_build(session):
             build.done.wait()
         resume.set()
     assert_same(held.result(), reference(THREE).run(None, rows(2)))
 
 
-def test_an_engine_that_passed_once_and_was_then_off_is_checked_again_by_the_next_session(open_emulated):
+def test_an_engine_that_passed_once_and_was_then_wrong_is_checked_again_by_the_next_session(open_emulated):
     with pytest.raises(trt_ep.TrtEpError, match="disagrees"):
         open_emulated(THREE, verify=True, strict=True).warmup({"x": np.zeros((2, 8), np.float32)}, rows(2))
     assert_runs_right(open_emulated(THREE, verify=True), THREE, rows(2))
 
 
-def test_a_transient_fault_does_not_end_mending_for_good(open_emulated, emulator, monkeypatch):
+def test_a_transient_fault_does_not_end_repairing_for_good(open_emulated, emulator, monkeypatch):
     session = open_emulated(THREE, verify=True)
     with ThreadPoolExecutor(1) as pool:
-        with Gate(monkeypatch, mend, "mend") as gate:
+        with Gate(monkeypatch, manager, "repair") as gate:
             run = pool.submit(assert_runs_right, session, THREE, rows(2))
             gate.await_arrivals()
             emulator.fail_next("execute_async_v3")
@@ -77,7 +76,7 @@ def test_a_transient_fault_does_not_end_mending_for_good(open_emulated, emulator
     assert ops_on(session, "fallback") == {"Atan"}
 
 
-def test_mending_needs_no_room_beside_the_engine_that_is_off(open_emulated, emulator):
+def test_repairing_needs_no_room_beside_the_engine_that_is_wrong(open_emulated, emulator):
     graph = "(float[N,512] x) => (float[N,512] y) { a = MatMul(x, w0) b = MatMul(a, w1) y = Atan(b) }"
     model = make_model(graph, **{f"w{index}": floats(512, 512, seed=index) / 20 for index in range(2)})
     emulator._machine.memory.limit = 5 << 19
@@ -86,28 +85,28 @@ def test_mending_needs_no_room_beside_the_engine_that_is_off(open_emulated, emul
     assert (ops_on(session, "tensorrt"), ops_on(session, "fallback")) == ({"MatMul"}, {"Atan"})
 
 
-def test_mending_with_exclusive_profiles(open_emulated):
+def test_repairing_with_exclusive_profiles(open_emulated):
     session = open_emulated(THREE, verify=True, contexts=2, exclusive_profiles=True)
     assert_runs_right(session, THREE, rows(2))
     assert ops_on(session, "fallback") == {"Atan"}
 
 
-def test_a_pass_that_ends_after_another_run_found_the_engine_off_is_not_kept(open_emulated, monkeypatch):
+def test_a_pass_that_ends_after_another_run_found_the_engine_wrong_is_not_kept(open_emulated, monkeypatch):
     options = {"verify": True, "on_new_shape": "fallback", "profiles": [{"N": (1, 2, 4)}]}
-    session, judge = open_emulated(THREE, **options), verifier.judge
-    with ThreadPoolExecutor(1) as pool, Gate(monkeypatch, verifier, "judge") as gate:
+    session, compare = open_emulated(THREE, **options), manager.compare_with_reference
+    with ThreadPoolExecutor(1) as pool, Gate(monkeypatch, manager, "compare_with_reference") as gate:
         pool.submit(session.run, None, {"x": np.zeros((2, 8), np.float32)})
         gate.await_arrivals()
-        monkeypatch.setattr(verifier, "judge", judge)
+        monkeypatch.setattr(manager, "compare_with_reference", compare)
         session.run(None, rows(2))
     assert_runs_right(open_emulated(THREE, **options), THREE, rows(2))
 
 
-def test_a_run_that_needs_a_mend_does_not_get_the_error_of_anothers_build(open_emulated, monkeypatch):
+def test_a_run_that_needs_a_repair_does_not_get_the_error_of_anothers_build(open_emulated, monkeypatch):
     model = make_model("(float[N,8] x, float[K,8] z) => (float[N,8] y) { a = Add(x, z) y = Atan(a) }")
     session = open_emulated(model, verify=True, profiles=[{"N": (1, 2, 4), "K": (1, 2, 4)}])
     with ThreadPoolExecutor(2) as pool:
-        with Gate(monkeypatch, Supplier, "supply") as building, Gate(monkeypatch, Build, "wait") as waiting:
+        with Gate(monkeypatch, manager.EngineManager, "build") as building, Gate(monkeypatch, Build, "wait") as waiting:
             bad = pool.submit(session.run, None, {"x": floats(9, 8), "z": floats(7, 8)})
             building.await_arrivals()
             good = pool.submit(assert_runs_right, session, model, {"x": floats(2, 8), "z": floats(2, 8)})

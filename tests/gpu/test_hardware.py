@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from foreign import keep_busy
 from host_functions import stalled
+from internals import engine_of, profile_manager_of, slots_of, state_of
 from support import (
     ONE_ENGINE,
     STATIC,
@@ -58,7 +59,7 @@ def gpu(device):
 
 
 def slot_of(session):
-    (slot,) = session._state.program.owners[0].step.manager._current.slots
+    (slot,) = slots_of(session)
     return slot
 
 
@@ -218,7 +219,7 @@ def test_generous_ranges_cost_only_what_is_run(open_session, gpu):
     )
     session = open_session(model, strict=True)
     assert_runs_right(session, model, *({"x": floats(*shape, 8)} for shape in ((2, 5), (1, 300), (40, 1))))
-    batch, length, _ = session._state.program.owners[0].supplier.profiles[-1][0]
+    batch, length, _ = engine_of(session).profiles[-1][0]
     assert batch.max * length.max**2 > 1 << 29
     assert (session.stats().engine_builds, session.stats().engine_runs) == (1, 3)
     assert slot_of(session)._scratch.size < 1 << 26
@@ -231,7 +232,7 @@ def test_a_key_value_cache_is_updated_in_place_or_spared(open_session, on_device
         opset=24,
     )
     session, expected, row = open_session(model, strict=True), floats(1, 2, 16, 8), floats(1, 2, 1, 8)
-    assert session._state.program.owners[0].step.manager.engine.outputs[0].alias is not None
+    assert engine_of(session).outputs[0].alias is not None
     cache, binding = on_device(expected), bind(session, row)
     binding.bind_ortvalue_input("past", cache)
     binding.bind_ortvalue_output("y", cache)
@@ -287,7 +288,7 @@ def test_data_dependent_outputs_come_through_the_allocator(open_session):
     model = make_model(graph, start=[0])
     session = open_session(model, strict=True)
     assert_runs_right(session, model, *({"x": np.float32(x)} for x in ([1, 0], [0, 0], [400, 3])))
-    assert session._state.program.owners[0].step.manager.engine.has_data_dependent_outputs
+    assert engine_of(session).has_data_dependent_outputs
 
 
 def test_contexts_share_one_kernel_cache_and_it_loads_again(open_session):
@@ -299,11 +300,11 @@ def test_contexts_share_one_kernel_cache_and_it_loads_again(open_session):
 
 def test_kernels_are_serialized_between_runs(open_session):
     session, done = open_session(ONE_ENGINE, profiles=WIDE, contexts=4, strict=True), threading.Event()
-    core = session._state
+    core = state_of(session)
 
     def save(run):
         while not done.wait(0.001):
-            core.program.owners[0].step.manager.save_kernels()
+            profile_manager_of(session).save_kernels()
 
     with ThreadPoolExecutor(1) as pool:
         saving = pool.submit(core.perform, save, None)

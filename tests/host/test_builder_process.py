@@ -52,13 +52,14 @@ def test_a_default_socket_timeout_is_ignored(open_session):
 def test_a_daemon_can_build(tmp_path):
     code = """
     import os, shutil, signal, sys, trt_ep
+    from internals import program_of
     from support import STATIC, rows
     report = os.fdopen(os.dup(1), "w")
     os.chdir(sys.argv[1]); os.rmdir(sys.argv[1]); os.closerange(0, 3)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     session = trt_ep.InferenceSession(STATIC, device="emulator", strict=True)
     print(session.run(None, rows(2))[0].shape, session.stats().engine_builds, file=report)
-    worker = session._state.program.compiler._worker
+    worker = program_of(session).compiler._worker
     worker._process.kill(); worker._process.wait(); worker.start = lambda: None
     for call in (lambda: worker.query(b"", {}), lambda: trt_ep.InferenceSession("model.onnx")):
         try:

@@ -6,9 +6,11 @@ import threading
 from concurrent.futures import Future
 
 import pytest
+from internals import manager_of, program_of, state_of
 from support import ONE_ENGINE, PATIENCE, STATIC, assert_same, reference, rows
 
 import trt_ep
+from trt_ep.engines.requests import BuildRequest
 from trt_ep.host import forks
 
 FINALIZERS = ("__del__", "remove", "_remove")  # Python ignores what they raise.
@@ -84,15 +86,15 @@ def test_the_session_goes_on(interrupt_somewhere_new, method):
 
 def test_a_run_that_waits_for_a_build_leaves_the_queue_working(interrupt_somewhere_new, monkeypatch):
     session = trt_ep.InferenceSession(ONE_ENGINE, device="emulator")
-    owner, seen = session._state.program.owners[0], {}
-    monkeypatch.setattr(owner.supplier, "supply", lambda request: None)  # It runs on another thread in any case.
+    manager, seen = manager_of(session), {}
+    monkeypatch.setattr(manager, "build", lambda *arguments: None)  # It runs on another thread in any case.
 
     def miss():
         def action(run):
             run.feeds, run.delivered = rows(2), ()
-            owner.on_miss(((2, 8),), run)
+            program_of(session)._queue(manager, BuildRequest(((2, 8),)), run)
 
-        session._state.perform(action, None)
+        state_of(session).perform(action, None)
 
     while interrupt_somewhere_new(miss, seen):
         on_another_thread(miss, seen)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from cuda.bindings import runtime
 from foreign import Foreign
+from internals import engine_of
 from support import ONE_ENGINE, assert_same, call, finish, reference, rows, start_python
 
 import trt_ep
@@ -26,7 +27,7 @@ def rig(hybrid_device):
         call(api.cudaSetDevice, 0)
         x, y, scratch = tensors = [Foreign(api, each).synchronized() for each in (X, 0 * Y, np.zeros(256))]
         rig = SimpleNamespace(api=api, x=x, y=y, stream=x.stream, violations=hybrid_device._machine.violations)
-        rig.context = session._state.program.owners[0].step.manager.engine.new_context()
+        rig.context = engine_of(session).new_context()
         rig.context.set_device_memory(scratch.address, scratch.array.nbytes)
         assert rig.context.set_input_shape("input_0", (2, 8))
         assert rig.context.set_tensor_address("input_0", x.address)
@@ -84,10 +85,11 @@ def test_an_address_in_host_memory_is_refused(rig):
 def test_a_subprocess_gets_it_too_and_fails_if_it_breaks_a_rule(hybrid_device):
     code = """
     import trt_ep
+    from internals import engine_of, gpu_of
     from support import STATIC, in_threads
     with trt_ep.InferenceSession(STATIC, device="cuda:0") as session:
-        print(session._state.gpu.cuda.device.name)
-        in_threads(1, lambda _: session._state.program.owners[0].step.manager.engine.new_context() and None)
+        print(gpu_of(session).cuda.device.name)
+        in_threads(1, lambda _: engine_of(session).new_context() and None)
     """
     out, err = finish(start_python(code, PYTHONUNBUFFERED="1"), 1)
     assert (out.strip(), "this thread has not made device 0 current" in err) == (hybrid_device.name, True)

@@ -108,10 +108,10 @@ def test_a_token_that_the_cache_has_no_room_for_is_an_error_and_writes_nothing(o
     decoding = Decoding(open_session(model), model, device)
     for count in (LENGTH - 2, 1):
         decoding.step(count)
-    with pytest.raises(trt_ep.InvalidArgument, match=r"total_sequence_length|its buffer has"):
+    with pytest.raises(trt_ep.InvalidArgument, match=r"needs room in its cache"):
         decoding.step(2)
     decoding.step()
-    with pytest.raises(trt_ep.InvalidArgument, match=r"has shape \[1, 1, 25, 16\], but its buffer has \[1, 1, 24"):
+    with pytest.raises(trt_ep.InvalidArgument, match=r"'attention_mask' has shape \[1, 25\].* needs room"):
         decoding.step()
     decoding.assert_caches_are_right()
 

@@ -5,6 +5,7 @@ import threading
 import copies
 import numpy as np
 import pytest
+from internals import engine_of, program_of, state_of
 from support import (
     ONE_ENGINE,
     PATIENCE,
@@ -82,7 +83,7 @@ def test_an_idle_session_gives_memory_back_and_saves_kernels(
 
     def counted(self, review, timed):
         upkeep(self, review, timed)
-        if review and self is session._state:
+        if review and self is state_of(session):
             reviews.release()
 
     session = open_emulated(NEGATE)
@@ -130,7 +131,7 @@ def test_a_tensor_that_grows_a_little_each_run_is_rarely_allocated_again(open_em
 @pytest.mark.parametrize("model", [NEGATE, TWO_ENGINES], ids=["one engine", "two engines"])
 def test_large_tensors_are_copied_outside_the_lock(open_emulated, emulator, monkeypatch, model):
     session, feed, held = open_emulated(model, profiles=[{"N": (1, 2, 200_000)}]), rows(150_001), []
-    managers, copy = [owner.step.manager for owner in session._state.program.owners], emulator.cudart._copy
+    managers, copy = [each.runner.profile_manager for each in program_of(session).managers], emulator.cudart._copy
 
     def record(target, source, size, kind, stream):
         if any(slot.holder for manager in managers for slot in manager._current.slots):
@@ -191,6 +192,6 @@ def test_kernels_for_new_shapes_are_compiled_in_the_background_unless_there_is_o
     for model, strategy in ((STATIC, "EAGER"), (ONE_ENGINE, "LAZY")):
         with trt_ep.InferenceSession(model, device=Emulator()) as session:
             session.run(None, rows(2))
-            config = session._state.program.owners[0].step.manager.engine._config
+            config = engine_of(session)._config
             assert config.dynamic_shapes_kernel_specialization_strategy.name == strategy
             del config

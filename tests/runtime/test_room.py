@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from decoders import ATTENTION, Decoding, decoder
+from internals import gpu_of, profile_manager_of, state_of
 from support import (
     ONE_ENGINE,
     PATIENCE,
@@ -81,7 +82,7 @@ def test_the_engine_for_one_cache_length_makes_way_for_anothers(open_emulated, e
 def test_making_room_does_not_wait_for_the_clean_up_thread(open_emulated, monkeypatch):
     """That thread may be closing this very session, and waiting for the build that needs the room."""
     session, resume = open_emulated(STATIC), threading.Event()
-    manager = session._state.program.owners[0].step.manager
+    manager = profile_manager_of(session)
     finalizers.defer(resume.wait)
     with ThreadPoolExecutor(2) as pool:
         try:
@@ -102,7 +103,7 @@ def test_a_run_that_meets_a_review_of_memory_makes_no_second_context(open_emulat
         runner.submit(session.run, None, rows(2)).result()
         waiting.clear()
         with Gate(monkeypatch, Slot, "review") as gate:
-            reviewer.submit(session._state.upkeep, review=True, timed=False)
+            reviewer.submit(state_of(session).upkeep, review=True, timed=False)
             gate.await_arrivals()
             run = runner.submit(session.run, None, rows(2))
             run.add_done_callback(lambda _: waiting.set())
@@ -119,7 +120,7 @@ def test_a_run_that_can_never_fit_fails_though_others_keep_renewing_its_hope(ope
         def __bool__(self):
             return True
 
-    session._state.gpu.transferring = Busy()
+    gpu_of(session).transferring = Busy()
     with pytest.raises(OutOfMemory):
         session.run(None, {"x": floats(MIB)})
     assert emulator.calls["create_execution_context"] <= 4

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from internals import engine_of, gpu_of, manager_of, slots_of
 from support import (
     ONE_ENGINE,
     ROOT,
@@ -90,7 +91,7 @@ def test_buffers_between_engines_are_reused_by_lifetime(open_emulated):
     model = make_model(f"(float[3,3] t0) => (float[3,3] t8) {{ {steps} }}")
     session = open_emulated(model)
     assert_runs_right(session, model, {"t0": floats(3, 3)})
-    pool = session._state.gpu.pool
+    pool = gpu_of(session).pool
     assert (len(engines(session)), sum(map(len, pool.idle.values()))) == (9, 2)
 
 
@@ -105,8 +106,8 @@ def test_memos_are_bounded(open_emulated, monkeypatch):
     session = open_emulated(ONE_ENGINE, profiles=[{"N": (1, 2, 400)}])
     for count in range(400, 0, -1):
         session.run(None, rows(count))
-    assert len(session._state.program.owners[0].step.manager._current.slots[0]._frames) <= 64
-    assert len(session._state.program.owners[0].step.history()) <= 64 + 2 * 32 + 2
+    assert len(slots_of(session)[0]._frames) <= 64
+    assert len(manager_of(session).runner.history()) <= 64 + 2 * 32 + 2
 
 
 @pytest.fixture(params=["TensorRT's capture", "our capture"])
@@ -143,7 +144,7 @@ def test_waiting_for_the_whole_gpu_never_meets_a_capture(open_emulated, emulator
 
 
 def test_tensorrt_rtx_is_asked_for_its_own_capture(open_emulated):
-    engine = open_emulated(STATIC, cuda_graph=True)._state.program.owners[0].step.manager.engine
+    engine = engine_of(open_emulated(STATIC, cuda_graph=True))
     assert engine._config.cuda_graph_strategy.name == "WHOLE_GRAPH_CAPTURE"
 
 

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from internals import engine_of
 from support import (
     ONE_ENGINE,
     PATIENCE,
@@ -69,7 +70,7 @@ def test_it_fails_without_the_sync(monkeypatch):
 
 def test_the_lock_is_per_engine(open_session, monkeypatch):
     session = open_session(TWO_ENGINES, profiles=PROFILES)
-    enqueue, second = Context.enqueue, session._state.program.owners[1].step.manager.engine
+    enqueue, second = Context.enqueue, engine_of(session, 1)
     inside, leave = threading.Event(), threading.Event()
 
     def hold_the_second(context):
@@ -120,7 +121,7 @@ def test_exclusive_profiles():
 
 def test_the_old_generation_drains_and_is_then_freed(open_emulated, emulator, monkeypatch):
     session = open_emulated(ONE_ENGINE, profiles=[{"N": (1, 2, 4)}])
-    old = session._state.program.owners[0].step.manager.engine
+    old = engine_of(session)
     enqueue, inside, leave = Context.enqueue, threading.Event(), threading.Event()
     monkeypatch.setattr(
         Context, "enqueue", lambda c: (c._engine is old and (inside.set(), leave.wait(PATIENCE)), enqueue(c))

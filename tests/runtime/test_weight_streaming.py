@@ -1,6 +1,7 @@
 """Weights that are larger than the GPU."""
 
 import pytest
+from internals import engine_of
 from support import HEAVY, WEIGHT_BYTES, assert_runs_right, engines, floats, with_budget
 
 import trt_ep
@@ -87,4 +88,4 @@ def test_an_automatic_budget_holds_weights_of_more_than_2_gib(open_emulated, emu
     create = CudaEngine.__init__
     monkeypatch.setattr(CudaEngine, "__init__", lambda *arguments: create(*arguments[:-1], 7 << 30))
     session = open_emulated(HEAVY, providers=with_budget("-1"), profiles=[{"N": (1, 1, 1)}])
-    assert session._state.program.owners[0].step.manager.engine._engine.weight_streaming_budget_v2 == 7 << 30
+    assert engine_of(session)._engine.weight_streaming_budget_v2 == 7 << 30

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from internals import gpu_of
 from support import ONE_ENGINE, PATIENCE, assert_same, floats, make_model, reference, rows
 
 from trt_ep import DeviceLost, InvalidArgument
@@ -40,7 +41,7 @@ def deploy(ray, on_gpu, tmp_path):
             return os.getpid(), self.stats()
 
         def lose_the_gpu(self):
-            self.session._state.gpu.cuda.device._machine.fail_next("cudaStreamSynchronize", 700)
+            gpu_of(self.session).cuda.device._machine.fail_next("cudaStreamSynchronize", 700)
 
     def deployer(model, replicas=1, **options):
         deployment = serve.Model.options(

@@ -12,8 +12,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from trt_ep.engines.owner import EngineOwner
+from trt_ep.engines.manager import EngineManager
 from trt_ep.engines.program import Program
+from trt_ep.runtime.fallback_step import FallbackStep
 from trt_ep.shapes.history import seen_profile
 from trt_ep.spec import dtypes
 from trt_ep.spec.formulas import span_of, variables
@@ -160,16 +161,17 @@ def plan_reports(explanation: Explanation) -> list[str]:
 def explain(program: Program) -> Explanation:
     """The program's present partitioning, with the state of each engine."""
     executor, options = program.executor, program.options
-    owners = {owner.step: owner for owner in program.owners}
     steps = [pair for pair in zip(executor.partitioning.partitions, executor.steps, strict=True) if pair[0].nodes]
     nodes, flops = sum(spec.nodes for spec, _ in steps), sum(spec.flops for spec, _ in steps)
     partitions, declared = [], executor.partitioning.as_declared
     for spec, step in steps:
         profiles, notes, memory = [], [], []
-        if owner := owners.get(step):  # type: ignore[arg-type]
-            profiles = [describe(step.inputs, profile) for profile in owner.supplier.profiles]
-            notes = _engine_notes(owner, options)
-            memory = list(owner.supplier.memory[: len(profiles)])
+        manager = step if isinstance(step, EngineManager) else None
+        if manager:
+            notes = _engine_notes(manager, options)
+            if manager.engine:
+                profiles = [describe(manager.inputs, profile) for profile in manager.engine.profiles]
+                memory = list(manager.engine.memory)
         elif options.engine.precision:
             notes = ["not in fp16: only engines are converted"]
         if spec.guard:
@@ -188,7 +190,7 @@ def explain(program: Program) -> Explanation:
                 {tensor.name: _kind(declared(tensor)) for tensor in spec.outputs},
                 profiles,
                 notes,
-                _verification(owner) if owner else None,
+                _verification(manager) if manager and options.verify else None,
                 [each.scratch_bytes for each in memory],
                 [each.allocates_at_run_time for each in memory],
             )
@@ -201,7 +203,13 @@ def explain(program: Program) -> Explanation:
     crossing = {
         t.name: t for spec, _ in steps for t in spec.inputs if made_on.get(t.name, spec.backend) != spec.backend
     }
-    seen = seen_profile(program)
+    seen = seen_profile(
+        executor.partitioning,
+        [
+            *(each.runner for each in program.managers),
+            *(each for each in executor.steps if isinstance(each, FallbackStep)),
+        ],
+    )
     return Explanation(partitions, *shares, sum(map(_bytes, crossing.values())), [seen] if seen else [])
 
 
@@ -241,20 +249,18 @@ def _wrapped(start: str, text: str) -> list[str]:
     )
 
 
-def _verification(owner: EngineOwner) -> str | None:
-    if not owner.verifier:
-        return None
-    if not (finding := owner.verifier.finding):
+def _verification(manager: EngineManager) -> str:
+    if not (finding := manager.verification):
         return "not verified: it has not run yet"
     if finding.status == "passed":
         return f"verified: its error is {finding.error:.2g}, within {finding.tolerance:.2g}"
     return f"{'wrong' if finding.status == 'off' else 'not verified'}: {finding.detail}"
 
 
-def _engine_notes(owner: EngineOwner, options: Options) -> list[str]:
-    engine, partition = owner.step.manager.engine, owner.partition
+def _engine_notes(manager: EngineManager, options: Options) -> list[str]:
+    engine, partition = manager.runner.profile_manager.engine, manager.partition
     notes = [f"{some(nodes)}: {note}" for note, nodes in partition.notes.items()]
-    if not owner.supplier.profiles:
+    if not manager.engine:
         notes.append("not built yet: a run will show its shapes, and it is split if it then fails to build")
     elif engine and options.cuda_graph:
         branches = not partition.op_types.keys().isdisjoint(("If", "Loop", "Scan"))
@@ -262,9 +268,9 @@ def _engine_notes(owner: EngineOwner, options: Options) -> list[str]:
         notes.append(f"no CUDA graph: {problem}" if problem else "CUDA graphs are on")
     if engine and options.engine.precision:
         notes.append(f"not in fp16: {partition.not_in_fp16}" if partition.not_in_fp16 else "in fp16")
-    if owner.standby_reason:
+    if manager.fallback_reason:
         notes.append(
-            f"the fallback has answered {counted(owner.fallback_runs, 'run')} in its place: {owner.standby_reason}"
+            f"the fallback has answered {counted(manager.fallback_runs, 'run')} in its place: {manager.fallback_reason}"
         )
     return notes
 

@@ -163,8 +163,8 @@ class InferenceSession(RareMethods):
             run.warming = {}
             for feed in feeds:
                 self._state.run(run, (), feed)
-            for owner in self._state.program.owners:
-                owner.step.warm(run)
+            for manager in self._state.program.managers:
+                manager.runner.warm(run)
 
         self._state.perform(warm, None)
 

@@ -19,6 +19,7 @@ from trt_ep.api.feeds import FeedChecker
 from trt_ep.compat.option_weights import check_run_options
 from trt_ep.compiler.source import Source
 from trt_ep.engines import compiled
+from trt_ep.engines.build_queue import BuildQueue
 from trt_ep.engines.program import Program
 from trt_ep.errors import CacheMiss, SessionClosed
 from trt_ep.fallback.ort_model import profile_prefix
@@ -31,7 +32,6 @@ from trt_ep.host.posix import after_fork
 from trt_ep.host.threads import Thread, run_sheltered
 from trt_ep.runtime.cuda_graph import capture_lock
 from trt_ep.runtime.dispatch import Dispatcher
-from trt_ep.runtime.executor import Repartitioned
 from trt_ep.runtime.run import Run
 from trt_ep.runtime.trace import Laps, Trace
 from trt_ep.spec.options import Options, Variant
@@ -64,7 +64,8 @@ class SessionState:
         self._substitutes: dict[Variant, Program] = {}
         self.runs = 0
         self.is_disowned = False  # Whether this is a copy that a fork made.
-        self._aborted = False
+        self._builds_cancelled = threading.Event()
+        self.builds = BuildQueue(self._builds_cancelled)
         self._pid = os.getpid()
         self._opening = new_lock()
         self._being_opened: Program | None = None
@@ -133,11 +134,7 @@ class SessionState:
         if not runs % _RUNS_BETWEEN_REVIEWS:
             finalizers.revive()
             self.upkeep(review=True, timed=False)
-        while True:
-            try:
-                return program.executor.run(names, run)
-            except Repartitioned:
-                continue
+        return program.run(names, run)
 
     def upkeep(self, review: bool, timed: bool) -> None:
         """Work that no run should wait long for. Like a run, it holds off `close`."""
@@ -146,7 +143,10 @@ class SessionState:
             self._active[run] = threading.get_ident()
             if self.gpu and not self._unusable:
                 for program in list(self.programs.values()):
-                    program.upkeep(review, timed)
+                    if review:
+                        program.trim()
+                    if timed:
+                        program.save_kernels()
                 if review:
                     self.gpu.review()
             del self._active[run]  # As in `perform`.
@@ -198,16 +198,18 @@ class SessionState:
             self._closers.discard(thread)
 
     def _stop_builds(self) -> None:
-        self._aborted = True
+        self._builds_cancelled.set()
         for program in (*self.programs.values(), self._being_opened):
-            if program:
-                program.cancel()
+            if program and program.compiler:
+                program.compiler.interrupt()
 
     def _free(self) -> None:
         with self._freeing:
             self._unusable = _CLOSED
             while self._active:  # Polled, so that runs pay nothing to be waited for.
                 time.sleep(0.001)
+            self._stop_builds()
+            self.builds.join()
             for program in self.programs.values():
                 program.close()
             if self.gpu:
@@ -229,13 +231,14 @@ class SessionState:
         with self._opening, forks.blocked():
             if variant in self.programs:
                 return self.programs[variant]
+            shared = self.trace, self.builds, self._builds_cancelled
             if self.gpu and not self.options.has_source:
-                program = compiled.program_of(self.file, self.options, self.gpu, self.trace)
+                program = compiled.program_of(self.file, self.options, self.gpu, *shared)
             else:
-                program = Program(Source(self.file, variant, self.options), self.options, self.gpu, self.trace)
+                program = Program(Source(self.file, variant, self.options), self.options, self.gpu, *shared)
             try:
                 self._being_opened = program
-                if self._aborted:
+                if self._builds_cancelled.is_set():
                     raise SessionClosed(_CLOSED)
                 program.open()
             except BaseException:

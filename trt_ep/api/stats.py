@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from trt_ep.api.explanation import Explanation, explain
 from trt_ep.api.session_state import SessionState
-from trt_ep.engines.owner import EngineOwner
+from trt_ep.engines.manager import EngineManager
 
 
 @dataclass(frozen=True)
@@ -24,14 +24,14 @@ class Stats:
 def stats_of(core: SessionState) -> Stats:
     """A session's counts, summed over all of its programs."""
     programs = list(core.programs.values())
-    parts = [part for program in programs for part in list(program.every_part.values())]
-    managers = [part.step.manager for part in parts if isinstance(part, EngineOwner)]
+    steps = [step for program in programs for step in list(program.steps)]
+    managers = [step for step in steps if isinstance(step, EngineManager)]
     return Stats(
         engine_builds=sum(program.compiler.builds for program in programs if program.compiler),
-        cache_hits=sum(program.cache_hits for program in programs),
-        engine_runs=sum(manager.runs for manager in managers),
-        fallback_runs=sum(part.fallback_runs if isinstance(part, EngineOwner) else part.runs for part in parts),
-        contexts=sum(manager.contexts for manager in managers),
+        cache_hits=sum(manager.cache_hits for manager in managers),
+        engine_runs=sum(manager.runner.profile_manager.runs for manager in managers),
+        fallback_runs=sum(step.fallback_runs if isinstance(step, EngineManager) else step.runs for step in steps),
+        contexts=sum(manager.runner.profile_manager.contexts for manager in managers),
         failed_builds=sum(program.compiler.failed_builds for program in programs if program.compiler),
     )
 
@@ -39,4 +39,6 @@ def stats_of(core: SessionState) -> Stats:
 def explanation_of(core: SessionState) -> Explanation:
     """The explanation of the plain program, which is the first, unless only another has run."""
     programs = list(core.programs.values())
-    return explain(next((each for each in programs if any(o.step.manager.runs for o in each.owners)), programs[0]))
+    return explain(
+        next((each for each in programs if any(m.runner.profile_manager.runs for m in each.managers)), programs[0])
+    )

@@ -104,13 +104,13 @@ class ToolSession(InferenceSession):
                 )
         for name in known:
             core.feeds.spec(name)
-        return sample_feeds(core.program.executor.partitioning.inputs, core.program.given, shapes, known)
+        return sample_feeds(core.program.executor.partitioning.inputs, core.program.user_profiles, shapes, known)
 
     def bare_loop(self, feed: Feed, outputs: list[Any]) -> BareLoop | None:
         """A yardstick on the session's own engine. None unless that is the whole model, and no values decide shapes."""
         program = self._state.program
-        step = program.owners[0].step if len(program.executor.steps) == len(program.owners) == 1 else None
-        engine = step.manager.engine if step else None
+        step = program.managers[0].runner if len(program.executor.steps) == len(program.managers) == 1 else None
+        engine = step.profile_manager.engine if step else None
         if step and engine and not any(tensor.on_host for tensor in (*engine.inputs, *engine.outputs)):
             ordered = {name: feed[name] for name in step.inputs}
             by_name = dict(zip((arg.name for arg in self.get_outputs()), outputs, strict=True))

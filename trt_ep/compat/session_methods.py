@@ -98,7 +98,7 @@ class RareMethods:
         raise InvalidArgument("run_with_ortvaluevector is not supported. Use run_with_iobinding.")
 
     def _on_engine(self, name: str, side: int) -> bool:
-        return any(name in owner.partition.boundary[side] for owner in self._state.program.owners)
+        return any(name in each.partition.boundary[side] for each in self._state.program.managers)
 
     def _memory_info(self, name: str, side: int) -> Any:
         gpu = self._state.gpu

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import threading
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
@@ -24,15 +25,14 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("trt_ep")
 
-ShouldRetry = Callable[[BuildError, int], bool]
-"""Takes a failure of the builder's, and how many there have been in a row."""
+_MAX_TRIES = 3
 
 
 class Compiler:
-    """Partitions one model and builds its plans. One caller at a time, but for `cancel`."""
+    """Partitions one model and builds its plans. One caller at a time, but for `interrupt`."""
 
     def __init__(
-        self, source: Source, artifacts: Artifacts, options: Options, device: Device, should_retry: ShouldRetry
+        self, source: Source, artifacts: Artifacts, options: Options, device: Device, cancelled: threading.Event
     ) -> None:
         self.artifacts = artifacts
         self.builds = 0
@@ -40,9 +40,8 @@ class Compiler:
         self._source = source
         self._options = options
         self._device = device
-        self._should_retry = should_retry
         self._worker: Worker | None = None
-        self._cancelled = False
+        self._cancelled = cancelled
         self._activity = ""
         self._met_transient_fault = False
 
@@ -64,9 +63,9 @@ class Compiler:
             return cached if cached and cached != stale else self.finish(self.partitioner(None))
 
     def split(
-        self, partitioning: Partitioning, partition: Partition, error: BuildError, inputs: Mapping[str, object]
+        self, partitioning: Partitioning, partition: Partition, error: BuildError, feeds: Mapping[str, object]
     ) -> Partitioning:
-        """A partitioning without the part of `partition` that does not build. Raises if its inputs are at fault."""
+        """A partitioning without the part of `partition` that does not build. Raises if the feeds are at fault."""
         from trt_ep.compiler.bisection import Failure
         from trt_ep.graph.partition.lowered import named_in
         from trt_ep.graph.partition.probe import probe
@@ -75,6 +74,7 @@ class Compiler:
             self._activity = f"Looking for what does not build, in a part of size {len(part.lowered.nodes)}"
             self.trial(part.lowered.subgraph(), exactly(observed.at(part.lowered.input_names, part.network)))
 
+        inputs = self._source.inputs_of(partitioning, partition, feeds) or {}
         with self.artifacts.locked(self.artifacts.partitioning_key(), self.check_open):
             cached = self.artifacts.load_partitioning()
             if cached and len(cached.constraints) > len(partitioning.constraints):
@@ -119,15 +119,14 @@ class Compiler:
         return self._plan(subgraph, (profile,), ())
 
     def check_open(self) -> None:
-        """Raises once `cancel` has been called."""
-        if self._cancelled:
+        """Raises once the session has cancelled its builds."""
+        if self._cancelled.is_set():
             raise SessionClosed("The session was closed during a build")
 
-    def cancel(self) -> None:
-        """Makes the present call, and all later ones, raise. Any thread may call this."""
-        self._cancelled = True
+    def interrupt(self) -> None:
+        """Ends the builder's present job, after the session has cancelled its builds. Any thread may call it."""
         if self._worker:
-            self._worker.cancel()
+            self._worker.interrupt()
 
     def close(self) -> None:
         """Ends the builder process."""
@@ -173,7 +172,9 @@ class Compiler:
                 with forks.allowed():
                     return job(worker)
             except BuildError as error:
-                if not self._should_retry(error, failures := failures + 1):
+                failures += 1
+                # A transient fault is retried, so that it is not blamed on the nodes that it happened to meet.
+                if not error.transient or failures == _MAX_TRIES:
                     self._met_transient_fault |= error.transient
                     raise
 
@@ -202,7 +203,7 @@ class Compiler:
 
         if self._worker is None:
             gpu = self._device.ordinal if self._device.architecture else None
-            self._worker = Worker(self._device.edition.name, self._options, gpu, self._report)
+            self._worker = Worker(self._device.edition.name, self._options, gpu, self._report, self._cancelled)
         self.check_open()
         self._worker.start()
         return self._worker

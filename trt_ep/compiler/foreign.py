@@ -7,13 +7,12 @@ import dataclasses
 import itertools
 import os
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 import onnx_ir as ir
 
 from trt_ep.compiler.partitioner import describe
-from trt_ep.compiler.source import Source
+from trt_ep.compiler.source import PartitionSource, Source
 from trt_ep.errors import DeviceError, InvalidGraph
 from trt_ep.gpu import vendor_log
 from trt_ep.gpu.device import Device, EngineOrigin
@@ -114,7 +113,7 @@ def _inspect(
 
 def _origin(device: Device, source: Source, prepared: Prepared, partition: Partition) -> EngineOrigin:
     """The emulator cannot look into a plan. It takes the tensors from the source, and allows them any size."""
-    twin = partial(source.original, Partitioning(prepared.signature, {}, ()), partition)
+    twin = PartitionSource(source, Partitioning(prepared.signature, {}, ()), partition).original
     if device.architecture:
         return EngineOrigin(Network(), (), None, twin)
     known = source.prepared(refined=True)

@@ -26,7 +26,7 @@ class Source:
         self.file = file
         self.variant = variant
         self.lowered: dict[tuple[str, str], Lowered] = {}  # By digests. Partitioning leaves them here for the builds.
-        self._options = options
+        self.options = options
         self._prepared: dict[bool, Prepared] = {}
         self._lock = new_lock()
 
@@ -38,30 +38,9 @@ class Source:
         with self._lock, blaming_model(self.file.label):
             self.file.check_unchanged()
             if analysed not in self._prepared:
-                session_options, fixed = self._options.session_options, self._options.fixed_sizes
+                session_options, fixed = self.options.session_options, self.options.fixed_sizes
                 self._prepared[analysed] = Prepared.load(self.file, self.variant, session_options, analysed, fixed)
             return self._prepared[analysed].refined if refined else self._prepared[analysed]
-
-    def original(self, partitioning: Partitioning, partition: Partition) -> Subgraph:
-        """An engine's twin for ONNX Runtime: the user's own nodes, untouched by any rule of any version."""
-        prepared = self.prepared(analysed=False).opening(partitioning.constraints.opened)
-        return prepared.for_fallback(self.nodes_of(prepared, partition), partition.inputs, partition.boundary[1])
-
-    def twin(self, partitioning: Partitioning, partition: Partition) -> ir.Model:
-        """What `original` gives, as a model that the caller may change."""
-        prepared = self.prepared(analysed=False).opening(partitioning.constraints.opened)
-        return prepared.cut_out(self.nodes_of(prepared, partition), partition.inputs, partition.boundary[1])
-
-    def as_built(self, partitioning: Partitioning, partition: Partition) -> Subgraph:
-        """What TensorRT gets for the partition under the present rules."""
-        from trt_ep.graph.partition.lowered import Lowered
-
-        self.file.check_unchanged()
-        if not (lowered := self.lowered.get(partition.digests)):
-            constraints, half = partitioning.constraints, bool(self._options.engine.precision)
-            prepared = self.prepared(refined=partitioning.refined).opening(constraints.opened)
-            lowered = Lowered(prepared, self.nodes_of(prepared, partition), constraints, half, partitioning.target)
-        return lowered.subgraph()
 
     def nodes_of(self, prepared: Prepared, partition: Partition) -> Nodes:
         """The nodes inside the partition's boundary."""
@@ -81,8 +60,11 @@ class Source:
                 needed.update(partition.boundary[0], dict(partition.guard))
         for partition, subgraph in reversed(steps):
             if partition.is_reached(values):
-                (inputs, outputs), subgraph = partition.boundary, subgraph or self.original(partitioning, partition)
-                results = one_off(subgraph, self._options.session_options).run(outputs, {n: values[n] for n in inputs})
+                (inputs, outputs), subgraph = (
+                    partition.boundary,
+                    subgraph or PartitionSource(self, partitioning, partition).original(),
+                )
+                results = one_off(subgraph, self.options.session_options).run(outputs, {n: values[n] for n in inputs})
                 values.update(zip(outputs, results, strict=True))
         return values
 
@@ -96,6 +78,48 @@ class Source:
     def close(self) -> None:
         """Lets the graph go."""
         self._prepared, self.lowered = {}, {}
+
+
+class PartitionSource:
+    """One partition's nodes, as the model has them and as TensorRT gets them."""
+
+    def __init__(self, source: Source, partitioning: Partitioning, partition: Partition) -> None:
+        """It keeps only those facts of the partitioning that the partition was made under."""
+        self.partition = partition
+        self._source = source
+        self._constraints = partitioning.constraints
+        self._is_refined = partitioning.refined
+        self._target = partitioning.target
+
+    @property
+    def is_fresh(self) -> bool:
+        """Whether this process made the partition, so that its digests are sure to match its graph."""
+        return self.partition.digests in self._source.lowered
+
+    def original_model(self) -> ir.Model:
+        """Returns the user's own nodes, untouched by any rule of any version. The caller may change the model."""
+        partition = self.partition
+        prepared = self._source.prepared(analysed=False).opening(self._constraints.opened)
+        return prepared.cut_out(self._source.nodes_of(prepared, partition), partition.inputs, partition.boundary[1])
+
+    def original(self) -> Subgraph:
+        """Returns the user's own nodes, serialized for ONNX Runtime."""
+        from trt_ep.graph.io.serialize import for_onnxruntime
+
+        return for_onnxruntime(self.original_model())
+
+    def as_built(self) -> Subgraph:
+        """Returns what TensorRT gets for the partition under the present rules."""
+        from trt_ep.graph.partition.lowered import Lowered
+
+        source = self._source
+        source.file.check_unchanged()
+        lowered = source.lowered.get(self.partition.digests)
+        if lowered is None:
+            prepared = source.prepared(refined=self._is_refined).opening(self._constraints.opened)
+            nodes = source.nodes_of(prepared, self.partition)
+            lowered = Lowered(prepared, nodes, self._constraints, bool(source.options.engine.precision), self._target)
+        return lowered.subgraph()
 
 
 class AbsentSource(Source):

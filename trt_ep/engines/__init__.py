@@ -1,1 +1,1 @@
-"""The one owner of each engine's life: its ranges, what a miss does, and building, loading and publishing it."""
+"""Each engine's life: what a miss or a failure does, and building, loading and verifying."""

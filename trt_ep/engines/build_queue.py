@@ -1,4 +1,4 @@
-"""Builds, on a thread of their own, so that a run can wait for one or walk away."""
+"""Runs a session's builds on a thread of their own, so that a run can wait for one or go on without it."""
 
 from __future__ import annotations
 
@@ -6,74 +6,72 @@ import logging
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from queue import SimpleQueue
 
 from trt_ep.errors import BuildError, SessionClosed
 from trt_ep.host import forks
-from trt_ep.host.threads import Latch, Thread
 from trt_ep.runtime.dispatch import stepping_aside
 from trt_ep.runtime.run import Run
 
 log = logging.getLogger("trt_ep")
 
+_POLL_SECONDS = 0.05  # How soon a waiting run notices `RunOptions.terminate`.
+
 
 @dataclass
 class Build:
-    """Work that should give an engine."""
+    """One job in the queue. If it fails and no run waits for it, the error is logged."""
 
-    run: Run | None  # The one that asked for it, unless that has gone on without it.
     work: Callable[[], None]
-    done: Latch = field(default_factory=Latch)
+    is_awaited: bool
+    done: threading.Event = field(default_factory=threading.Event)
     error: BaseException | None = None
 
     def wait(self, run: Run) -> None:
-        """Returns when the work is done, and raises if the run is terminated first."""
+        """Returns when the work is done. Raises if the run is terminated first."""
         with stepping_aside(), forks.allowed():
-            self.done.wait(run.check_terminate)
+            while not self.done.wait(_POLL_SECONDS):
+                run.check_terminate()
         if run.laps:
             run.laps.lap("wait", "wait for a build")
 
 
 class BuildQueue:
-    """At most one build for each engine is pending, and all who need that engine share it."""
+    """Runs builds one at a time, in order. Each engine has at most one pending, which all runs that need it share."""
 
-    def __init__(self) -> None:
+    def __init__(self, cancelled: threading.Event) -> None:
+        """Once `cancelled` is set, the queue takes no more builds."""
+        self._cancelled = cancelled
         self._lock = threading.Lock()
         self._pending: dict[object, Build] = {}
-        self._closed = False
 
     def pending(self, engine: object) -> Build | None:
-        """The build that is queued or under way for an engine."""
+        """Returns the build that is queued or under way for an engine."""
         return self._pending.get(engine)
 
     def request(self, engine: object, build: Build) -> Build:
-        """Returns `build`, or the one that was already pending for the engine."""
-        queued: SimpleQueue[Build | None] = SimpleQueue()
-        try:  # The thread does the queueing too, so that no build is ever queued without one.
-            Thread(lambda: self._queue(engine, build, queued), "trt_ep-build")
-        except RuntimeError as error:
-            build.error = BuildError(f"the build needs a thread, and none can be started: {error}", transient=True)
-            build.done.set()
-            return build
-        if (pending := queued.get()) is None:
-            raise SessionClosed("The session is closed")
-        return pending
-
-    def close(self) -> None:
-        """Waits for the pending builds, which the caller should first make fail."""
+        """Queues `build` and returns it, or returns the one that was already pending for the engine."""
         with self._lock:
-            self._closed, builds = True, list(self._pending.values())
+            if self._cancelled.is_set():
+                raise SessionClosed("The session is closed")
+            if not self._pending:
+                try:  # The thread needs the lock first, and so finds the build queued.
+                    threading.Thread(target=self._work, name="trt_ep-build", daemon=True).start()
+                except RuntimeError as error:
+                    build.error = BuildError(f"no thread can be started for the build: {error}", transient=True)
+                    build.done.set()
+                    return build
+            return self._pending.setdefault(engine, build)
+
+    def join(self) -> None:
+        """Waits for the pending builds. Set `cancelled` first, which makes them fail soon."""
+        with self._lock:
+            builds = list(self._pending.values())
         for build in builds:
             build.done.wait()
 
-    def _queue(self, engine: object, build: Build, queued: SimpleQueue[Build | None]) -> None:
+    def _work(self) -> None:
         with self._lock:
-            is_first = not self._pending and not self._closed
-            queued.put(None if self._closed else self._pending.setdefault(engine, build))
-        if is_first:
-            self._work((engine, build))
-
-    def _work(self, entry: tuple[object, Build] | None) -> None:
+            entry = next(iter(self._pending.items()), None)
         while entry:
             engine, build = entry
             try:
@@ -81,7 +79,7 @@ class BuildQueue:
                     build.work()
             except BaseException as error:
                 build.error = error
-                if build.run is None and not isinstance(error, SessionClosed):
+                if not build.is_awaited and not isinstance(error, SessionClosed):
                     log.warning("A background build failed: %s", error)
             with self._lock:
                 del self._pending[engine]

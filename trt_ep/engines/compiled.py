@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import logging
+import threading
 from typing import TYPE_CHECKING
 
 from trt_ep.compiler.source import AbsentSource, Source
+from trt_ep.engines.build_queue import BuildQueue
+from trt_ep.engines.manager import EngineManager
 from trt_ep.engines.program import Program
 from trt_ep.errors import OptionError
 from trt_ep.gpu.tensors import DeviceResources
@@ -23,7 +26,14 @@ if TYPE_CHECKING:
 log = logging.getLogger("trt_ep")
 
 
-def program_of(file: ModelFile, options: Options, gpu: DeviceResources, trace: Trace | None) -> Program:
+def program_of(
+    file: ModelFile,
+    options: Options,
+    gpu: DeviceResources,
+    trace: Trace | None,
+    builds: BuildQueue,
+    cancelled: threading.Event,
+) -> Program:
     """A program that runs a compiled file, and is yet to be opened."""
     device = gpu.cuda.device
     device.load_plugins(options.engine.plugins)
@@ -37,7 +47,9 @@ def program_of(file: ModelFile, options: Options, gpu: DeviceResources, trace: T
         with gpu.cuda.current():
             contents = foreign.read(file, device, source_for(options))
     options = _as_compiled(options, contents, file.label)
-    return Program(source_for(options), options, gpu, trace, CompiledArtifacts(file, contents, options, device))
+    return Program(
+        source_for(options), options, gpu, trace, builds, cancelled, CompiledArtifacts(file, contents, options, device)
+    )
 
 
 @forks.blocked()
@@ -48,18 +60,18 @@ def lay_out(program: Program, output: Output) -> Layout:
     assert program.compiler
     file = program.source.file
     program.build_with_samples()
-    owners, plans = {owner.step: owner for owner in program.owners}, {}
+    plans = {}
     for at, step in enumerate(program.executor.steps):
-        if owner := owners.get(step):  # type: ignore[arg-type]
-            if not (stored := owner.supplier.stored):
+        if isinstance(step, EngineManager):
+            stored = step.take_plan()
+            if stored is None:
                 raise OptionError(
                     f"An engine of {file.label} needs ranges for {', '.join(step.inputs)}, and sample inputs do not "
                     "reach it. Give profiles, or real inputs with: trt-ep build --input"
                 )
             if not stored.record:
                 raise OptionError(f"{file.label} is cached under older rules. Compile it without build=False.")
-            plans[at], owner.supplier.stored = stored, None
-    program.keeps_plans = False
+            plans[at] = stored
     edition = program.compiler.artifacts.edition
     layout = Layout(program.executor.partitioning, plans, program.options, output, file.path, edition)
     file.check_unchanged()
@@ -107,7 +119,7 @@ def _as_compiled(options: Options, contents: reader.Contents, label: str) -> Opt
         fixed_sizes=contents.fixed_sizes,
         profiles=contents.profiles,
         profiles_name_inner_tensors=True,
-        on_new_shape="build",  # The supplier then finds no plan, and says what the file holds.
+        on_new_shape="build",  # The manager then finds no plan, and says what the file holds.
         build=False,
         has_source=False,
         output=None,

@@ -1,32 +1,34 @@
-"""A model made runnable: its present partitioning as an executor, with an owner for each engine."""
+"""Program: a model made runnable. It holds the present partitioning, and alone replaces it."""
 
 from __future__ import annotations
 
+import copy
 import logging
 import re
+import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from trt_ep.compiler.compiler import Compiler
-from trt_ep.compiler.source import Source
-from trt_ep.engines import failures
+from trt_ep.compiler.source import PartitionSource, Source
 from trt_ep.engines.build_queue import Build, BuildQueue
-from trt_ep.engines.owner import EngineOwner
-from trt_ep.engines.supplier import Request
-from trt_ep.errors import BuildError, DeviceError, OptionError, SessionClosed, StrictError, TrtEpError
+from trt_ep.engines.manager import EngineManager
+from trt_ep.engines.requests import BuildRequest, Request
+from trt_ep.engines.sample_runs import Sample, made_up_sample, sample_from, tolerating_unfit_samples
+from trt_ep.errors import OptionError, StrictError
 from trt_ep.gpu.tensors import DeviceResources
 from trt_ep.host import forks
-from trt_ep.runtime.executor import Executor, Step
+from trt_ep.runtime.executor import Executor, Pause
 from trt_ep.runtime.fallback_step import FallbackStep
 from trt_ep.runtime.run import Run
 from trt_ep.runtime.slot import Slot
-from trt_ep.runtime.trace import Trace
-from trt_ep.shapes.samples import sample_feeds
+from trt_ep.runtime.trace import Laps, Trace
 from trt_ep.shapes.user_profiles import UserProfile, user_profiles
-from trt_ep.spec.options import Options, Variant
-from trt_ep.spec.partitioning import Partition, Partitioning
+from trt_ep.spec.options import Options
+from trt_ep.spec.partitioning import Partitioning
+from trt_ep.spec.wording import some
 from trt_ep.store.artifacts import Artifacts
 
 log = logging.getLogger("trt_ep")
@@ -35,9 +37,9 @@ _QUANTIZED = re.compile(r"^Q[A-Z]|[Qq]uantize|Integer|NBits|Bnb4")
 
 
 class Program:
-    """Builds, loads and new partitionings happen in `open`, and from then on only on the build queue's thread."""
+    """One variant of the model. It builds, loads and repartitions in `open`, and later only on the queue's thread."""
 
-    executor: Executor
+    executor: Executor[Request]
 
     def __init__(
         self,
@@ -45,195 +47,234 @@ class Program:
         options: Options,
         gpu: DeviceResources | None,
         trace: Trace | None,
+        builds: BuildQueue,
+        cancelled: threading.Event,
         artifacts: Artifacts | None = None,
     ) -> None:
-        """`artifacts` take the place of the cache."""
+        """`artifacts` take the place of the cache, for a compiled file."""
         self.source = source
         self.options = options
-        self.trace = trace
-        self.builds = BuildQueue()
-        self.given: list[UserProfile] = []
-        self.owners: list[EngineOwner] = []  # Of the present partitioning, in run order.
-        self.cache_hits = 0
-        self.keeps_plans = options.output is not None and source.variant == Variant()
+        self.user_profiles: list[UserProfile] = []
+        self.steps: list[EngineManager | FallbackStep] = []  # Those of earlier partitionings stay, to be counted.
         self.compiler = None
         if gpu and not options.without_tensorrt:
             artifacts = artifacts or Artifacts(source.file, source.variant, options, gpu.cuda.device)
-            self.compiler = Compiler(source, artifacts, options, gpu.cuda.device, failures.should_retry)
-        self.every_part: dict[object, EngineOwner | FallbackStep] = {}  # Of earlier partitionings too.
+            self.compiler = Compiler(source, artifacts, options, gpu.cuda.device, cancelled)
         self._gpu = gpu
+        self._trace = trace
+        self._builds = builds
+
+    @property
+    def partitioning(self) -> Partitioning:
+        """The partitioning that new runs get."""
+        return self.executor.partitioning
+
+    @property
+    def managers(self) -> list[EngineManager]:
+        """The managers of the present partitioning's engines, in run order."""
+        return [step for step in self.executor.steps if isinstance(step, EngineManager)]
 
     def open(self) -> None:
         """Loads what the cache has, and builds every engine whose ranges are known without a run."""
         if not (self.compiler and self._gpu):
             from trt_ep.compiler.partitioner import without_tensorrt
 
-            self.install(without_tensorrt(self.source.prepared(analysed=False), str(self.options.without_tensorrt)))
+            self._install(without_tensorrt(self.source.prepared(analysed=False), str(self.options.without_tensorrt)))
             self.source.close()
             return
         self._gpu.cuda.device.load_plugins(self.options.engine.plugins)
-        self.install(self.compiler.partitioning())
-        for owner in self._unbuilt():
-            supplier = owner.supplier
-            if not self.options.build or (supplier.ranges.whole and not supplier.ranges.has_gaps):
-                supplier.supply(None)
-            elif supplier.ranges.has_gaps and (request := self.sample_for(owner.partition)):
-                with self._unless_samples_are_unfit():
-                    supplier.supply(request)
+        self._install(self.compiler.partitioning())
+        for manager in self._unbuilt():
+            if not self.options.build or (manager.ranges.whole and not manager.ranges.has_gaps):
+                self._build(manager, None)
+            elif manager.ranges.has_gaps:
+                self._build_with_sample(manager)
+
+    def run(self, names: tuple[str, ...], run: Run) -> list[Any]:
+        """Returns the named outputs, or all if there are no names. Builds whatever the run turns out to need."""
+        executor = self.executor
+        result = executor.run(names, run)
+        while isinstance(result, Pause):
+            manager = result.step
+            assert isinstance(manager, EngineManager)
+            if manager in self.managers:
+                self._queue(manager, result.request, run)
+            if result.request.is_answered or manager in self.managers:
+                result = executor.run(names, run, result)
+            else:  # The partition is gone, so the run starts again on the new partitioning.
+                executor = self.executor
+                result = executor.run(names, run)
+        return result
 
     def build_with_samples(self) -> None:
-        """Builds every engine that sample inputs reach and that has never been built, and waits for that."""
+        """Builds every engine that made-up inputs reach and that has never been built, and waits for that."""
 
         def work() -> None:
-            for owner in self._unbuilt():
-                if request := self.sample_for(owner.partition):
-                    with self._unless_samples_are_unfit():
-                        owner.supplier.supply(request)
+            for manager in self._unbuilt():
+                self._build_with_sample(manager)
 
-        build = self.builds.request(self, Build(run := Run(), work))
-        build.wait(run)
+        build = self._builds.request(self, Build(work, is_awaited=True))
+        build.wait(Run())
         if build.error:
             raise build.error
 
-    def supply_all(self, feeds: Mapping[str, Any]) -> None:
-        """Builds every engine that these feeds reach and that has never been built."""
-        for owner in self._unbuilt():
-            if request := self._request_for(owner.partition, feeds):
-                owner.supplier.supply(request)
-
-    def install(self, partitioning: Partitioning) -> None:
-        """Makes it the one that new runs get. A partition that has not changed keeps its engine."""
-        _check_demands(partitioning, self.options)
-        self.given = user_profiles(self.options, partitioning, warn=not self.every_part)
-        parts = [self._part(partitioning, index) for index in range(len(partitioning.partitions))]
-        steps: list[Step] = [part.step if isinstance(part, EngineOwner) else part for part in parts]
-        self.executor = Executor(partitioning, steps, self._gpu)
-        if self.compiler and not any(isinstance(part, EngineOwner) for part in parts):
-            _warn_of_no_engine(partitioning, self.source.file.label)
-        if self.options.dump_subgraphs:
-            self.dump(Path.cwd())
-        earlier, self.owners = self.owners, [part for part in parts if isinstance(part, EngineOwner)]
-        for owner in earlier:
-            if owner not in self.owners:  # Its standby, like any fallback step, stays for the runs under way.
-                owner.step.manager.publish(None)
-
-    def split(self, partition: Partition, error: BuildError, feeds: Mapping[str, Any] | None) -> None:
-        """Partitions anew, around the part of an engine that does not build. With no feeds it tries samples."""
-        assert self.compiler
-        partitioning = self.executor.partitioning
-        if feeds is not None:
-            inputs = self.source.inputs_of(partitioning, partition, feeds)
-            self.install(self.compiler.split(partitioning, partition, error, inputs or {}))
-        elif request := self.sample_for(partition):
-            with self._unless_samples_are_unfit():
-                self.split(partition, error, request.feeds)
-        else:
-            log.warning("An engine does not build, and waits for a run to show why: %s", error)
+    def build_for(self, feeds: Mapping[str, object]) -> None:
+        """Builds, on this thread, every engine that these feeds reach and that has never been built."""
+        for manager in self._unbuilt():
+            sample = sample_from(self.source, self.partitioning, manager.partition, feeds)
+            if sample:
+                self._build(manager, sample)
 
     @forks.blocked()
     def dump(self, folder: Path) -> list[Path]:
-        """Writes each engine's graph to a file that is named after its step."""
+        """Writes each engine's graph to a file that is named after its step, and returns the paths."""
         from trt_ep.graph.io.dump import dump
 
-        partitioning, paths = self.executor.partitioning, []
-        stem = self.source.file.path.stem if self.source.file.path else f"model_{self.source.file.digest[:8]}"
-        for number, each in enumerate((each for each in partitioning.partitions if each.nodes), 1):
-            if each.backend == "tensorrt":
+        file = self.source.file
+        stem = file.path.stem if file.path else f"model_{file.digest[:8]}"
+        partitioning = self.partitioning
+        paths = []
+        for number, partition in enumerate((each for each in partitioning.partitions if each.nodes), 1):
+            if partition.backend == "tensorrt":
                 folder.mkdir(parents=True, exist_ok=True)
                 paths.append(folder / f"{stem}_engine_{number}.onnx")
-                dump(self.source.as_built(partitioning, each), [*each.boundary[0], *each.boundary[1]], paths[-1])
+                inputs, outputs = partition.boundary
+                dump(PartitionSource(self.source, partitioning, partition).as_built(), [*inputs, *outputs], paths[-1])
         return paths
 
-    def upkeep(self, review: bool, timed: bool) -> None:
-        """Gives back memory that an outlier took, and saves newly compiled kernels."""
-        for owner in self.owners:
-            if review:
-                owner.step.manager.for_each_slot(Slot.review)
-            if timed and (engine := owner.step.manager.engine) and engine.kernel_checks_due:
+    def trim(self) -> None:
+        """Gives back the memory that only an unusually large run has needed."""
+        for manager in self.managers:
+            manager.runner.profile_manager.for_each_slot(Slot.review)
+
+    def save_kernels(self) -> None:
+        """Keeps the kernels that TensorRT-RTX may have compiled for new shapes."""
+        for manager in self.managers:
+            profile_manager = manager.runner.profile_manager
+            engine = profile_manager.engine
+            if engine and engine.kernel_checks_due:
                 with engine.gpu.cuda.current():
-                    if owner.step.manager.save_kernels():
+                    if profile_manager.save_kernels():
                         engine.kernel_checks_due -= 1
 
-    def cancel(self) -> None:
-        """Makes every build fail, from now on. Any thread may call this."""
-        if self.compiler:
-            self.compiler.cancel()
-
     def close(self) -> None:
-        """No run may be under way."""
-        self.cancel()
-        self.builds.close()
+        """Frees everything. No run or build may be under way."""
         if self.compiler:
             self.compiler.close()
-        for part in self.every_part.values():
-            part.close()
+        for step in self.steps:
+            step.close()
         self.source.close()
 
-    def _unbuilt(self) -> Iterator[EngineOwner]:
-        """Each once, also those of a partitioning that is installed meanwhile."""
-        seen: set[EngineOwner] = set()
-        while owner := next((owner for owner in self.owners if owner not in seen), None):
-            seen.add(owner)
-            if not owner.supplier.profiles:
-                yield owner
-
-    def sample_for(self, partition: Partition) -> Request | None:
-        """Samples at the first profile's usual shapes, if they reach the engine. They show what no formula can."""
-        partitioning = self.executor.partitioning
-        for first_step in (False, True)[: 1 + bool(partition.guard)]:
-            with self._unless_samples_are_unfit():
-                feeds = sample_feeds(partitioning.inputs, self.given, {}, {}, first_step)
-                if request := self._request_for(partition, feeds):
-                    return request
-        return None
-
-    def _request_for(self, partition: Partition, feeds: Mapping[str, Any]) -> Request | None:
-        inputs = self.source.inputs_of(self.executor.partitioning, partition, feeds)
-        return None if inputs is None else Request(partition.network.sizes_of(list(inputs.values())), feeds)
-
-    @contextmanager
-    def _unless_samples_are_unfit(self) -> Iterator[None]:
-        try:
-            yield
-        except (SessionClosed, DeviceError, OptionError, StrictError):
-            raise
-        except TrtEpError as error:
-            log.info("An engine waits for a run, since sample inputs gave: %s", error)
-
-    def _part(self, partitioning: Partitioning, index: int) -> EngineOwner | FallbackStep:
-        partition = partitioning.partitions[index]
-        key = partition.identity
-        if (part := self.every_part.get(key)) and (isinstance(part, FallbackStep) or part in self.owners):
-            return part
-        if part:  # A retired owner stays, to be counted and closed.
-            self.every_part[part] = part
-        if partition.backend == "fallback":
-            alone = len(partitioning.partitions) == 1
-            self.every_part[key] = FallbackStep(
-                partition, partitioning.fallbacks[index], self._gpu, self.options, alone
-            )
-        else:
-            assert self.compiler
+    def _queue(self, manager: EngineManager, request: Request, run: Run) -> None:
+        """Queues the work that a manager asks for, unless some is pending, and waits if the run needs it."""
+        build = self._builds.pending(manager)
+        own = None
+        if build is None:
             assert self._gpu
-            self.every_part[key] = owner = EngineOwner(self, self.compiler, self._gpu, partitioning, partition)
-            owner.supplier.load_stored(None)
-            if self.options.on_new_shape in ("background", "fallback"):
-                owner.standby()  # Now, so that no run waits for it.
-        return self.every_part[key]
+            # The work may need the feeds after the caller has left and changed them.
+            names = run.feeds if self.options.build else ()
+            feeds = {name: copy.deepcopy(self._gpu.to_host(run.feeds[name])) for name in names}
+            own = Build(partial(self._serve, manager, request, feeds, tuple(run.delivered)), not request.is_answered)
+            build = self._builds.request(manager, own)
+        if request.is_answered:
+            return
+        build.wait(run)
+        # Another run's build may have failed for what that run fed, so only a run's own failure counts against it.
+        if build is own:
+            run.builds += (manager,)
+            if build.error:
+                run.build_errors = {**run.build_errors, manager: build.error}
+
+    def _serve(
+        self, manager: EngineManager, request: Request, feeds: Mapping[str, object], outputs: tuple[str, ...]
+    ) -> None:
+        if manager not in self.managers:
+            return
+        if isinstance(request, BuildRequest):
+            self._build(manager, Sample(request.shapes, feeds, outputs))
+        else:
+            self._install(manager.repair(request, self.partitioning))
+            self.build_for(feeds)
+
+    def _build(self, manager: EngineManager, sample: Sample | None) -> None:
+        laps = Laps(self._trace) if self._trace else None
+        try:
+            partitioning = manager.build(sample, self.partitioning)
+        finally:
+            if laps:
+                laps.finish("build", f"build an engine of {manager.partition.extent}")
+        if partitioning:
+            self._install(partitioning)
+
+    def _build_with_sample(self, manager: EngineManager) -> None:
+        sample = made_up_sample(self.source, self.partitioning, manager.partition, self.user_profiles)
+        if sample:
+            with tolerating_unfit_samples():
+                self._build(manager, sample)
+
+    def _unbuilt(self) -> Iterator[EngineManager]:
+        """Yields each manager that has never had an engine, also those of a partitioning installed meanwhile."""
+        seen: set[EngineManager] = set()
+        while unseen := [manager for manager in self.managers if manager not in seen]:
+            seen.add(unseen[0])
+            if unseen[0].engine is None:
+                yield unseen[0]
+
+    def _install(self, partitioning: Partitioning) -> None:
+        """Makes it the partitioning that new runs get. A partition that has not changed keeps its step."""
+        _check_demands(partitioning, self.options)
+        is_first = not hasattr(self, "executor")
+        self.user_profiles = user_profiles(self.options, partitioning, warn=is_first)
+        earlier = [] if is_first else self.managers
+        kept = {
+            step.partition.identity: step for step in self.steps if isinstance(step, FallbackStep) or step in earlier
+        }
+        steps = [
+            kept.get(partition.identity) or self._new_step(partitioning, index)
+            for index, partition in enumerate(partitioning.partitions)
+        ]
+        self.executor = Executor(partitioning, steps, self._gpu)
+        for manager in earlier:
+            if manager not in steps:
+                manager.retire()
+        if self.compiler and not self.managers:
+            _warn_of_no_engine(partitioning, self.source.file.label)
+        if self.options.dump_subgraphs:
+            self.dump(Path.cwd())
+
+    def _new_step(self, partitioning: Partitioning, index: int) -> EngineManager | FallbackStep:
+        partition = partitioning.partitions[index]
+        if partition.backend == "fallback":
+            is_whole_model = len(partitioning.partitions) == 1
+            step = FallbackStep(partition, partitioning.fallbacks[index], self._gpu, self.options, is_whole_model)
+            self.steps.append(step)
+            return step
+        assert self.compiler
+        assert self._gpu
+        manager = EngineManager(
+            partitioning, partition, self.source, self.compiler, self._gpu, self.options, self.user_profiles
+        )
+        self.steps.append(manager)
+        manager.load_stored(None)
+        if self.options.on_new_shape in ("background", "fallback"):
+            manager.open_fallback()  # It is opened now, so that no run waits for it.
+        return manager
 
 
 def _warn_of_no_engine(partitioning: Partitioning, model: str) -> None:
     reasons = [(why, nodes) for each in partitioning.partitions for why, nodes in each.reasons.items()]
     if reasons:
+        # An engine that is dropped for being small is an effect of some other reason.
         why, nodes = min(reasons, key=lambda pair: ("min_engine_nodes" in pair[0], -len(pair[1])))
         log.warning("%s runs wholly on the fallback, with no engine. %s: %s. See explain().", model, nodes[0], why)
 
 
 def _check_demands(partitioning: Partitioning, options: Options) -> None:
+    """Raises if the partitioning falls short of what `strict` or `trt_int8_enable` demands."""
     partitions = partitioning.partitions
     reasons = [item for each in partitions if each.backend == "fallback" for item in each.reasons.items()]
     if options.strict and reasons:
-        lines = (f"  {', '.join(nodes[:8])}{', ...' * (len(nodes) > 8)}: {why}" for why, nodes in reasons[:40])
+        lines = (f"  {some(nodes, 8)}: {why}" for why, nodes in reasons[:40])
         raise StrictError("strict=True, and these nodes cannot run on TensorRT:", *lines)
     if options.expects_int8 and not any(_QUANTIZED.search(op) for each in partitions for op in each.op_types):
         raise OptionError(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -21,10 +21,6 @@ from trt_ep.spec.digest import Bytes
 from trt_ep.spec.options import Options
 from trt_ep.spec.partitioning import Network, Port
 from trt_ep.spec.profiles import Shape, exactly, opt_shapes
-
-if TYPE_CHECKING:
-    from trt_ep.spec.records import VerificationResult
-    from trt_ep.store.cache.key import Key
 
 # TensorRT does not say why it gives no engine or context. With less than this to spare, memory is taken to be why.
 _HEADROOM = 1 << 28
@@ -71,14 +67,12 @@ class Engine:
         self.gpu = gpu
         self.profiles = origin.profiles[: len(origin.profiles) // options.engine.profile_copies]
         self.ties = origin.ties
+        self.memory = origin.memory[: len(self.profiles)]
         self.allocates_at_run_time = origin.allocates_at_run_time
         self.trt = gpu.cuda.device.edition.trt
         self.graph_problem: str | None = None  # Why it cannot use CUDA graphs.
         self.has_data_dependent_outputs = False  # Only a context can tell.
         self.kernel_checks_due = 0
-        # Its owner's notes: its plan's key in the cache, and what `verify` has found of it.
-        self.key: Key | None = None
-        self.finding: VerificationResult | None = None
         self._saved_kernels = kernels
         self.save_kernels = save_kernels
         self._lock = new_lock()  # Nothing says that a kernel cache is safe to share.

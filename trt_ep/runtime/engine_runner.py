@@ -1,26 +1,26 @@
-"""A step that TensorRT runs."""
+"""Runs one partition's engine: checks the inputs, leases a slot that suits them, and computes on it."""
 
 from __future__ import annotations
 
 import logging
 import traceback
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from trt_ep.errors import DeviceLost, OutOfMemory, TrtEpError
+from trt_ep.errors import BuildError, DeviceLost, OutOfMemory, TrtEpError
 from trt_ep.gpu.tensors import DeviceResources
 from trt_ep.runtime import transfers
 from trt_ep.runtime.context import ShapesRefused
 from trt_ep.runtime.engine import ContextRefused, Engine
-from trt_ep.runtime.fallback_step import FallbackStep
 from trt_ep.runtime.input_checks import InputChecks
 from trt_ep.runtime.io_layout import IoLayout, ShapeEntry
 from trt_ep.runtime.profile_manager import ProfileManager
-from trt_ep.runtime.run import InPlace, Run, Task
+from trt_ep.runtime.run import HOST, InPlace, Run, Task, Values
 from trt_ep.runtime.slot import Slot
-from trt_ep.spec.options import Options
+from trt_ep.spec.dtypes import Array
+from trt_ep.spec.options import Options, Variant
 from trt_ep.spec.partitioning import Partition
 from trt_ep.spec.profiles import Shapes, opt_shapes
 
@@ -30,125 +30,93 @@ _MAX_VIEWS = 64
 _MAX_SHORTAGES = 3  # Other runs can renew the hope of room for ever, and each try destroys a context.
 
 
-class Owner(Protocol):
-    """Decides for a run that the engine cannot serve. It gives the step that answers instead, or raises."""
+class Unserved(NamedTuple):
+    """A run that the engine could not serve."""
 
-    def on_miss(self, shapes: Shapes, run: Run) -> FallbackStep | None:
-        """For shapes that no profile holds. None means that one may by now."""
-
-    def on_refusal(self, error: BaseException) -> FallbackStep:
-        """For shapes, or a context, that TensorRT refuses."""
-
-
-class Verifier(Protocol):
-    """Takes over the runs that are to be checked."""
-
-    def is_due(self, run: Run) -> bool:
-        """Before a run."""
-
-    def is_suspect(self, values: dict[str, Any]) -> bool:
-        """After one."""
-
-    def check(self, values: dict[str, Any], run: Run) -> None:
-        """Adds right outputs to `values`."""
+    shapes: Shapes  # Those of all the engine's inputs.
+    entry: ShapeEntry  # The run adds it to its `usages` if the fallback answers, so that the shapes are remembered.
+    refusal: ShapesRefused | ContextRefused | None = None  # It is None if no profile holds the shapes.
 
 
 class EngineRunner:
-    """Leases a slot that suits the inputs, and computes on it."""
+    """Any number of threads may run it. It knows nothing of where engines come from."""
 
-    def __init__(self, partition: Partition, gpu: DeviceResources, options: Options, owner: Owner) -> None:
+    def __init__(self, partition: Partition, gpu: DeviceResources, options: Options, variant: Variant | None) -> None:
+        """`variant` is the model's. With None, the engine is never unloaded to make room for another variant's."""
         self.partition = partition
         self.inputs, self.outputs = partition.boundary
         self.observed = list(zip(self.inputs, partition.network.inputs, strict=True))  # What `history` describes.
         self._view = IoLayout(partition, {})
         self._views: dict[object, IoLayout] = {(): self._view}
         self.device_inputs = set(self.inputs) - {self.inputs[index] for index in self._view.shape_tensors}
-        self.manager = ProfileManager(gpu, options.contexts, options.per_thread)
-        self.verifier: Verifier | None = None
+        self.profile_manager = ProfileManager(gpu, options.contexts, options.per_thread, variant)
         self._checks = InputChecks(partition.conditions, self.inputs) if partition.conditions else None
         self._gpu = gpu
-        self._owner = owner
 
-    def run(self, values: dict[str, Any], task: Task, run: Run, unchecked: bool = False) -> Engine | None:
-        """Reads its inputs from `values`, and adds its outputs. Returns the engine, if one answered and unchecked."""
-        view, verifier = self._view, None if unchecked else self.verifier
-        if verifier and verifier.is_due(run):
-            self._check(verifier, values, task, run)
-            return None
+    def run(self, values: Values, task: Task, run: Run) -> Engine | Unserved:
+        """Reads its inputs from `values`, and adds its outputs. Returns the engine that computed them."""
+        view = self._view
         if task.carried and run.in_place:
             view = run.in_place.views.get(task) or self._view_for(run.in_place, task)
-        inputs = [values[name] for name in view.inputs]
-        shapes = tuple([value.shape for value in inputs])
+        given = [values[name] for name in view.inputs]
+        shapes = tuple([value.shape for value in given])
         if view.shape_tensors:
-            shapes = self._read_shape_tensors(view, inputs, shapes)
+            shapes = self._read_shape_tensors(view, given, shapes)
         usage = view.usages.get(shapes) or view.add(shapes)
         if checks := self._checks:
             if not usage.suits:
                 checks.check_shapes(values)
                 usage.suits = True
             checks.check_values(values)
-        run.usages.append(usage)
         if run.warming is not None and not view.carried:
-            run.warming.setdefault(self, []).append((usage, inputs, task))
-        manager, gpu, standby, given, shortages = self.manager, self._gpu, None, inputs, 0
+            run.warming.setdefault(self, []).append((usage, given, task))
+
+        manager = self.profile_manager
+        inputs = given
+        shortages = 0
         try:
             if usage.large and manager.engine:
-                inputs = transfers.upload(gpu, usage, given, run)
-            while not standby:
-                slot = manager.acquire(usage, run)
-                if slot is None:
-                    inputs = given  # A build may need their room, and no run should wait as long for it.
-                    gpu.transferring.discard(run)
-                    standby = self._owner.on_miss(view.whole(shapes), run)
-                    continue
-                if verifier and verifier.is_due(run):  # The engine has been replaced since the run began.
-                    manager.release(slot, ran=False)
-                    break
+                inputs = transfers.upload(self._gpu, usage, given, run)
+            while slot := manager.acquire(usage, run):
                 if run.laps:
                     run.laps.lap("wait", "wait for a context")
                 try:
                     outputs = slot.compute(usage, inputs, task, run)
                 except OutOfMemory as error:
                     traceback.clear_frames(error.__traceback__)
-                    may_clear = bool(gpu.transferring or shortages) or gpu.pool.has_idle
+                    may_clear = bool(self._gpu.transferring or shortages) or self._gpu.pool.has_idle
                     shortages += len(slot.generation.slots) == 1  # With more, each failure leaves one slot fewer.
                     has_room = manager.shed(slot)
                     if shortages > _MAX_SHORTAGES or not (has_room or may_clear):
                         raise
                     if not has_room:
                         inputs = given
-                        transfers.make_way(gpu, run)
+                        transfers.make_way(self._gpu, run)
+                    continue
                 except ShapesRefused as error:
+                    traceback.clear_frames(error.__traceback__)
                     manager.release(slot, ran=False)
-                    standby = self._owner.on_refusal(error)
+                    return Unserved(view.whole(shapes), usage, error.with_traceback(None))
                 except ContextRefused as error:
+                    traceback.clear_frames(error.__traceback__)
                     manager.abandon(run)
-                    standby = self._owner.on_refusal(error)
+                    return Unserved(view.whole(shapes), usage, error.with_traceback(None))
+                if slot.has_large_outputs:
+                    transfers.download(self._gpu, view, outputs, task.places, run, partial(manager.release, slot))
                 else:
-                    if slot.has_large_outputs:
-                        release = partial(manager.release, slot)
-                        transfers.download(gpu, view, outputs, task.places, run, release)
-                    else:
-                        manager.release(slot)
-                    values.update(zip(view.outputs, outputs, strict=False))
-                    if verifier and verifier.is_suspect(values):
-                        break
-                    return slot.generation.engine
+                    manager.release(slot)
+                values.update(zip(view.outputs, outputs, strict=False))
+                run.usages.append(usage)
+                return slot.generation.engine
+            return Unserved(view.whole(shapes), usage)
         except BaseException as error:
-            traceback.clear_frames(error.__traceback__)  # Or they would keep the context alive past its engine.
+            traceback.clear_frames(error.__traceback__)  # The frames would keep the context alive past its engine.
             manager.abandon(run)
             raise
         finally:
-            if gpu.transferring:
-                del inputs  # First, since whoever waits for this run's transfers is waiting for their memory.
-                gpu.transferring.discard(run)
-        if not standby:
-            assert verifier
-            self._check(verifier, values, task, run)
-            return None
-        standby.run(values, task, run)  # If the shapes are wrong for the model, this says how.
-        self._update_caches(values, task)
-        return None
+            if self._gpu.transferring:
+                del inputs  # This comes first, since whoever waits for this run's transfers wants their memory.
+                self._gpu.transferring.discard(run)
 
     def history(self) -> list[tuple[Shapes, int]]:
         """The shapes of the runs that have succeeded, with how often each came."""
@@ -170,15 +138,11 @@ class EngineRunner:
                 elif "Loop" not in self.partition.op_types and not self.partition.network.aliases:
                     self._run_sample(slot, opt_shapes(profile), run)
 
-        self.manager.for_each_slot(exercise, fill=True)
-        self.manager.save_kernels()
+        self.profile_manager.for_each_slot(exercise, fill=True)
+        self.profile_manager.save_kernels()
 
-    def _check(self, verifier: Verifier, values: dict[str, Any], task: Task, run: Run) -> None:
-        verifier.check(values, run)
-        self._update_caches(values, task)
-
-    def _update_caches(self, values: dict[str, Any], task: Task) -> None:
-        """For a run whose results were not written in place, though the caller bound them so."""
+    def write_back_caches(self, values: Values, task: Task) -> None:
+        """Copies results into the caches that the caller bound in place, for a run that did not update them there."""
         for result, source in self.partition.network.aliases:
             if self.inputs[source] in task.carried:
                 self._gpu.overwrite(values[self.inputs[source]], values[self.outputs[result]], self.outputs[result])
@@ -211,3 +175,20 @@ class EngineRunner:
             inputs[index] = self._gpu.to_host(inputs[index])
             sizes[index] = port.values_in(inputs[index])
         return tuple(sizes)
+
+
+def run_once(engine: Engine, partition: Partition, options: Options, feeds: dict[str, Array]) -> list[Array]:
+    """Runs a trial engine on host inputs, frees it, and returns its outputs. Raises BuildError if it refuses them."""
+    runner = EngineRunner(partition, engine.gpu, options, variant=None)
+    values: Values = dict(feeds)
+    run = Run()
+    run.usages = []
+    try:
+        runner.profile_manager.publish(engine)
+        outcome = runner.run(values, Task((HOST,) * len(partition.outputs)), run)
+    finally:
+        runner.profile_manager.publish(None)
+        engine.gpu.managers.remove(runner.profile_manager)
+    if isinstance(outcome, Unserved):
+        raise BuildError(str(outcome.refusal or "the trial engine does not take its own shapes"))
+    return [values[name] for name in runner.outputs]

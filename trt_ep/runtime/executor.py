@@ -5,56 +5,96 @@ from __future__ import annotations
 import copy
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
 from trt_ep.errors import InvalidArgument, suggest
 from trt_ep.gpu.tensors import DeviceResources, DeviceTensor
-from trt_ep.runtime.engine_runner import EngineRunner
-from trt_ep.runtime.fallback_step import FallbackStep
-from trt_ep.runtime.run import DEVICE, HOST, Run, Task
-from trt_ep.spec.partitioning import Guard, Partitioning
-
-Step = EngineRunner | FallbackStep
+from trt_ep.runtime.run import DEVICE, HOST, Run, Task, Values
+from trt_ep.spec.partitioning import Guard, Partition, Partitioning
 
 _MAX_ROUTES = 64
 
 
-class Repartitioned(Exception):
-    """The run's executor was replaced while it waited. It starts again on the new one."""
+class Interruption(Protocol):
+    """What a step returns when it needs something that only the executor's caller can do."""
+
+    @property
+    def is_answered(self) -> bool:
+        """Whether the step has given its outputs all the same."""
 
 
-class Route(NamedTuple):
+Request = TypeVar("Request", bound=Interruption, covariant=True)
+
+
+class Step(Protocol[Request]):
+    """A partition made runnable."""
+
+    partition: Partition
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    device_inputs: set[str]  # The inputs that it would rather have on the GPU.
+
+    def run(self, values: Values, task: Task, run: Run) -> Request | None:
+        """Reads its inputs from `values`, and adds its outputs."""
+
+
+_Stage = tuple[Step[Request], Guard, Task, list[str]]  # The last has the values that nothing reads after the step.
+
+
+@dataclass
+class Pause(Generic[Request]):
+    """A run that has stopped at a step's request. Pass it to `Executor.run` to go on."""
+
+    step: Step[Request]
+    request: Request
+    values: Values
+    remaining: list[_Stage[Request]]
+
+
+class Route(NamedTuple, Generic[Request]):
     """How to compute one choice of outputs."""
 
-    stages: list[tuple[Step, Guard, Task, list[str]]]  # Each with the values that nothing reads after it.
+    stages: list[_Stage[Request]]
     outputs: Sequence[str]
     aliased: set[int]  # Positions of outputs that are an input, or an earlier output, over again.
 
 
-class Executor:
+class Executor(Generic[Request]):
     """A partitioning made runnable."""
 
-    def __init__(self, partitioning: Partitioning, steps: Sequence[Step], gpu: DeviceResources | None) -> None:
+    def __init__(self, partitioning: Partitioning, steps: Sequence[Step[Request]], gpu: DeviceResources | None) -> None:
         self.partitioning = partitioning
         self.steps = steps
         self._gpu = gpu
         self._outputs = [spec.name for spec in partitioning.signature.outputs]
-        self._routes: dict[object, Route] = {}
+        self._routes: dict[object, Route[Request]] = {}
 
-    def run(self, names: tuple[str, ...], run: Run) -> list[Any]:
-        """No names means all outputs. What is returned belongs to the caller."""
+    def run(self, names: tuple[str, ...], run: Run, pause: Pause[Request] | None = None) -> list[Any] | Pause[Request]:
+        """Returns the named outputs, or all if there are no names. They belong to the caller."""
         key = (names, run.on_device, run.in_place and run.in_place.pairs)
         stages, outputs, aliased = self._routes.get(key) or self._route(key, names, run)
-        values, run.usages, run.delivered = dict(run.feeds), [], outputs
-        for step, guard, task, finished in stages:
+        if pause is None:
+            values = dict(run.feeds)
+            run.usages = []
+            run.delivered = outputs
+        else:
+            stages = pause.remaining
+            values = pause.values
+            pause.values = {}
+        for stage in stages:
+            step, guard, task, finished = stage
             if run.options is not None:
                 run.check_terminate()
             if not guard or self._is_taken(guard, values):
-                step.run(values, task, run)
+                request = step.run(values, task, run)
+                if request is not None:
+                    return Pause(step, request, values, stages[stages.index(stage) + request.is_answered :])
             for name in finished:
                 values.pop(name, None)
+
         results = [values[name] for name in outputs]
         del values  # Delivering may need the room.
         on_device = run.on_device
@@ -87,7 +127,7 @@ class Executor:
         value = self._gpu.to_host(value) if self._gpu else value
         return copy.deepcopy(value) if aliased else value
 
-    def _route(self, key: object, names: tuple[str, ...], run: Run) -> Route:
+    def _route(self, key: object, names: tuple[str, ...], run: Run) -> Route[Request]:
         for name in set(names).difference(self._outputs):
             raise InvalidArgument(f"The model has no output {name!r}. {suggest(name, self._outputs)}")
         asked, carried = names or self._outputs, self._carried(names, run)
@@ -117,7 +157,7 @@ class Executor:
     def _carried(self, names: tuple[str, ...], run: Run) -> dict[str, str]:
         """The bound pairs that an engine updates in place, and that nothing else needs before or after it."""
         readers = Counter(name for step in self.steps for name in step.inputs)
-        engines = (step for step in self.steps if isinstance(step, EngineRunner) and not step.partition.guard)
+        engines = (step for step in self.steps if step.partition.backend == "tensorrt" and not step.partition.guard)
         pairs = {
             (s.inputs[source], s.outputs[result]) for s in engines for result, source in s.partition.network.aliases
         }

@@ -34,8 +34,8 @@ _POLL_SECONDS = 0.05  # How soon a waiting run notices `RunOptions.terminate`.
 class ProfileManager:
     """One for each engine."""
 
-    def __init__(self, gpu: DeviceResources, capacity: int, per_thread: bool) -> None:
-        self.variant: Variant | None = None  # Of the model. With none, its engine cannot be loaded again.
+    def __init__(self, gpu: DeviceResources, capacity: int, per_thread: bool, variant: Variant | None) -> None:
+        self.variant = variant  # Of the model. With none, its engine cannot be loaded again.
         self._gpu = gpu
         self._capacity = capacity
         self._threads = threading.local() if per_thread else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
@@ -14,6 +15,9 @@ from trt_ep.runtime.trace import Laps
 HOST, DEVICE = 1, 2
 Places = tuple[int, ...]
 """Where a step is to leave each output. HOST and DEVICE combine; with neither, nothing reads it."""
+
+Values = dict[str, Any]
+"""A run's tensors by name: arrays, device tensors, and whatever else passes between fallback steps."""
 
 _NO_DESTINATIONS: Mapping[str, DeviceTensor] = MappingProxyType({})
 
@@ -40,8 +44,16 @@ class Run:
     in_place: InPlace | None = None
     options: Any = None
     builds: tuple[object, ...] = ()  # An entry for each build or load that it has asked for, naming the engine.
+    build_errors: Mapping[object, BaseException] = MappingProxyType({})  # The errors of those builds, by engine.
     laps: Laps | None = None
     warming: dict[object, list[tuple[ShapeEntry, list[Any], Task]]] | None = None  # In a warm-up: each step's inputs.
+
+    def without_bindings(self) -> Run:
+        """Returns a copy of the run that writes to none of the caller's buffers."""
+        unbound = copy.copy(self)
+        unbound.in_place = None
+        unbound.destinations = _NO_DESTINATIONS
+        return unbound
 
     def check_terminate(self) -> None:
         """Raises if the caller has set `RunOptions.terminate`."""

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
 
+from trt_ep.runtime.engine_runner import EngineRunner
+from trt_ep.runtime.fallback_step import FallbackStep
 from trt_ep.runtime.io_layout import usual_shapes
+from trt_ep.spec.partitioning import Partitioning
 from trt_ep.spec.profiles import Shape
 
-if TYPE_CHECKING:
-    from trt_ep.engines.program import Program
 
-
-def seen_profile(program: Program) -> dict[str, tuple[Shape, Shape, Shape]]:
+def seen_profile(
+    partitioning: Partitioning, steps: Sequence[EngineRunner | FallbackStep]
+) -> dict[str, tuple[Shape, Shape, Shape]]:
     """The least, usual and greatest shape of each input that can vary. A shape tensor has its values instead."""
-    free = {
-        spec.name for spec in program.executor.partitioning.inputs if not all(type(n) is int for n in spec.shape or ())
-    }
-    inputs = {spec.name for spec in program.executor.partitioning.signature.inputs}
-    histories = [(step, history) for step in program.executor.steps if (history := step.history())]
+    free = {spec.name for spec in partitioning.inputs if not all(type(n) is int for n in spec.shape or ())}
+    inputs = {spec.name for spec in partitioning.signature.inputs}
+    histories = [(step, history) for step in steps if (history := step.history())]
     seen: dict[str, list[Shape]] = {}
     for step, history in sorted(histories, key=lambda pair: -sum(runs for _, runs in pair[1])):
         usual = usual_shapes([pair for pair in history if not any(0 in shape for shape in pair[0])]) or history[0][0]

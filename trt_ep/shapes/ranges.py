@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from enum import IntEnum
 from typing import cast
 
+from trt_ep.errors import BuildError
 from trt_ep.runtime.io_layout import usual_shapes
 from trt_ep.shapes.dimensions import dependent_dimensions, past_dimensions
 from trt_ep.shapes.user_profiles import UserProfile
@@ -61,7 +62,8 @@ class Ranges:
         self.starts_wide = wide
         # A quantized plan holds 8 bytes for each index that a tensor's third axis from the end may have.
         self._most_growth = _GROWTH if partition.network.is_quantized else _MAX_GROWTH
-        derived = list(dict.fromkeys(profile.for_partition(partition) for profile in given))
+        self.asked = list(dict.fromkeys(profile.for_partition(partition) for profile in given))
+        derived = self.asked
         if not partition.network.is_dynamic:
             derived = [exactly(tuple(port.sizes for port in self._ports))]
         # The usual shapes of the whole model need not suit one branch of an If, so a run must show those of a branch.
@@ -84,6 +86,13 @@ class Ranges:
             len(shape) == len(port.sizes) and all(f in (-1, size) for f, size in zip(port.sizes, shape, strict=True))
             for port, shape in zip(self._ports, shapes, strict=True)
         )
+
+    def check_buildable(self, shapes: Shapes) -> None:
+        """Raises BuildError for shapes that no engine of this partition can hold."""
+        if not self.admit(shapes):
+            raise BuildError("a tensor's shape is not the one that ONNX's shape inference gives")
+        if self.is_beyond_profiles(shapes):
+            raise BuildError("a value that decides a shape is beyond 2**31, which no profile can hold")
 
     def is_beyond_profiles(self, shapes: Shapes) -> bool:
         """Whether a size or a shape value has more than the 32 bits that a profile can hold."""

@@ -3,6 +3,7 @@
 import numpy as np
 import onnxruntime
 import pytest
+from internals import engine_of
 from lowering_checks import assert_near, is_older, unoptimized
 from support import engines, floats, lower, make_model
 
@@ -120,7 +121,7 @@ def test_a_compiled_file_fuses_without_ties(tmp_path, open_emulated):
     session = open_emulated(
         exported(FORMS["dynamo, causal and padded"]), None, providers, precision="fp16", profiles=LARGE
     )
-    assert session._state.program.owners[0].supplier.ties == ()
+    assert engine_of(session).ties == ()
     assert engines(session)[0].scratch_bytes[0] < SCORES_BYTES / 2
 
 

@@ -11,6 +11,7 @@ import inspect
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from types import FrameType
 from typing import Any, Self
 
@@ -33,7 +34,7 @@ from trt_ep.host.locks import new_lock
 Hook = Callable[..., Any]
 """Takes the function that it wraps, and then that function's arguments."""
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_PACKAGE = str(Path(__file__).parents[2]) + os.sep
 _OWN_FOLDERS = (_PACKAGE, os.path.dirname(onnxruntime.__file__) + os.sep)
 # These call the program's own code, such as the callback of `run_async`.
 _CALLING_BACK = {

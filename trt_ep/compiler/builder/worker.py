@@ -7,6 +7,7 @@ import logging
 import os
 import re
 import subprocess
+import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
@@ -42,9 +43,16 @@ _one_build_at_a_time = new_lock()
 
 
 class Worker:
-    """The builder process, started when first needed and after each crash. One caller at a time, but for `cancel`."""
+    """The builder process, started when first needed and after each crash. Only `interrupt` is thread-safe."""
 
-    def __init__(self, edition: str, options: Options, gpu: int | None, on_progress: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        edition: str,
+        options: Options,
+        gpu: int | None,
+        on_progress: Callable[[str], None],
+        cancelled: threading.Event | None = None,
+    ) -> None:
         """With no `gpu`, the builder sees none: the machine's own may be one that TensorRT-RTX refuses."""
         self._visibility = {"CUDA_VISIBLE_DEVICES": ""} if gpu is None else {}
         self._job = Job(b"", {}, options.engine, verbose=options.verbose_builds)
@@ -55,7 +63,7 @@ class Worker:
         self._channel: posix.Channel
         self._stderr: IO[bytes]
         self._stderr_start = 0  # Of what the present job has written.
-        self._closed = False
+        self._cancelled = cancelled or threading.Event()
 
     def query(self, model: bytes, weight_sizes: Mapping[str, int]) -> Outcome:
         """What the parser makes of a model. Raises BuildError if it refuses."""
@@ -79,13 +87,12 @@ class Worker:
             _one_build_at_a_time.release()
 
     def check_open(self) -> None:
-        """Raises SessionClosed once `cancel` has been called."""
-        if self._closed:
+        """Raises SessionClosed once the session has cancelled its builds."""
+        if self._cancelled.is_set():
             raise SessionClosed("The session was closed during a build")
 
-    def cancel(self) -> None:
-        """Makes the present call, and all later ones, raise. Any thread may call this."""
-        self._closed = True
+    def interrupt(self) -> None:
+        """Kills the process, which ends the present job. Any thread may call this."""
         if process := self._process:
             process.kill()
 
