@@ -163,6 +163,7 @@ class NullContext:
 class NullDevice:
     ordinal = 0
     name = "stand-in"
+    is_hardware = True
     architecture = "sm89"
     edition = rtx_edition()
 

@@ -27,7 +27,7 @@ WITH_SNIPPETS = [name for name, page in PAGES.items() if re.search("^(```python|
 )
 def test_snippets_run(name, tmp_path, on_gpu):
     """A page's commands run first, and then its Python as one program."""
-    if on_gpu and not open_gpu(0).architecture and "--source" in PAGES[name].read_text():
+    if on_gpu and not open_gpu(0).is_hardware and "--source" in PAGES[name].read_text():
         on_gpu = False  # Hybrid engines need a compiled file's source too, which that flag gives only to the emulator.
     environment = os.environ | {
         "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
@@ -61,7 +61,7 @@ def test_every_keyword_is_described():
 def test_the_architecture_names_every_folder_and_lock():
     package, page = ROOT / "trt_ep", PAGES["architecture"].read_text()
     assert [path for path in package.glob("*/**/__init__.py") if f"{path.parent.name}/" not in page] == []
-    locks = re.compile(r"threading\.(R?Lock|Condition|\w*Semaphore)\(|FileLock\(|new_lock\(")
+    locks = re.compile(r"threading\.(R?Lock|Condition|\w*Semaphore)\(|FileLock\(|process_lock\(")
     holders = {str(path.relative_to(package)) for path in package.rglob("*.py") if locks.search(path.read_text())}
     listed = set(re.findall(r"`(\S+\.py)`", page.split("## Locks")[1].split("\n## ")[0]))
     assert listed == {name for name in holders if not name.startswith(("emulator/", "host/locks.py"))}

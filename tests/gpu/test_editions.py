@@ -17,7 +17,7 @@ FULL = editions.Edition(editions.FULL, RTX.trt)
 
 
 def h100(edition):
-    return SimpleNamespace(edition=edition, name="NVIDIA H100", architecture="sm90")
+    return SimpleNamespace(edition=edition, name="NVIDIA H100", is_hardware=True, architecture="sm90")
 
 
 @pytest.mark.parametrize(

@@ -335,7 +335,7 @@ def test_fp16_kernels_stay_within_a_hundredth(open_session):
 
 
 def test_onnx_runtimes_cuda_provider_takes_and_gives_device_pointers(open_session, gpu):
-    if not gpu.cuda.device.architecture or CUDA not in get_available_providers():
+    if not gpu.cuda.device.is_hardware or CUDA not in get_available_providers():
         pytest.skip("needs --device cuda, and the CUDA provider's libraries: see docs/install.md")
     session = open_session(TWO_ENGINES, exclude_ops=["Slice"])
     assert CUDA in session.get_providers()

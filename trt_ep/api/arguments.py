@@ -161,7 +161,7 @@ def _list_providers(providers: Any, provider_options: Any) -> list[Provider]:
 def _on_device(fallbacks: list[Provider], device: Device | None, asked_for: bool) -> list[Provider]:
     """The CUDA provider must be on the session's GPU, and can do nothing without a real one."""
     others = [entry for entry in fallbacks if entry[0] != CUDA]
-    if device is None or device.architecture is None or len(others) == len(fallbacks):
+    if device is None or not device.is_hardware or len(others) == len(fallbacks):
         return others
     if any(name == CUDA and int(given.get("device_id", device.ordinal)) != device.ordinal for name, given in fallbacks):
         raise OptionError(f"{CUDA} must have the device_id of the session's GPU, {device.ordinal}")

@@ -199,7 +199,7 @@ class OrtValue(onnxruntime.OrtValue):
         if not self._gpu:
             self._wrapped = wrap(self._value)  # It may hold a contiguous copy, which the C object does not keep alive.
             return self._wrapped._ortvalue
-        if self._gpu.cuda.device.architecture is None:
+        if not self._gpu.cuda.device.is_hardware:
             raise InvalidArgument("ONNX Runtime cannot read a tensor on the emulator. Give it numpy() instead.")
         return onnxruntime.capi._pybind_state.OrtValue.from_dlpack(self.__dlpack__(), False)
 

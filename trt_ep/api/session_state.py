@@ -27,7 +27,6 @@ from trt_ep.gpu.device import Device
 from trt_ep.gpu.tensors import DeviceResources
 from trt_ep.graph.io.model_file import ModelFile
 from trt_ep.host import finalizers, forks
-from trt_ep.host.locks import new_lock, release_after_interrupt
 from trt_ep.host.posix import after_fork
 from trt_ep.host.threads import Thread, run_sheltered
 from trt_ep.runtime.cuda_graph import capture_lock
@@ -67,7 +66,7 @@ class SessionState:
         self._builds_cancelled = threading.Event()
         self.builds = BuildQueue(self._builds_cancelled)
         self._pid = os.getpid()
-        self._opening = new_lock()
+        self._opening = threading.RLock()
         self._being_opened: Program | None = None
         self._freeing = threading.Lock()
         self._closers: set[int] = set()
@@ -79,8 +78,7 @@ class SessionState:
             self.signature = self.program.executor.partitioning.signature
             with forks.blocked():  # It may import ml_dtypes.
                 self.feeds = FeedChecker(self.signature, self.gpu)
-        except BaseException as error:
-            release_after_interrupt(error)
+        except BaseException:
             self.close()
             raise
         if self.gpu:
@@ -105,7 +103,6 @@ class SessionState:
             return result
         except BaseException as error:
             self._active.pop(run, None)
-            release_after_interrupt(error)
             _clear_frames(error)
             raise
         finally:

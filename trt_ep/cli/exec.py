@@ -61,7 +61,7 @@ def _say_where(flags: Flags) -> bool:
     if reason:
         advice = "To build and check engines without a GPU, pass --device emulator."
         click.echo(f"trt-ep: {reason}. The program runs on ONNX Runtime, without TensorRT. {advice}", err=True)
-    elif device and device.architecture is None:
+    elif device and not device.is_hardware:
         click.echo("trt-ep: using the emulator, not a GPU. TensorRT builds the engines; the CPU computes.", err=True)
         return True
     return False

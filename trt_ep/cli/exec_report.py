@@ -90,7 +90,7 @@ class Report:
         explanation, gpu = explanation_of(core), core.gpu
         if gpu and not core.options.without_tensorrt:
             device = gpu.cuda.device
-            name = f"the {device.name}" if device.architecture else "the emulator"
+            name = f"the {device.name}" if device.is_hardware else "the emulator"
             where = f"On {name}: {headline(explanation)}"
         else:
             where = f"On ONNX Runtime, without TensorRT: {core.options.without_tensorrt}"

@@ -19,7 +19,7 @@ from onnxruntime.datasets import get_example
 from trt_ep.fallback.ort_model import CUDA
 from trt_ep.gpu.cuda import Cuda
 from trt_ep.gpu.device import Device
-from trt_ep.host.locks import new_lock
+from trt_ep.host.locks import process_lock
 
 _LIBRARIES = {
     CUDA: "libonnxruntime_providers_cuda.so",
@@ -27,7 +27,7 @@ _LIBRARIES = {
 }
 _CUDNN = "libcudnn.so.9"
 
-_checking = new_lock()
+_checking = process_lock()
 # With the provider's default options. Faults are not kept: the program may yet load a library, or free memory.
 _working_devices: dict[Device, dict[str, str]] = {}
 

@@ -202,7 +202,7 @@ class Compiler:
         from trt_ep.compiler.builder.worker import Worker
 
         if self._worker is None:
-            gpu = self._device.ordinal if self._device.architecture else None
+            gpu = self._device.ordinal if self._device.is_hardware else None
             self._worker = Worker(self._device.edition.name, self._options, gpu, self._report, self._cancelled)
         self.check_open()
         self._worker.start()

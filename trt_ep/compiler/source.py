@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
 from trt_ep.errors import Fail, OptionError
 from trt_ep.fallback.ort_model import one_off
 from trt_ep.graph.io.model_file import ModelFile
-from trt_ep.host.locks import new_lock
 from trt_ep.spec.options import Options, Variant
 from trt_ep.spec.partitioning import Partition, Partitioning, Subgraph
 
@@ -28,7 +28,7 @@ class Source:
         self.lowered: dict[tuple[str, str], Lowered] = {}  # By digests. Partitioning leaves them here for the builds.
         self.options = options
         self._prepared: dict[bool, Prepared] = {}
-        self._lock = new_lock()
+        self._lock = threading.RLock()
 
     def prepared(self, analysed: bool = True, refined: bool = False) -> Prepared:
         """The model as loaded, or also folded and typed, or also with symbolic shapes."""

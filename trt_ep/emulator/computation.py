@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -11,7 +12,6 @@ from trt_ep.emulator.machine import Machine
 from trt_ep.errors import DeviceError, TrtEpError
 from trt_ep.gpu.device import EngineOrigin
 from trt_ep.host import forks
-from trt_ep.host.locks import new_lock
 from trt_ep.spec import dtypes
 from trt_ep.spec.dtypes import Array
 from trt_ep.spec.profiles import Shape, Shapes
@@ -44,7 +44,7 @@ class Computation:
     def __init__(self, origin: EngineOrigin, machine: Machine) -> None:
         self._machine = machine
         self._origin = origin
-        self._lock = new_lock()
+        self._lock = threading.RLock()
         self._loaded: _Loaded | None = None
         self._shapes: dict[Shapes, Mapping[str, Shape] | str] = {}
 

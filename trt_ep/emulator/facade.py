@@ -77,13 +77,14 @@ class Emulator:
 class EmulatedDevice:
     """One of an Emulator's GPUs, as a `Device`."""
 
+    is_hardware = False
     architecture: str | None = None
 
     def __init__(self, emulator: Emulator, ordinal: int) -> None:
         self.cudart: Any = emulator.cudart
         self.driver: Any = CudaDriver(emulator._machine)
         self.ordinal = ordinal
-        self.source = emulator._source
+        self.source: object = emulator._source
         self.name, _ = identify(self.cudart, ordinal)
         self._machine = emulator._machine
 

@@ -11,7 +11,7 @@ from typing import Any, TypeVar, cast
 
 from trt_ep.emulator.memory import Memory
 from trt_ep.gpu.cuda import STICKY_ERRORS
-from trt_ep.host.locks import new_lock
+from trt_ep.host.locks import process_lock
 
 VENDOR_FUNCTIONS: set[str] = set()
 UNKNOWN_ERROR = 999
@@ -28,7 +28,7 @@ class Machine:
         self.exclusive_profiles = exclusive_profiles
         self.violations: list[str] = []
         self.calls: Counter[str] = Counter()
-        self.lock = new_lock()
+        self.lock = process_lock()
         self.memory = Memory(self.violations.append)
         self.streams: dict[int, Any] = {}
         self.thread = threading.local()

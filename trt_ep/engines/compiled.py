@@ -39,7 +39,9 @@ def program_of(
     device.load_plugins(options.engine.plugins)
 
     def source_for(options: Options) -> Source:
-        return Source(device.source, Variant(), options) if device.source else AbsentSource(file, Variant(), options)
+        if device.source is None:
+            return AbsentSource(file, Variant(), options)
+        return Source(ModelFile(device.source), Variant(), options)
 
     if (contents := reader.read(file, device)) is None:
         from trt_ep.compiler import foreign

@@ -16,7 +16,7 @@ import onnxruntime as ort
 from trt_ep.errors import from_onnxruntime
 from trt_ep.fallback import given_weights
 from trt_ep.host import forks
-from trt_ep.host.locks import new_lock
+from trt_ep.host.locks import process_lock
 from trt_ep.spec import dtypes
 from trt_ep.spec.digest import Bytes
 from trt_ep.spec.options import Provider, SessionOptions
@@ -26,7 +26,7 @@ CPU = "CPUExecutionProvider"
 CUDA = "CUDAExecutionProvider"
 
 _COMPILE = "ep.context_enable"
-_borrowing_options = new_lock()
+_borrowing_options = process_lock()
 
 
 class OrtModel:

@@ -11,8 +11,7 @@ from typing import Any, Protocol
 from trt_ep.errors import DeviceError, OptionError
 from trt_ep.gpu import edition as editions
 from trt_ep.gpu.edition import Edition
-from trt_ep.graph.io.model_file import ModelFile
-from trt_ep.host.locks import new_lock
+from trt_ep.host.locks import process_lock
 from trt_ep.spec.digest import Bytes
 from trt_ep.spec.partitioning import BuildRecord, Network, ProfileMemory, Subgraph
 from trt_ep.spec.profiles import Profile, Ties
@@ -44,8 +43,9 @@ class Device(Protocol):
     driver: Any  # Only to save and restore a thread's CUDA context.
     ordinal: int
     name: str
-    architecture: str | None  # Such as "sm89". None for a device that loads plans for any.
-    source: ModelFile | None  # What a compiled file came from. Only the emulator needs it.
+    is_hardware: bool  # Whether other libraries can use its memory, and its answers are a GPU's.
+    architecture: str | None  # Such as "sm89". It is None for a device that loads plans for any.
+    source: object  # The model that a compiled file came from, for a device that cannot run a plan. Otherwise None.
 
     @property
     def edition(self) -> Edition:
@@ -61,7 +61,8 @@ class Device(Protocol):
 class CudaDevice:
     """A real GPU. It uses the full edition if that loads, and else TensorRT-RTX."""
 
-    source: ModelFile | None = None
+    is_hardware = True
+    source: object = None
 
     def __init__(self, ordinal: int) -> None:
         from cuda.bindings import driver
@@ -71,7 +72,7 @@ class CudaDevice:
         self.ordinal = ordinal
         self.name, self.architecture = identify(cudart, ordinal)
         self._runtime: Any = None
-        self._lock = new_lock()
+        self._lock = process_lock()
 
     @cached_property
     def edition(self) -> Edition:

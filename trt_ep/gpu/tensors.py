@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import threading
 from collections import deque
 from collections.abc import Iterator, Set
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -15,7 +16,6 @@ from trt_ep.gpu import staged_copy
 from trt_ep.gpu.cuda import LEGACY_STREAM, Cuda, aligned
 from trt_ep.gpu.device import Device
 from trt_ep.gpu.pool import NO_CAPTURES, Pool
-from trt_ep.host.locks import new_lock
 from trt_ep.spec.dtypes import Array
 from trt_ep.spec.profiles import Shape
 
@@ -71,7 +71,9 @@ class DeviceResources:
         self._pinned = Pool(self.cuda, pinned=True)
         self.user_stream = user_stream
         self.managers: list[Any] = []  # Of the session's engines, which make room for each other.
-        self.loading = new_lock()  # Held to load or evict an engine, so that none takes memory unseen by the others.
+        self.loading = (
+            threading.RLock()
+        )  # Held to load or evict an engine, so that none takes memory unseen by the others.
         self.transferring: set[object] = set()  # The runs that hold large host tensors here, and no slot for them.
         self.crowded_until = 0.0
         self._idle_streams: deque[int] = deque()

@@ -56,13 +56,6 @@ def allowed() -> Iterator[None]:
             _let_forks_pass()
 
 
-def forget_thread() -> None:
-    """Ends the blocks that an interrupt has kept this thread from leaving."""
-    for block, (thread, _) in _blocks.copy().items():
-        if thread == get_ident():
-            _blocks.pop(block, None)
-
-
 def _holders() -> set[int]:
     return {thread for thread, holds in dict(_blocks.copy().values()).items() if holds}
 

@@ -6,11 +6,11 @@ from typing import Any
 
 from trt_ep.errors import DeviceError, DeviceLost
 from trt_ep.gpu import vendor_log
-from trt_ep.host.locks import new_lock
+from trt_ep.host.locks import process_lock
 from trt_ep.runtime.engine import Engine
 
 # CUDA forbids a wait for the whole GPU while any thread captures, so each holds this.
-capture_lock = new_lock()
+capture_lock = process_lock()
 
 
 class CudaGraph:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +15,6 @@ from trt_ep.gpu import vendor_log
 from trt_ep.gpu.device import EngineOrigin
 from trt_ep.gpu.inspection import aliases_of
 from trt_ep.gpu.tensors import DeviceResources
-from trt_ep.host.locks import new_lock
 from trt_ep.spec import dtypes
 from trt_ep.spec.budget import Budget
 from trt_ep.spec.digest import Bytes
@@ -75,7 +75,7 @@ class Engine:
         self.kernel_checks_due = 0
         self._saved_kernels = kernels
         self.save_kernels = save_kernels
-        self._lock = new_lock()  # Nothing says that a kernel cache is safe to share.
+        self._lock = threading.RLock()  # Nothing says that a kernel cache is safe to share.
         self._has_made_context = False
         self._refusals: list[str] = []
         self._advice = _STREAM_MORE if options.weight_budget else _STREAM

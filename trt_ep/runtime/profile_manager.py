@@ -20,7 +20,6 @@ from queue import Empty, SimpleQueue
 from trt_ep.errors import OutOfMemory
 from trt_ep.gpu.tensors import DeviceResources
 from trt_ep.host import finalizers
-from trt_ep.host.locks import new_lock
 from trt_ep.runtime.engine import ContextRefused, Engine
 from trt_ep.runtime.generation import RELEASED, Generation, give_up
 from trt_ep.runtime.io_layout import ShapeEntry
@@ -39,7 +38,7 @@ class ProfileManager:
         self._gpu = gpu
         self._capacity = capacity
         self._threads = threading.local() if per_thread else None
-        self._lock = new_lock()
+        self._lock = threading.RLock()
         self._waiting: dict[Run, SimpleQueue[None]] = {}  # In order of arrival.
         self._current: Generation | None = None
         self._generations: list[Generation] = []  # The current one, and those that are draining.

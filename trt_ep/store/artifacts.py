@@ -64,7 +64,7 @@ class Artifacts:
         self._may_build = options.build
         self._rules = RULES  # Those of the partitioning in use, whose plans must match it.
         self._refused: set[str] = set()
-        self._gpu_name = device.name if device.architecture else _NO_GPU
+        self._gpu_name = device.name if device.is_hardware else _NO_GPU
         self._tolerance = "default" if isinstance(options.verify, bool) else repr(options.verify)
         self._is_mended = False
         self._needed, self.targets = targets_for(options, device)

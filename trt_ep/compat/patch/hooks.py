@@ -29,7 +29,7 @@ from trt_ep.compat.patch.session import PatchedSession, Settings, take_over, wit
 from trt_ep.compat.provider_options import TENSORRT_PROVIDERS
 from trt_ep.errors import suggest
 from trt_ep.fallback.ort_model import CUDA
-from trt_ep.host.locks import new_lock
+from trt_ep.host.locks import process_lock
 
 Hook = Callable[..., Any]
 """Takes the function that it wraps, and then that function's arguments."""
@@ -42,7 +42,7 @@ _CALLING_BACK = {
     for name in ("api/session.py", "compat/patch/session.py", "runtime/dispatch.py", "host/threads.py")
 }
 
-_changing = new_lock()
+_changing = process_lock()
 _patches: list[Patch] = []
 _settings: Settings | None = None  # Those of all the patches in force, of which the later ones win.
 _installed: dict[tuple[Any, str], tuple[Any, Any]] = {}  # What an attribute held, if anything, and its hook.

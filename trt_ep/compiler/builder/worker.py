@@ -18,7 +18,7 @@ from trt_ep.compiler.builder.messages import Job, Outcome, Progress
 from trt_ep.errors import BuildError, DeviceError, OptionError, SessionClosed
 from trt_ep.host import finalizers, forks, posix
 from trt_ep.host.interpreter import python_command, python_environment
-from trt_ep.host.locks import new_lock
+from trt_ep.host.locks import process_lock
 from trt_ep.spec.digest import Bytes
 from trt_ep.spec.growth import Growth
 from trt_ep.spec.options import Options
@@ -39,7 +39,7 @@ _MAX_LAST_BYTES = 1 << 14
 _LAST_WORDS_SECONDS = 1
 
 # Builds that share a GPU spoil each other's timings, and some versions crash.
-_one_build_at_a_time = new_lock()
+_one_build_at_a_time = process_lock()
 
 
 class Worker:

@@ -25,7 +25,8 @@ pytestmark = [
 
 @pytest.fixture
 def like_a_gpu(monkeypatch):
-    """Sessions try the CUDA provider only on a device that has an architecture."""
+    """Sessions try the CUDA provider only on real hardware."""
+    monkeypatch.setattr(EmulatedDevice, "is_hardware", True)
     monkeypatch.setattr(EmulatedDevice, "architecture", "sm89")
 
 

@@ -84,7 +84,7 @@ def open_compiled(open_session, on_gpu):
 
     def opener(path, source=MIXED, **keywords):
         emulators.append(Emulator(source=source))
-        if on_gpu and not open_gpu(0).architecture:  # The hybrid device's engines are emulated too.
+        if on_gpu and not open_gpu(0).is_hardware:  # The hybrid device's engines are emulated too.
             open_gpu(0).source = emulators[-1]._source
         return open_session(path, **({} if on_gpu else {"device": emulators[-1]}) | keywords)
 
