@@ -174,9 +174,10 @@ def test_whisper_hears_what_piper_says_and_builds_each_branch_once(tmp_path):
 
 @pytest.mark.parametrize("name", ARCHITECTURE_FEEDS)
 def test_the_command_runs_each_architecture_in_fp16_on_a_fused_and_static_plan(name, tmp_path, on_gpu):
-    np.savez(tmp_path / "feed.npz", **ARCHITECTURE_FEEDS[name]())
-    device = "cuda:0" if on_gpu else "emulator"
-    words = ["run", exported(name), "--fp16", "--check", "--json", "--device", device, "--input", tmp_path / "feed.npz"]
+    words = ["run", exported(name), "--fp16", "--check", "--json", "--device", "cuda:0" if on_gpu else "emulator"]
+    for input_name, array in ARCHITECTURE_FEEDS[name]().items():
+        np.save(tmp_path / f"{input_name}.npy", array)
+        words += ["--input", f"{input_name}={tmp_path / input_name}.npy"]
     report = json.loads(python("-m", "trt_ep", *words))
     (engine,) = report["partitions"]
     assert (engine["allocates_at_run_time"], report["stats"]["failed_builds"]) == ([False], 0)

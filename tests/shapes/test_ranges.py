@@ -202,7 +202,7 @@ def test_axes_that_share_a_name_are_not_taken_to_be_equal(open_session):
 def test_inner_ranges_are_sound_with_no_sample(open_emulated, lines, inner):
     model = make_model(f"(float[N] a, float[M] b) => (float[] y) {{ {lines} y = Tanh(u) }}")
     keywords = {"exclude_ops": ["Hardmax", "Cast"], "profiles": [{"N": (1, 4, 9), "M": (1, 4, 50)}]}
-    assert engines(open_emulated(model, **keywords))[-1].profiles == [inner]
+    assert engines(open_emulated(model, **keywords))[-1].profiles[0] == inner
     session = open_emulated(model, build=False, **keywords)
     assert_runs_right(session, model, {"a": floats(9), "b": floats(9)}, {"a": 0 * floats(1), "b": floats(50)})
 
@@ -287,3 +287,25 @@ def test_a_profile_that_names_no_input_or_contradicts_a_fixed_axis_says_so(open_
     open_session(ONE_ENGINE, providers=[("TensorrtExecutionProvider", given)])
     assert "names 'imgae', which is no input" in caplog.text
     assert "'x' has (9, 9, 9) on axis 1, which the model fixes at 8" in caplog.text
+
+
+def test_traffic_that_repeats_stops_building_though_it_needs_more_profiles_than_are_kept(open_session):
+    model = make_model("(float[N,4] x, int64[2] s) => (float[?,?] y) { a = Tanh(x) y = Reshape(a, s) }")
+    cases = [(10, -1, 2), (10, 2, -1), (10, 5, 8), (20, 0, 4), (20, -1, 8), (100, 400, 1), (100, 1, 400), (100, 20, 20)]
+    feeds = [{"x": floats(count, 4), "s": np.array(shape)} for count, *shape in cases]
+    session = open_session(model)
+    assert_runs_right(session, model, *feeds)
+    after_one_round = builds(session)
+    assert_runs_right(session, model, *feeds)
+    assert (builds(session), session.stats().fallback_runs) == (after_one_round, 0)
+    assert after_one_round[0] > len(engine_of(session).profiles)
+
+
+def test_an_inner_size_that_no_sample_shows_is_served_where_nothing_may_be_built(open_session):
+    graph = """(float[N] x, float[1] count) => (float[?] y) { n = Cast<to=7>(count) r = Tile(x, n) t = Tanh(r)
+        y = Neg(t) }"""
+    model, keywords = make_model(graph), {"profiles": [{"N": (1, 2, 4)}], "exclude_ops": ["Tile", "Cast"]}
+    open_session(model, **keywords).close()
+    session = open_session(model, build=False, **keywords)
+    assert_runs_right(session, model, {"x": floats(4), "count": np.array([50_000], np.float32)})
+    assert (session.stats().engine_runs, engines(session)[0].allocates_at_run_time[0]) == (1, False)

@@ -54,12 +54,17 @@ for path, precision in {cases}.items():
 main(["cache", "export", "bundle.zip", "--cache-dir", "cache"])
 """
 BUILD_ALL = """
-import glob, sys, trt_ep
+import glob, sys, numpy, onnx, trt_ep
 for path in glob.glob(sys.argv[1] + "/*.onnx"):
+    feed = {}
+    for value in onnx.load(path).graph.input:
+        kind = value.type.tensor_type
+        shape = [0 if "past" in dim.dim_param else dim.dim_value or 8 for dim in kind.shape.dim]
+        feed[value.name] = numpy.ones(shape, onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type))
     for precision in (None, "fp16"):
         keywords = dict(device="emulator", cache_dir=sys.argv[2], min_engine_nodes=1, precision=precision)
         with trt_ep.InferenceSession(path, **keywords) as session:
-            session.warmup()
+            session.run(None, feed)
 """
 # Between them these meet the partitioner, the fp16 pass, the default ranges and the main families of lowerings.
 RULE_MODELS = {

@@ -12,7 +12,7 @@ from trt_ep.errors import BuildError, OptionError
 from trt_ep.runtime.engine import Engine
 from trt_ep.shapes.narrowing import RangeSearch
 from trt_ep.shapes.ranges import Ranges
-from trt_ep.spec.profiles import Profiles, Shapes, describe, exactly, nearest, opt_shapes
+from trt_ep.spec.profiles import Profiles, Shapes, Ties, describe, exactly, nearest, opt_shapes
 from trt_ep.spec.records import Refusals
 from trt_ep.store.artifacts import StoredPlan
 
@@ -27,7 +27,7 @@ def build_plan(
     earlier: Engine | None,
     shapes: Shapes | None,
     history: Sequence[tuple[Shapes, int]],
-    may_tie: bool,
+    is_for_compiled_file: bool,
 ) -> StoredPlan | None:
     """Returns a plan for the user's profiles, all that the earlier engine held, and the shapes. The plan is cached.
 
@@ -41,20 +41,26 @@ def build_plan(
     held = earlier.profiles if earlier else ()
 
     def build(profiles: Profiles) -> StoredPlan:
-        ties = ranges.ties(profiles, shapes, earlier.ties if earlier else None) if may_tie else ()
+        ties: Ties = ()
+        if not is_for_compiled_file:  # Such a file has no fallback for a run that breaks a tie.
+            ties = ranges.axes.ties(profiles, shapes, earlier.ties if earlier else None)
         return compiler.build(partition, subgraph, profiles, ties)
 
     search = RangeSearch(ranges, refusals, build)
     try:
-        if shapes is None or (not held and not ranges.has_gaps and nearest(ranges.whole, shapes) is not None):
+        if shapes is None or (not held and not ranges.partial and nearest(ranges.whole, shapes) is not None):
             stored = search.attempt(ranges.whole)
         elif nearest(held, shapes) is not None:  # The engine was unloaded, or a tie has been broken.
             stored = search.attempt(held)
         else:
             tuned_for = next((opt_shapes(profile) for profile in (*held, *ranges.whole)), None)
-            opt = ranges.usual(history) or tuned_for or ranges.without_empty(shapes)
-            limits = compiler.limits(subgraph, ranges.growth(shapes)) if ranges.starts_wide else None
-            stored = search.widest(held, shapes, opt, limits)
+            opt = ranges.usual(history) or tuned_for or ranges.axes.without_empty(shapes)
+            limits = (
+                compiler.limits(subgraph, ranges.axes.growth(shapes, ranges.partial)) if ranges.starts_wide else None
+            )
+            # A plan that is built ahead may be used where nothing can be built, and must hold the user's profiles.
+            is_built_ahead = not held and ranges.starts_wide and (is_for_compiled_file or bool(ranges.partial))
+            stored = search.widest(held, shapes, opt, limits, with_reserve=is_built_ahead)
     finally:
         if refusals.builds and not search.met_transient_fault:
             compiler.artifacts.save_refusals(partition, refusals)
@@ -69,9 +75,9 @@ def are_shapes_at_fault(
 
     `sample` has the shapes that sample inputs give the partition, if they reach it.
     """
-    if ranges.has_empty_tensor(shapes):
+    if ranges.axes.has_empty_tensor(shapes):
         return True
-    if sample is None or ranges.has_empty_tensor(sample):
+    if sample is None or ranges.axes.has_empty_tensor(sample):
         return ranges.is_extreme(shapes)
     return sample != shapes and _builds(compiler, source, sample)
 

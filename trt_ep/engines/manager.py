@@ -292,7 +292,7 @@ class EngineManager:
         engine = self.engine if self._options.build else None
         if engine and not all(any({*new} <= {*old} for old in engine.ties) for new in ties):
             return False
-        return self.ranges.serve(shapes, engine.profiles if engine else (), profiles, ties)
+        return self.ranges.are_served_by(profiles, ties, shapes, engine.profiles if engine else ())
 
     def _build(self, sample: Sample | None, partitioning: Partitioning) -> Partitioning | None:
         shapes = sample.shapes if sample else None
@@ -337,7 +337,7 @@ class EngineManager:
             self.engine,
             shapes,
             self.runner.history(),
-            may_tie=not self._is_for_compiled_file,  # Such a file has no fallback for a run that breaks a tie.
+            self._is_for_compiled_file,
         )
         self._builds += 1
         if stored and self._builds == _SUSPICIOUS_BUILDS:

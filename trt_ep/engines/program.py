@@ -85,9 +85,9 @@ class Program:
         self._gpu.cuda.device.load_plugins(self.options.engine.plugins)
         self._install(self.compiler.partitioning())
         for manager in self._unbuilt():
-            if not self.options.build or (manager.ranges.whole and not manager.ranges.has_gaps):
+            if not self.options.build or (manager.ranges.whole and not manager.ranges.partial):
                 self._build(manager, None)
-            elif manager.ranges.has_gaps:
+            elif manager.ranges.partial:
                 self._build_with_sample(manager)
 
     def run(self, names: tuple[str, ...], run: Run) -> list[Any]:

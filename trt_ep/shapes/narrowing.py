@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 
 from trt_ep.errors import BuildError
 from trt_ep.shapes.ranges import Ranges, Width
@@ -19,7 +20,7 @@ _MAX_REFUSALS = 256
 
 
 class RangeSearch:
-    """For one build. What it learns goes into `refusals`."""
+    """One build's search. It adds what the builder refuses to `refusals`."""
 
     def __init__(self, ranges: Ranges, refusals: Refusals, build: Callable[[Profiles], StoredPlan]) -> None:
         self.met_transient_fault = False
@@ -28,8 +29,9 @@ class RangeSearch:
         self._build = build
 
     def attempt(self, profiles: Profiles) -> StoredPlan:
-        """Raises BuildError."""
-        name, refused = digest(json.dumps(profiles).encode())[:16], self._refusals.builds
+        """Returns a plan for exactly these profiles. Raises BuildError, at once if they have been refused before."""
+        name = digest(json.dumps(profiles).encode())[:16]
+        refused = self._refusals.builds
         if name in refused:
             raise BuildError(refused[name])
         try:
@@ -42,25 +44,50 @@ class RangeSearch:
                 del refused[next(iter(refused))]
             raise
 
-    def widest(self, current: Profiles, shapes: Shapes, opt: Shapes, limits: Shapes | None) -> StoredPlan:
-        """A plan for all of `current` and for `shapes`. Raises BuildError if not even those exact shapes build."""
-        wanted = {(at, axis): Width(width) for at, axis, width in self._refusals.widths}
-        for tuned in dict.fromkeys((opt, shapes)):
+    def widest(
+        self, current: Profiles, shapes: Shapes, opt: Shapes, limits: Shapes | None, with_reserve: bool
+    ) -> StoredPlan:
+        """Returns a plan for all of `current` and for `shapes`. Raises BuildError if not even the exact shapes build.
+
+        With `with_reserve` it has a further profile from `Ranges.reserve`, if the builder takes that.
+        """
+        known_widths = {(at, axis): Width(width) for at, axis, width in self._refusals.widths}
+        if with_reserve:
+            profiles = self._ranges.extended(current, shapes, opt, known_widths, limits)
+            reserve = self._ranges.reserve(profiles[-1])
+            if reserve != profiles[-1]:
+                with suppress(BuildError):
+                    return self.attempt((*profiles, reserve))
+
+        for tuned_for in dict.fromkeys((opt, shapes)):
             try:
-                return self.attempt(self._ranges.extended(current, shapes, tuned, wanted, limits))
+                return self.attempt(self._ranges.extended(current, shapes, tuned_for, known_widths, limits))
             except BuildError as error:
                 log.info("A wide profile does not build, so the axes at fault are looked for: %s", error)
-                if "kOPT" not in str(error):  # TensorRT's word when it finds the usual shapes not to suit the model.
+                if "kOPT" not in str(error):  # TensorRT says kOPT when the usual shapes do not suit the model.
                     break
-        groups = self._ranges.groups(shapes)
-        widths = {axis: Width.PINNED for group in groups for axis in group}
-        best = self.attempt(self._ranges.extended(current, shapes, tuned, widths, limits))
 
-        def widen(axes: list[Axis], least: Width) -> bool:
+        def profiles_for(widths: Mapping[Axis, Width]) -> Profiles:
+            return self._ranges.extended(current, shapes, tuned_for, widths, limits)
+
+        return self._widen_by_halves(self._ranges.axes.groups(shapes), known_widths, profiles_for)
+
+    def _widen_by_halves(
+        self,
+        groups: list[list[Axis]],
+        known_widths: Mapping[Axis, Width],
+        profiles_for: Callable[[Mapping[Axis, Width]], Profiles],
+    ) -> StoredPlan:
+        """Builds for the exact shapes, and then widens as many groups of axes as the builder takes."""
+        widths = {axis: Width.PINNED for group in groups for axis in group}
+        best = self.attempt(profiles_for(widths))
+
+        def widen(axes: list[Axis], width: Width) -> bool:
             nonlocal best
-            wider = widths | {axis: max(least, wanted.get(axis, Width.GENEROUS)) for axis in axes}
+            wider = widths | {axis: max(width, known_widths.get(axis, width)) for axis in axes}
+            profiles = profiles_for(wider)
             try:
-                if (profiles := self._ranges.extended(current, shapes, tuned, wider, limits)) != best.profiles:
+                if profiles != best.profiles:
                     best = self.attempt(profiles)
             except BuildError:
                 return False
@@ -73,8 +100,9 @@ class RangeSearch:
             if widen([axis for group in part for axis in group], Width.GENEROUS):
                 continue
             if len(part) > 1:
-                pending += part[: len(part) // 2], part[len(part) // 2 :]
+                middle = len(part) // 2
+                pending += [part[:middle], part[middle:]]
             else:
                 widen(part[0], Width.GROWN)
-        self._refusals.widths = [(*axis, int(width)) for axis, width in widths.items() if width]
+        self._refusals.widths = [(*axis, int(width)) for axis, width in widths.items() if width != Width.GENEROUS]
         return best
