@@ -1,8 +1,8 @@
 """How fast the runtime moves a tensor between the host and a GPU, by each of its routes. It needs no engine.
 
 pageable  One copy from or to ordinary memory, as the runtime makes for small tensors outside a run.
-staged    Through a pinned arena, all at once, as a run does for its small tensors.
-relayed   Through two pinned chunks that take turns, as the runtime does from 1 MiB up.
+arena     Through a pinned arena, all at once, as a run does for its small tensors.
+staged    Through two pinned chunks that take turns, as the runtime does from 1 MiB up.
 pinned    One copy from or to memory that is already pinned. The runtime does this for inputs only.
 """
 
@@ -47,21 +47,21 @@ def measure(gpu: DeviceResources, size: int) -> Iterator[tuple[str, float, float
     def fetch(array: np.ndarray) -> None:
         gpu._copy(array.ctypes.data, tensor.address, size, cuda.to_host)
 
-    def relayed(copy: Callable[..., None], *ends: object) -> None:
+    def staged(copy: Callable[..., None], *ends: object) -> None:
         with gpu.stream() as stream:
             copy(cuda, gpu._pinned, *ends, stream)
 
     routes = {
         "pageable": (pageable, partial(send, pageable), partial(fetch, pageable)),
-        "staged": (
+        "arena": (
             pageable,
             lambda: (np.copyto(pinned, pageable), send(pinned)),
             lambda: (fetch(pinned), np.copyto(pageable, pinned)),
         ),
-        "relayed": (
+        "staged": (
             pageable,
-            partial(relayed, staged_copy.upload, tensor.address, pageable),
-            partial(relayed, staged_copy.download, pageable, tensor.address),
+            partial(staged, staged_copy.upload, tensor.address, pageable),
+            partial(staged, staged_copy.download, pageable, tensor.address),
         ),
         "pinned": (pinned, partial(gpu.assign, tensor, pinned), partial(fetch, pinned)),
     }

@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 import onnxruntime
 from host_overhead import Case, measure
-from internals import engine_of, manager_of
+from internals import engine_of, histories_of
 from stand_ins import NullDevice, OutputShape
 
 import trt_ep
@@ -64,8 +64,9 @@ def in_place_case(session: trt_ep.InferenceSession, caches: int, forgets: bool =
         binding.bind_output(f"present{n}", *buffer)
 
     def loop() -> None:
-        for view in manager_of(session).runner._views.values() if forgets else ():
-            view.usages.clear()
+        if forgets:
+            for history in histories_of(session):
+                history.entries.clear()
         for mask in MASKS:
             binding.bind_cpu_input("ids", IDS)
             binding.bind_cpu_input("mask", mask)

@@ -19,7 +19,7 @@ from unittest import mock
 
 import numpy as np
 import onnx
-from internals import manager_of
+from internals import engine_of, manager_of
 from stand_ins import NullCudaLibrary, NullDevice, NullEngine, trt
 
 import trt_ep
@@ -120,15 +120,14 @@ def main() -> None:
     as_json = parser.parse_args().json
 
     session = open_session()
-    step = manager_of(session).runner
-    bare = BareLoop(step.manager.engine, 0, make_feed(), session.run(None, make_feed()))
+    bare = BareLoop(engine_of(session), 0, make_feed(), session.run(None, make_feed()))
     with ThreadPoolExecutor(8) as pool:
         times = measure(
             {
                 "bare_loop": repeat(bare.run, make_feed()),
                 "trt_ep": repeat(session.run, None, make_feed()),
                 "checked_indices": checked_case(),
-                "polygraphy": polygraphy_case(NullEngine(step.partition.network)),
+                "polygraphy": polygraphy_case(NullEngine(manager_of(session).partition.network)),
                 "alternating_shapes": alternating_case(session),
                 "io_binding": binding_case(open_session()),
                 "8_threads_shared": threads_case(session, pool),

@@ -31,5 +31,15 @@ def slots_of(session, index=0):
     return profile_manager_of(session, index)._current.slots
 
 
+def histories_of(session, index=0):
+    """The shapes that an engine's runner remembers: one history for each set of KV caches in place."""
+    return list(manager_of(session, index).runner._histories.values())
+
+
+def builder_of(session):
+    """The session's side of its builder process."""
+    return program_of(session).compiler._worker
+
+
 def pending_build(session, index=0):
     return state_of(session).builds.pending(manager_of(session, index))

@@ -4,39 +4,46 @@ import pytest
 
 from trt_ep.compiler.builder.worker import Worker
 
-_FIELDS = ("_process", "_channel", "_stderr", "_stderr_start")
-_idle = []  # What each process was started with, and its fields.
+_idle = []  # This has at most one process, with the arguments and variables that it was started with.
 
 
 def _stop_idle():
     while _idle:
-        process, channel, stderr, _ = _idle.pop()[1]
-        process.kill(), process.wait(), channel.close(), stderr.close()
+        _, child = _idle.pop()
+        child.process.kill()
+        child.process.wait()
+        child.connection.close()
+        child.stderr.close()
+
+
+def _settings(worker):
+    return worker._arguments, worker._variables
 
 
 @pytest.fixture(autouse=True)
 def shared_builder(request, monkeypatch):
-    """A module that looks at the builder's processes gets them as they ship."""
+    """Shares the process, except in a module that looks at the builder's processes, which gets them as they ship."""
     if hasattr(request.module, "builder_processes"):
         _stop_idle()
         return
-    start, perform = Worker.start, Worker._perform
+    start = Worker.start
+    perform = Worker._perform
 
-    def start_or_adopt(worker):
+    def start_or_take_over(worker):
         worker.check_open()
-        if worker._process is None and _idle and _idle[-1][0] == (worker._arguments, worker._visibility):
-            vars(worker).update(zip(_FIELDS, _idle.pop()[1], strict=True))
+        if worker._child is None and _idle and _idle[-1][0] == _settings(worker):
+            _, worker._child = _idle.pop()
         start(worker)
 
     def perform_and_hand_on(worker, job, weights):
         try:
             return perform(worker, job, weights)
         finally:
-            if worker._process and not worker._cancelled.is_set() and not _idle and not job.options.plugins:
-                _idle.append(((worker._arguments, worker._visibility), [getattr(worker, name) for name in _FIELDS]))
-                worker._process = None
+            if worker._child and not worker._cancelled.is_set() and not _idle and not job.options.plugins:
+                _idle.append((_settings(worker), worker._child))
+                worker._child = None
 
-    monkeypatch.setattr(Worker, "start", start_or_adopt)
+    monkeypatch.setattr(Worker, "start", start_or_take_over)
     monkeypatch.setattr(Worker, "_perform", perform_and_hand_on)
 
 

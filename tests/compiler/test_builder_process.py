@@ -52,14 +52,14 @@ def test_a_default_socket_timeout_is_ignored(open_session):
 def test_a_daemon_can_build(tmp_path):
     code = """
     import os, shutil, signal, sys, trt_ep
-    from internals import program_of
+    from internals import builder_of
     from support import STATIC, rows
     report = os.fdopen(os.dup(1), "w")
     os.chdir(sys.argv[1]); os.rmdir(sys.argv[1]); os.closerange(0, 3)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     session = trt_ep.InferenceSession(STATIC, device="emulator", strict=True)
     print(session.run(None, rows(2))[0].shape, session.stats().engine_builds, file=report)
-    worker = program_of(session).compiler._worker
+    worker = builder_of(session)
     worker._process.kill(); worker._process.wait(); worker.start = lambda: None
     for call in (lambda: worker.query(b"", {}), lambda: trt_ep.InferenceSession("model.onnx")):
         try:
@@ -120,23 +120,18 @@ def test_a_host_that_is_not_python_gets_an_error_or_its_installations_python(ope
     assert_runs_right(open_session(STATIC), STATIC, rows(2))  # From the cache.
 
 
-@pytest.mark.parametrize(("megabytes", "outcome"), [(1200, "1"), (200, "address space is limited to 0.2 GB")])
-def test_an_address_limit_is_kept_to_or_named(megabytes, outcome):
+def test_the_builders_stack_shrinks_to_fit_an_address_limit():
     code = """
-    import resource, sys, trt_ep
+    import trt_ep
     from support import STATIC
     from trt_ep.host import posix
     start = posix.start_process
     def start_limited(command, environment):  # The host's own needs grow with the machine's cores.
-        return start(["sh", "-c", f'ulimit -Sv {sys.argv[1]}000; exec "$@"', "sh", *command], environment)
-    posix.start_process, posix.address_limit = start_limited, lambda: int(sys.argv[1]) * 1_024_000
-    try:
-        print(trt_ep.InferenceSession(STATIC, device="emulator").stats().engine_builds)
-    except trt_ep.TrtEpError as error:
-        print(error)
+        return start(["sh", "-c", 'ulimit -Sv 1200000; exec "$@"', "sh", *command], environment)
+    posix.start_process = start_limited
+    print(trt_ep.InferenceSession(STATIC, device="emulator").stats().engine_builds)
     """
-    said = run_python(code, megabytes)
-    assert said == outcome if outcome.isdigit() else outcome in said
+    assert run_python(code) == "1"
 
 
 @pytest.mark.timeout(PATIENCE)

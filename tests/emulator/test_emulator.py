@@ -76,7 +76,7 @@ def test_a_misuse_is_a_violation(rig, violation):
     assert violation in "\n".join(rig.emulator.violations)
 
 
-def test_another_threads_wait_for_the_whole_gpu_fails_and_spoils_a_capture(rig):
+def test_another_threads_wait_for_the_whole_gpu_fails_and_breaks_a_capture(rig):
     call(rig.api.cudaStreamBeginCapture, rig.b, rig.api.cudaStreamCaptureMode.cudaStreamCaptureModeThreadLocal)
     assert in_threads(1, lambda _: rig.api.cudaDeviceSynchronize()[0].name) == ["cudaErrorStreamCaptureUnsupported"]
     assert rig.api.cudaStreamEndCapture(rig.b)[0].name == "cudaErrorStreamCaptureInvalidated"

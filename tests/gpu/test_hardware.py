@@ -143,8 +143,8 @@ def test_cuda_reuses_an_exported_tensor_after_its_consumers_stream(open_session,
 
 def test_cuda_tensors_of_pytorch_and_cupy_are_shared_in_order(library, gpu):
     with Waits(gpu) as waits:
-        adopted = adopt(keep_busy(library), waits, "x")
-    assert (gpu.to_host(adopted) == 200).all()
+        imported = adopt(keep_busy(library), waits, "x")
+    assert (gpu.to_host(imported) == 200).all()
 
     value = OrtValue.ortvalue_from_numpy(floats(4, 8), "cuda")
     address, shared, by_interface = value.data_ptr(), library.module.from_dlpack(value), library.module.asarray(value)
@@ -300,14 +300,14 @@ def test_contexts_share_one_kernel_cache_and_it_loads_again(open_session):
 
 def test_kernels_are_serialized_between_runs(open_session):
     session, done = open_session(ONE_ENGINE, profiles=WIDE, contexts=4, strict=True), threading.Event()
-    core = state_of(session)
+    state = state_of(session)
 
     def save(run):
         while not done.wait(0.001):
             profile_manager_of(session).save_kernels()
 
     with ThreadPoolExecutor(1) as pool:
-        saving = pool.submit(core.perform, save, None)
+        saving = pool.submit(state.perform, save, None)
         try:
             hammer(session, ONE_ENGINE, lengths=range(1, 250, 25))
         finally:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from support import ROOT
 
 # Which TensorRT class each variable holds, by file. "" is the module itself.
-MODULE = dict.fromkeys(("trt", "self.trt", "self._trt", "engine.trt", "self.edition.trt", "self._engine._trt"), "")
+MODULE = dict.fromkeys(("trt", "self.trt", "self._trt", "engine.trt", "self.edition.trt", "self._plan.trt"), "")
 CONTEXT = dict.fromkeys(("context", "self._context"), "IExecutionContext")
 HOLDS = {
     "gpu/device.py": {"self._runtime": "Runtime"},
@@ -45,6 +45,7 @@ HOLDS = {
         "self._config": "IRuntimeConfig",
         "self._kernels": "IRuntimeCache",
     },
+    "runtime/weight_streaming.py": {"engine": "ICudaEngine"},
     "gpu/inspection.py": {"engine": "ICudaEngine"},
     "compiler/foreign.py": {"engine": "ICudaEngine"},
     "runtime/context.py": CONTEXT,
@@ -70,7 +71,7 @@ def _attributes():
 
 
 def _count(arguments):
-    """A starred argument in the source is always a frame's five for cudaMemcpyAsync."""
+    """A starred argument in the source is always a staging plan's five for cudaMemcpyAsync."""
     return sum(5 if isinstance(argument, ast.Starred) else 1 for argument in arguments)
 
 
@@ -107,7 +108,4 @@ def cuda_uses():
         elif call and node.attr in ("call", "clean_up") and isinstance(call.args[0], ast.Constant | ast.IfExp):
             for name in (part.value for part in ast.walk(call.args[0]) if isinstance(part, ast.Constant)):
                 uses.add(Use(name, _count(call.args[1:]), False, file))
-    slot = ast.walk(ast.parse((ROOT / "trt_ep/runtime/slot.py").read_text()))
-    for call in (node for node in slot if isinstance(node, ast.Call) and ast.unparse(node.func) == "call"):
-        uses.add(Use(call.args[0].value, _count(call.args[1:]), False, "runtime/slot.py"))
     return uses

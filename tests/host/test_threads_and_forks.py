@@ -16,14 +16,13 @@ RIGHT = reference(STATIC).run(None, rows(2))
 
 
 @contextmanager
-def no_threads(bare_too=True):
+def no_threads():
     def refuse(*arguments):
         raise RuntimeError("can't start new thread")
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(threading.Thread, "start", refuse)
-        if bare_too:
-            patch.setattr(_thread, "start_new_thread", refuse)
+        patch.setattr(_thread, "start_new_thread", refuse)
         yield
 
 
@@ -34,10 +33,9 @@ def test_submit_says_that_it_has_no_thread_and_works_later(open_session):
     assert_same(session.submit(None, rows(2)).result(PATIENCE), RIGHT)
 
 
-def test_one_thread_is_enough(open_session, emulator):
-    session = open_session(ONE_ENGINE, contexts=4)
-    with no_threads(bare_too=False):
-        session.submit(None, rows(2)).result(PATIENCE)
+def test_a_pool_makes_do_with_the_one_thread_that_it_has_and_closes_without_another(open_emulated, emulator):
+    session = open_emulated(STATIC, contexts=4)
+    session.submit(None, rows(2)).result(PATIENCE)
     with no_threads():
         futures = [session.submit(None, rows(2)) for _ in range(20)]
         session.close()
@@ -57,9 +55,9 @@ def test_a_build_with_no_thread_leaves_the_run_to_the_fallback(open_session, cap
     assert (session.stats().engine_runs, session.stats().fallback_runs) == (1, 1)
 
 
-def test_chores_outlast_a_lack_of_threads(monkeypatch):
+def test_queued_tasks_outlast_a_lack_of_threads(monkeypatch):
     monkeypatch.setattr(finalizers, "TICK_SECONDS", 0.005)
-    own, deferred, postponed = finalizers._Janitor(), threading.Event(), threading.Event()
+    own, deferred, postponed = finalizers._FinalizerQueue(), threading.Event(), threading.Event()
     with no_threads():
         own.postpone(postponed.set)
     own.defer(deferred.set)

@@ -18,10 +18,10 @@ from trt_ep.gpu.cuda import aligned
 class HybridContext(ExecutionContext):
     """It keeps every check of the context's rules. Races between streams are left to show as wrong values."""
 
-    def __init__(self, engine, user_managed):
-        super().__init__(engine, user_managed)
-        self.buffers = []  # Pinned, with the largest last. Graphs and queued copies may still use the others.
-        self.replayed = []  # Keys of the host functions that graphs hold.
+    def __init__(self, plan, user_managed):
+        super().__init__(plan, user_managed)
+        self.buffers = []  # The largest pinned buffer is last. Graphs and queued copies may still use the others.
+        self.replayed = []  # These are the keys of the host functions that graphs hold.
 
     def __del__(self):
         super().__del__()
@@ -32,7 +32,7 @@ class HybridContext(ExecutionContext):
         return _Stream(self._machine, handle, self.buffers, self.replayed)
 
     def _enqueue(self, stream, handle):
-        self._engine._computation._load()  # Loading takes locks that a thread which waits for the GPU may hold.
+        self._plan.computation._load()  # Loading takes locks that a thread which waits for the GPU may hold.
         super()._enqueue(stream, handle)
 
     def _region(self, address, size, device, what):
@@ -47,15 +47,15 @@ class HybridContext(ExecutionContext):
 
 
 class _OnDevice(Region):
-    """Device memory, which the host reads and writes through the twin that its stream gives it in pinned memory."""
+    """Device memory, which the host reads and writes through the mirror that its stream gives it in pinned memory."""
 
-    twin: Region
+    mirror: Region
 
     def read(self):
-        return self.twin.read()
+        return self.mirror.read()
 
     def write(self, data):
-        self.twin.write(data)
+        self.mirror.write(data)
 
 
 class _Mark:
@@ -73,8 +73,12 @@ class _Stream:
     """As much of the emulator's Stream as one call of a context uses."""
 
     def __init__(self, machine, handle, buffers, replayed):
-        self._cuda, self._pinned, self._violations = machine.cuda, machine.pinned, machine.violations
-        self._handle, self._buffers, self._replayed = handle, buffers, replayed
+        self._cuda = machine.cuda
+        self._pinned = machine.pinned
+        self._violations = machine.violations
+        self._handle = handle
+        self._buffers = buffers
+        self._replayed = replayed
         self.device = machine.device  # Queuing on another device's stream is CUDA's to refuse.
         status = self._cuda.call("cudaStreamIsCapturing", handle)
         is_capturing = status != self._cuda.api.cudaStreamCaptureStatus.cudaStreamCaptureStatusNone
@@ -91,14 +95,14 @@ class _Stream:
 
     def enqueue(self, work):
         reads, writes = ([each for each in side if type(each) is _OnDevice] for side in (work.reads, work.writes))
-        self._give_twins([*reads, *writes])
+        self._give_mirrors([*reads, *writes])
         for region in reads:
-            self._copy(region.twin.address, region.address, region.size, self._cuda.to_host)
+            self._copy(region.mirror.address, region.address, region.size, self._cuda.to_host)
         self._launch(work, writes)
         for region in writes:
-            self._copy(region.address, region.twin.address, region.size, self._cuda.to_device)
+            self._copy(region.address, region.mirror.address, region.size, self._cuda.to_device)
 
-    def _give_twins(self, regions):
+    def _give_mirrors(self, regions):
         """Successive enqueues share one buffer, since the stream orders them."""
         size = sum(aligned(region.size) for region in regions)
         if size > (self._buffers[-1].size if self._buffers else 0):
@@ -107,7 +111,7 @@ class _Stream:
             self._buffers.append(self._pinned.take(size))
         offset = 0
         for region in regions:
-            region.twin = Region(self._buffers[-1].address + offset, region.size, None)
+            region.mirror = Region(self._buffers[-1].address + offset, region.size, None)
             offset += aligned(region.size)
 
     def _launch(self, work, writes):
@@ -117,7 +121,7 @@ class _Stream:
             if in_graph:  # This is the first that is heard of a graph's launch.
                 work.on_queued(mark)
             for region in writes:  # So that scratch memory, and the outputs of a failed run, hold NaN.
-                ctypes.memset(region.twin.address, 0xFF, region.size)
+                ctypes.memset(region.mirror.address, 0xFF, region.size)
             try:
                 work.perform()
             except Exception as error:  # A host function cannot fail its stream.

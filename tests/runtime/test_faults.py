@@ -36,7 +36,7 @@ def life(device, attempts=1):
     return errors
 
 
-def test_any_one_failed_call_spoils_one_step_at_most_and_leaks_nothing():
+def test_any_one_failed_call_fails_one_step_at_most_and_leaks_nothing():
     survey = Emulator()
     life(survey)
     assert len(survey.calls) > 25

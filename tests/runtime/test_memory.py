@@ -1,11 +1,11 @@
-"""Memory is reused, follows traffic, and carries large tensors outside the engine's lock."""
+"""Memory is reused, follows what runs need, and carries large tensors outside the engine's lock."""
 
 import threading
 
 import copies
 import numpy as np
 import pytest
-from internals import engine_of, program_of, state_of
+from internals import engine_of, program_of, slots_of, state_of
 from support import (
     ONE_ENGINE,
     PATIENCE,
@@ -21,7 +21,7 @@ from support import (
 )
 
 import trt_ep
-from trt_ep.api import session_state as core
+from trt_ep.api import session_state
 from trt_ep.api.device_choice import choose_device
 from trt_ep.emulator import Emulator
 from trt_ep.emulator.streams import native
@@ -47,7 +47,7 @@ def bound_run(session, x):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(core, "_RUNS_BETWEEN_REVIEWS", 4)
+    monkeypatch.setattr(session_state, "_RUNS_BETWEEN_TRIMS", 4)
 
 
 @pytest.fixture
@@ -79,17 +79,18 @@ def test_large_runs_that_keep_coming_stop_costing_allocations(open_emulated, emu
 def test_an_idle_session_gives_memory_back_and_saves_kernels(
     open_emulated, emulator, quick_clock, monkeypatch, tmp_path
 ):
-    reviews, upkeep = threading.Semaphore(0), core.SessionState.upkeep
+    trims = threading.Semaphore(0)
+    maintain = session_state.SessionState.maintain
 
-    def counted(self, review, timed):
-        upkeep(self, review, timed)
-        if review and self is state_of(session):
-            reviews.release()
+    def counted(self, trim):
+        maintain(self, trim)
+        if trim and self is state_of(session):
+            trims.release()
 
     session = open_emulated(NEGATE)
     session.run(None, rows(200_000))
-    monkeypatch.setattr(core.SessionState, "upkeep", counted)
-    assert all(reviews.acquire(timeout=PATIENCE) for _ in range(3))
+    monkeypatch.setattr(session_state.SessionState, "maintain", counted)
+    assert all(trims.acquire(timeout=PATIENCE) for _ in range(3))
     assert emulator.allocated_bytes < 10**6
     assert list(tmp_path.rglob("*.kernels"))
     assert_runs_right(session, NEGATE, rows(3))
@@ -131,10 +132,11 @@ def test_a_tensor_that_grows_a_little_each_run_is_rarely_allocated_again(open_em
 @pytest.mark.parametrize("model", [NEGATE, TWO_ENGINES], ids=["one engine", "two engines"])
 def test_large_tensors_are_copied_outside_the_lock(open_emulated, emulator, monkeypatch, model):
     session, feed, held = open_emulated(model, profiles=[{"N": (1, 2, 200_000)}]), rows(150_001), []
-    managers, copy = [each.runner.profile_manager for each in program_of(session).managers], emulator.cudart._copy
+    engine_count = len(program_of(session).managers)
+    copy = emulator.cudart._copy
 
     def record(target, source, size, kind, stream):
-        if any(slot.holder for manager in managers for slot in manager._current.slots):
+        if any(slot.holder for index in range(engine_count) for slot in slots_of(session, index)):
             held.append(size)
         copy(target, source, size, kind, stream)
 
@@ -155,7 +157,7 @@ def test_the_benchmark_of_copies_gets_its_bytes_back_by_each_route(device):
     with gpu.cuda.current():
         routes = [name for name, _, _ in copies.measure(gpu, (5 << 20) + 3)]
     gpu.close()
-    assert routes == ["pageable", "staged", "relayed", "pinned"]
+    assert routes == ["pageable", "arena", "staged", "pinned"]
 
 
 def test_a_pinned_input_goes_straight_to_the_gpu(open_emulated, emulator, monkeypatch):

@@ -46,10 +46,23 @@ def test_a_run_waits_for_the_large_output_that_another_is_still_fetching(open_em
         with Gate(monkeypatch, DeviceResources, "to_host") as fetching:
             runs = [pool.submit(session.run, None, {"x": x})]
             fetching.await_arrivals()
-            with Gate(monkeypatch, profile_manager.ProfileManager, "shed") as shedding:
+            with Gate(monkeypatch, profile_manager.ProfileManager, "evict_slot") as evicting:
                 runs.append(pool.submit(session.run, None, {"x": x}))
-                shedding.await_arrivals()
+                evicting.await_arrivals()
         assert_same([run.result(PATIENCE) for run in runs], [[-x]] * 2)
+
+
+def test_while_memory_is_short_no_context_is_added_and_nothing_is_uploaded_ahead(open_emulated, monkeypatch):
+    session = open_emulated(NEGATE, contexts=3, profiles=[{"N": (1, 2, MIB)}])
+    uploads = []
+    clone = DeviceResources.clone
+    monkeypatch.setattr(DeviceResources, "clone", lambda gpu, array: uploads.append(array) or clone(gpu, array))
+    gpu_of(session).shortage.begin()
+    session.warmup({"x": floats(MIB // 4)})
+    assert (session.stats().contexts, len(uploads)) == (1, 0)
+    gpu_of(session).shortage.end()
+    session.warmup({"x": floats(MIB // 4)})
+    assert (session.stats().contexts, len(uploads)) == (3, 1)
 
 
 def test_idle_tensors_make_way_for_scratch_memory(open_emulated, emulator):
@@ -96,14 +109,14 @@ def test_making_room_does_not_wait_for_the_clean_up_thread(open_emulated, monkey
 
 
 @pytest.mark.parametrize("contexts", ["per_thread", 2])
-def test_a_run_that_meets_a_review_of_memory_makes_no_second_context(open_emulated, monkeypatch, contexts):
+def test_a_run_that_meets_a_trim_makes_no_second_context(open_emulated, monkeypatch, contexts):
     session, waiting = open_emulated(ONE_ENGINE, contexts=contexts), threading.Event()
     monkeypatch.setattr("trt_ep.runtime.run.Run.check_terminate", lambda run: waiting.set())
-    with ThreadPoolExecutor(1) as runner, ThreadPoolExecutor(1) as reviewer:
+    with ThreadPoolExecutor(1) as runner, ThreadPoolExecutor(1) as trimmer:
         runner.submit(session.run, None, rows(2)).result()
         waiting.clear()
         with Gate(monkeypatch, Slot, "review") as gate:
-            reviewer.submit(state_of(session).upkeep, review=True, timed=False)
+            trimmer.submit(state_of(session).maintain, trim=True)
             gate.await_arrivals()
             run = runner.submit(session.run, None, rows(2))
             run.add_done_callback(lambda _: waiting.set())
@@ -112,7 +125,7 @@ def test_a_run_that_meets_a_review_of_memory_makes_no_second_context(open_emulat
         assert session.stats().contexts == 1
 
 
-def test_a_run_that_can_never_fit_fails_though_others_keep_renewing_its_hope(open_emulated, emulator):
+def test_a_run_that_can_never_fit_fails_though_others_are_always_about_to_free_memory(open_emulated, emulator):
     session = open_emulated(NEGATE, profiles=[{"N": (1, 2, MIB)}])
     emulator._machine.memory.limit = emulator.allocated_bytes + MIB
 

@@ -106,7 +106,7 @@ def test_memos_are_bounded(open_emulated, monkeypatch):
     session = open_emulated(ONE_ENGINE, profiles=[{"N": (1, 2, 400)}])
     for count in range(400, 0, -1):
         session.run(None, rows(count))
-    assert len(slots_of(session)[0]._frames) <= 64
+    assert len(slots_of(session)[0]._plans) <= 64
     assert len(manager_of(session).runner.history()) <= 64 + 2 * 32 + 2
 
 
@@ -161,7 +161,7 @@ def test_an_engine_that_cannot_be_captured_runs_normally_and_says_so(open_sessio
 @pytest.mark.parametrize(
     "function", ["cudaStreamBeginCapture", "execute_async_v3", "cudaStreamEndCapture", "cudaGraphInstantiate"]
 )
-def test_a_failed_capture_spoils_no_run(open_emulated, emulator, monkeypatch, function):
+def test_a_failed_capture_fails_no_run(open_emulated, emulator, monkeypatch, function):
     monkeypatch.setattr(Edition, "use_own_cuda_graphs", lambda *arguments: False)
     session = open_emulated(STATIC, cuda_graph=True)
     session.run(None, rows(2))

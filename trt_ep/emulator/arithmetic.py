@@ -30,7 +30,7 @@ _EXACT = {"Reshape", "Transpose", "Squeeze", "Unsqueeze", "Concat", "Slice", "Ga
 
 
 class Arithmetic:
-    """Takes over a model whose values are typed. `tamper` lets tests imitate a GPU's rounding, or a wrong kernel."""
+    """Rewrites a typed model in place, and runs it. `tamper` lets tests imitate a GPU's rounding, or a wrong kernel."""
 
     def __init__(self, model: ir.Model, tamper: Callable[[ir.Model], None] | None) -> None:
         self._inputs = [value.name or "" for value in model.graph.inputs]
@@ -43,7 +43,7 @@ class Arithmetic:
         self._runner = _runner_for(model)
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
-        """The outputs for these inputs, both in the graph's order."""
+        """Returns the outputs for these inputs, both in the graph's order."""
         widened = (each.astype(np.float32) if each.dtype.name.endswith("float16") else each for each in inputs)
         try:
             results = self._runner.run(None, dict(zip(self._inputs, widened, strict=True)))
@@ -56,7 +56,10 @@ class Arithmetic:
 
 
 def _runner_for(model: ir.Model) -> OrtModel | ReferenceEvaluator:
-    """ONNX Runtime lacks a few kernels, and has some only until opset 22, which changed nothing but their types."""
+    """Returns a session of ONNX Runtime's, or ONNX's reference evaluator if ONNX Runtime lacks a kernel.
+
+    Older opsets are tried too. ONNX Runtime has some kernels only for those, and the newer ones only added types.
+    """
     opset = model.opset_imports.get("", 0)
     for version in dict.fromkeys((opset, min(opset, 23), min(opset, 21))):
         model.opset_imports[""] = version
@@ -67,7 +70,10 @@ def _runner_for(model: ir.Model) -> OrtModel | ReferenceEvaluator:
 
 
 def _spell_out_attention(model: ir.Model) -> None:
-    """ONNX Runtime 1.23 pairs grouped heads wrongly and broadcasts few masks, so each head gets its own of both."""
+    """Gives each head of an Attention its own keys, values and mask.
+
+    ONNX Runtime 1.23 pairs grouped heads wrongly, and broadcasts few masks.
+    """
     for node in list(model.graph.all_nodes()):
         if op_of(node) == "Attention" and "q_num_heads" not in node.attributes and operands(node, 5)[4] is None:
             op = Writer(model, node)
@@ -78,7 +84,8 @@ def _spell_out_attention(model: ir.Model) -> None:
                 key = cleared_from(op, key, op.Cast(lengths, to=ir.DataType.INT32))
                 value = cleared_from(op, value, op.Cast(lengths, to=ir.DataType.INT32))
                 node.resize_inputs(4)
-            heads, kv_heads = (op.Squeeze(op.Shape(each, start=1, end=2)) for each in (query, key))
+            heads = op.Squeeze(op.Shape(query, start=1, end=2))
+            kv_heads = op.Squeeze(op.Shape(key, start=1, end=2))
             groups = op.Div(op.Range(0, heads, 1), op.Div(heads, kv_heads))
             node.replace_input_with(1, op.Gather(key, groups, axis=1))
             node.replace_input_with(2, op.Gather(value, groups, axis=1))
@@ -91,7 +98,7 @@ def _spell_out_attention(model: ir.Model) -> None:
 
 
 def _round_trip(value: ir.Value, dtype: ir.DataType) -> None:
-    """Makes all who read a node's float32 result see it rounded to `dtype`."""
+    """Makes every reader of a node's float32 result see it rounded to `dtype`."""
     node = value.producer()
     assert node is not None
     assert node.graph is not None
@@ -104,6 +111,7 @@ def _round_trip(value: ir.Value, dtype: ir.DataType) -> None:
 
 
 def _widen(model: ir.Model) -> None:
+    """Turns each 16-bit float into float32, and rounds the result of each node that computes one."""
     for node in model.graph.all_nodes():
         for name, each in list(node.attributes.items()):
             if name in _TYPE_ATTRIBUTES and each.value in _NARROW:
@@ -111,9 +119,11 @@ def _widen(model: ir.Model) -> None:
             elif each.type == ir.AttributeType.TENSOR and each.value.dtype in _NARROW:
                 node.attributes[name] = ir.AttrTensor(name, ir.Tensor(each.value.numpy().astype(np.float32)))
     for value in list(all_values(model.graph)):
-        if isinstance(value.type, ir.TensorType) and (dtype := value.type.dtype) in _NARROW:
+        if isinstance(value.type, ir.TensorType) and value.type.dtype in _NARROW:
+            dtype = value.type.dtype
+            producer = value.producer()
             value.type = ir.TensorType(_SINGLE)
             if value.const_value is not None:
                 value.const_value = ir.Tensor(value.const_value.numpy().astype(np.float32))
-            elif (producer := value.producer()) is not None and producer.op_type not in _EXACT:
+            elif producer is not None and producer.op_type not in _EXACT:
                 _round_trip(value, dtype)

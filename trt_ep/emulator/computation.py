@@ -14,6 +14,7 @@ from trt_ep.gpu.device import EngineOrigin
 from trt_ep.host import forks
 from trt_ep.spec import dtypes
 from trt_ep.spec.dtypes import Array
+from trt_ep.spec.partitioning import Port
 from trt_ep.spec.profiles import Shape, Shapes
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 _MAX_SHAPES = 1024
 _CONTROL_FLOW = {"If", "Loop", "Scan"}
 _SIZED_BY_DATA = {"NonZero", "NonMaxSuppression", "Unique", "Compress"}
-# For each operator, the first operand whose values, like those of all after it, decide the result's shape.
+# For each of these operators, the values of the operands from this position on decide the result's shape.
 _FIRST_SHAPE_OPERAND = {
     **dict.fromkeys(("ConstantOfShape", "Range", "HannWindow", "HammingWindow", "BlackmanWindow"), 0),
     **dict.fromkeys(("Reshape", "Expand", "Slice", "Tile", "Pad", "Resize", "Upsample", "TopK", "Split"), 1),
@@ -32,20 +33,20 @@ _FIRST_SHAPE_OPERAND = {
 }
 
 
-class _Loaded(NamedTuple):
+class _LoadedGraph(NamedTuple):
     arithmetic: Arithmetic
     data_dependent: bool
     control_flow: bool
 
 
 class Computation:
-    """Holds an engine to the graph and weights on the builder's record."""
+    """Computes an engine's graph, after checking that it is the graph, with the weights, that the builder got."""
 
     def __init__(self, origin: EngineOrigin, machine: Machine) -> None:
         self._machine = machine
         self._origin = origin
         self._lock = threading.RLock()
-        self._loaded: _Loaded | None = None
+        self._loaded: _LoadedGraph | None = None
         self._shapes: dict[Shapes, Mapping[str, Shape] | str] = {}
 
     @property
@@ -54,18 +55,19 @@ class Computation:
         return not (self._load().data_dependent or self._load().control_flow)
 
     def run(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
-        """The outputs for these inputs, both by the network's names."""
+        """Returns the outputs for these inputs, both by the network's names."""
         network = self._origin.network
         results = self._load().arithmetic.run([feeds[port.name] for port in network.inputs])
         return {port.name: result for port, result in zip(network.outputs, results, strict=True)}
 
     def output_shapes(self, sizes: Shapes) -> Mapping[str, Shape] | str:
-        """Each output's shape, with -1 where the data decides, or else why the sizes do not fit together."""
+        """Returns each output's shape, with -1 where the data decides, or else why the sizes do not fit together."""
         known = self._shapes.get(sizes)
         if known is None:
             if len(self._shapes) >= _MAX_SHAPES:
                 self._shapes.clear()
-            known = self._shapes[sizes] = self._find_shapes(sizes)
+            known = self._find_shapes(sizes)
+            self._shapes[sizes] = known
         return known
 
     def _find_shapes(self, sizes: Shapes) -> Mapping[str, Shape] | str:
@@ -75,46 +77,50 @@ class Computation:
         if fixed or not self.capturable:  # On sample data a loop might never end.
             return declared
         problem = ""
-        for filler in (1, 0):
-            feeds = {
-                port.name: np.reshape(size, port.shape).astype(dtypes.BY_TENSORRT[port.dtype].dtype)
-                if port.is_shape_tensor
-                else np.full(size, filler, dtypes.BY_TENSORRT[port.dtype].dtype)
-                for port, size in zip(network.inputs, sizes, strict=True)
-            }
+        for filler in (1, 0):  # Ones are safe to divide by, and zeros are safe as indices.
+            feeds = {port.name: _sample(port, size, filler) for port, size in zip(network.inputs, sizes, strict=True)}
             try:
                 return {name: result.shape for name, result in self.run(feeds).items()}
             except TrtEpError as error:
                 problem = str(error)
         return problem
 
-    def _load(self) -> _Loaded:
+    def _load(self) -> _LoadedGraph:
         return self._loaded or self._load_once()
 
     @forks.blocked()
-    def _load_once(self) -> _Loaded:
+    def _load_once(self) -> _LoadedGraph:
         from trt_ep.emulator.arithmetic import Arithmetic
         from trt_ep.graph.io.serialize import from_subgraph
 
         with self._lock:
             if self._loaded is None:
-                subgraph, record = self._origin.subgraph(), self._origin.record
+                subgraph = self._origin.subgraph()
+                record = self._origin.record
                 if record and subgraph.digests() != record.digests:
                     part = "weights" if subgraph.digests()[0] == record.digests[0] else "graph"
-                    self._machine.violations.append(
-                        message := f"TensorRT built this plan from other {part} than the model's"
-                    )
+                    message = f"TensorRT built this plan from other {part} than the model's"
+                    self._machine.violations.append(message)
                     raise DeviceError(message)
                 model = from_subgraph(subgraph)
                 pairs = zip(model.graph.inputs, self._origin.network.inputs, strict=True)
                 data = {value for value, port in pairs if not port.is_shape_tensor}
                 control_flow = any(node.op_type in _CONTROL_FLOW for node in model.graph)
                 data_dependent = _is_data_dependent(model.graph, data)
-                self._loaded = _Loaded(Arithmetic(model, self._machine.tamper), data_dependent, control_flow)
+                self._loaded = _LoadedGraph(Arithmetic(model, self._machine.tamper), data_dependent, control_flow)
             return self._loaded
 
 
+def _sample(port: Port, size: Shape, filler: int) -> Array:
+    """Returns an input of this shape that holds only `filler`, or a shape tensor that holds these values."""
+    dtype = dtypes.BY_TENSORRT[port.dtype].dtype
+    if port.is_shape_tensor:
+        return np.reshape(size, port.shape).astype(dtype)
+    return np.full(size, filler, dtype)
+
+
 def _is_data_dependent(graph: ir.Graph, data: set[ir.Value]) -> bool:
+    """Whether the contents of the `data` inputs decide any shape. The values that depend on them are added to it."""
     for node in graph:
         first = _FIRST_SHAPE_OPERAND.get(node.op_type, 1 if node.op_type.startswith("Reduce") else len(node.inputs))
         last = 2 if node.op_type in ("OneHot", "Pad") else None

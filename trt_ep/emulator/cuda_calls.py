@@ -15,7 +15,7 @@ from trt_ep.emulator.streams import Capture, Mark, Stream, find_stream
 Error = real.cudaError_t
 
 
-class Failure(Exception):
+class CallFailed(Exception):
     """Ends a call with the `cudaError_t` that it holds."""
 
 
@@ -31,21 +31,27 @@ def cuda_call(
         @functools.wraps(method)
         def call(self: CudaCalls, *arguments: Any, **keywords: Any) -> tuple[Any, ...]:
             try:
-                if error := self._machine.enter(name, usual_error, releases_gil=True):
+                error = self._machine.enter(name, usual_error, releases_gil=True)
+                if error:
                     if name == "cudaStreamEndCapture":  # Even one that fails ends the capture.
                         self._end_capture(*arguments)
-                    raise Failure(error)
+                    raise CallFailed(error)
                 if getattr(self._machine.thread, "in_host_function", False):
                     self._machine.violations.append(f"a host function called {name}")
-                    raise Failure(Error.cudaErrorNotPermitted)
-                if unsafe and (capture := getattr(self._machine.thread, "capture", None)):
+                    raise CallFailed(Error.cudaErrorNotPermitted)
+                capture = getattr(self._machine.thread, "capture", None)
+                if unsafe and capture:
                     capture.valid = False
-                    raise Failure(Error.cudaErrorStreamCaptureUnsupported)
+                    raise CallFailed(Error.cudaErrorStreamCaptureUnsupported)
                 value = method(self, *arguments, **keywords)
-            except Failure as failure:
+            except CallFailed as failure:
                 self._machine.thread.last_error = failure.args[0]
                 return (Error(failure.args[0]), *[None] * results)
-            return (Error.cudaSuccess, *value) if results > 1 else (Error.cudaSuccess, value)[: results + 1]
+            if results == 0:
+                return (Error.cudaSuccess,)
+            if results == 1:
+                return Error.cudaSuccess, value
+            return Error.cudaSuccess, *value
 
         return cast(Function, call)
 
@@ -57,18 +63,20 @@ class CudaCalls:
 
     _machine: Machine
 
-    def _stream(self, handle: Any) -> Stream:
-        if stream := find_stream(self._machine, handle):
+    def _stream(self, handle: object) -> Stream:
+        stream = find_stream(self._machine, handle)
+        if stream:
             return stream
         self._machine.violations.append("used a stream that does not exist")
-        raise Failure(Error.cudaErrorInvalidResourceHandle)
+        raise CallFailed(Error.cudaErrorInvalidResourceHandle)
 
-    def _end_capture(self, stream: Any) -> Capture:
+    def _end_capture(self, stream: object) -> Capture:
         found = self._stream(stream)
         capture = found.capture
         if capture is None or capture.thread != threading.get_ident():
-            raise Failure(Error.cudaErrorStreamCaptureWrongThread if capture else Error.cudaErrorIllegalState)
-        found.capture = self._machine.thread.capture = None
+            raise CallFailed(Error.cudaErrorStreamCaptureWrongThread if capture else Error.cudaErrorIllegalState)
+        found.capture = None
+        self._machine.thread.capture = None
         return capture
 
     def _wait(self, mark: Mark) -> None:
@@ -76,6 +84,7 @@ class CudaCalls:
         with self._machine.lock:
             memory = self._machine.memory
             memory.shrink_pool(mark.stream.device, memory.release_thresholds[mark.stream.device])
-        error, mark.stream.error = mark.stream.error, 0
+        error = mark.stream.error
+        mark.stream.error = 0
         if error:
-            raise Failure(error)
+            raise CallFailed(error)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from cuda.bindings import driver as real
 
 from trt_ep.emulator.machine import UNKNOWN_ERROR, VENDOR_FUNCTIONS, Machine
@@ -18,16 +16,19 @@ class CudaDriver:
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
 
-    def cuCtxGetCurrent(self) -> tuple[Any, Any]:
+    def cuCtxGetCurrent(self) -> tuple[object, object]:
         status = self._enter("cuCtxGetCurrent")
-        return status, None if status else real.CUcontext(getattr(self._machine.thread, "device", -1) + 1)
+        if status:
+            return status, None
+        return status, real.CUcontext(getattr(self._machine.thread, "device", -1) + 1)
 
-    def cuCtxSetCurrent(self, ctx: Any) -> tuple[Any]:
-        if not (status := self._enter("cuCtxSetCurrent")):
+    def cuCtxSetCurrent(self, ctx: object) -> tuple[object]:
+        status = self._enter("cuCtxSetCurrent")
+        if not status:
             vars(self._machine.thread).pop("device", None)
             if native(ctx):
                 self._machine.thread.device = native(ctx) - 1
         return (status,)
 
-    def _enter(self, function: str) -> Any:
+    def _enter(self, function: str) -> object:
         return real.CUresult(self._machine.enter(function, UNKNOWN_ERROR, releases_gil=True))

@@ -3,33 +3,26 @@
 from __future__ import annotations
 
 import weakref
-from contextlib import AbstractContextManager, nullcontext
+from types import ModuleType
 from typing import Any
 
-from trt_ep.emulator.computation import Computation
 from trt_ep.emulator.context import ExecutionContext
-from trt_ep.emulator.machine import Machine, tensorrt_call
+from trt_ep.emulator.machine import Machine, TensorRtObject, tensorrt_call
+from trt_ep.emulator.plan import LoadedPlan
 from trt_ep.gpu.device import EngineOrigin
+from trt_ep.gpu.vendor_types import Dims, Enumerator, IRuntimeCache, IRuntimeConfig
 from trt_ep.spec.digest import Bytes, digest
 
 _PLAN_MAGICS = (b"ftrt", b"vtrt")
 _PLAN_SIZE_FIELD = slice(16, 24)
 _KERNELS = b"kernels of the emulator"
 _CONTEXT_BYTES = 4096
-_STREAMED_AT_ONCE = 16  # One part in this many. A real engine needs room for its largest layers.
 
 
-class _ThreadSafe:
-    _machine: Machine
-
-    def _entered(self, function: str) -> AbstractContextManager[None]:
-        return nullcontext()
-
-
-class Runtime(_ThreadSafe):
+class Runtime(TensorRtObject):
     """Stands in for IRuntime. It loads only a whole plan that matches the builder's record."""
 
-    def __init__(self, machine: Machine, trt: Any, origin: EngineOrigin) -> None:
+    def __init__(self, machine: Machine, trt: ModuleType, origin: EngineOrigin) -> None:
         self._machine = machine
         self._trt = trt
         self._origin = origin
@@ -52,57 +45,40 @@ class Runtime(_ThreadSafe):
         return CudaEngine(self._machine, self._trt, self._origin, len(plan) - streamable, streamable)
 
 
-class CudaEngine(_ThreadSafe):
+class CudaEngine(TensorRtObject):
     """Stands in for ICudaEngine, and holds as much device memory as its plan's resident part."""
 
     _context_type = ExecutionContext
 
-    def __init__(self, machine: Machine, trt: Any, origin: EngineOrigin, size: int, streamable: int) -> None:
+    def __init__(self, machine: Machine, trt: ModuleType, origin: EngineOrigin, size: int, streamable: int) -> None:
         self._machine = machine
-        machine.memory.held[id(self)] = machine.device, size
         self._trt = trt
-        self._origin = origin
-        self._device = machine.device
-        self._ports = {port.name: port for port in (*origin.network.inputs, *origin.network.outputs)}
-        inputs, outputs = origin.network.inputs, origin.network.outputs
-        self._aliases = {outputs[result].name: inputs[source].name for result, source in origin.network.aliases}
-        self._computation = Computation(origin, machine)
-        self._contexts: weakref.WeakSet[ExecutionContext] = weakref.WeakSet()
-        self._configs: weakref.WeakSet[RuntimeConfig] = weakref.WeakSet()
-        self.num_optimization_profiles = len(origin.profiles) if origin.network.is_dynamic else 1
+        self._plan = LoadedPlan(machine, trt, origin, size, streamable)
+        self._ports = self._plan.ports
+        self.num_optimization_profiles = self._plan.profile_count
         self.num_io_tensors = len(self._ports)
         self.refittable = False
-        self.streamable_weights_size = self._budget = streamable
-        self._size = size
+        self.streamable_weights_size = streamable
 
     @property
     def weight_streaming_budget_v2(self) -> int:
-        return self._budget
+        return self._plan.budget
 
     @weight_streaming_budget_v2.setter
     def weight_streaming_budget_v2(self, budget: int) -> None:
         """As in the real bindings, a budget that is refused raises nothing, and leaves the old one."""
-        self._machine.require_device(self._device, "weight_streaming_budget_v2")
-        if self._contexts:
+        plan = self._plan
+        self._machine.require_device(plan.device, "weight_streaming_budget_v2")
+        resident = min(budget, plan.streamable)
+        if plan.context_profiles:
             self._machine.violations.append("a weight streaming budget was set while the engine had contexts")
-        elif self.streamable_weights_size and budget >= 0 and self._upload(min(budget, self.streamable_weights_size)):
-            self._budget = min(budget, self.streamable_weights_size)
-
-    @property
-    def weight_streaming_scratch_memory_size(self) -> int:
-        return -((self._budget - self.streamable_weights_size) // _STREAMED_AT_ONCE)
+        elif plan.streamable and budget >= 0 and plan.upload_weights(resident):
+            plan.budget = resident
 
     @tensorrt_call()
     def get_weight_streaming_automatic_budget(self) -> int:
-        budget = int(min(self.streamable_weights_size, self._machine.memory.free_on(self._device) / 2))
+        budget = min(self._plan.streamable, self._machine.memory.free_on(self._plan.device) // 2)
         return (budget + 2**31) % 2**32 - 2**31  # The real binding returns an int32.
-
-    def _upload(self, resident: int) -> bool:
-        with self._machine.lock:
-            more = self._size + resident - self._machine.memory.held[id(self)][1]
-            if has_room := self._machine.memory.free_on(self._device) >= more:
-                self._machine.memory.held[id(self)] = self._device, self._size + resident
-            return has_room
 
     @tensorrt_call()
     def get_tensor_name(self, index: int) -> str:
@@ -111,22 +87,15 @@ class CudaEngine(_ThreadSafe):
     @tensorrt_call()
     def get_tensor_mode(self, name: str) -> Any:
         modes = self._trt.TensorIOMode
-        return modes.INPUT if self._ports[name] in self._origin.network.inputs else modes.OUTPUT
+        return modes.INPUT if self._ports[name] in self._plan.origin.network.inputs else modes.OUTPUT
 
     @tensorrt_call()
-    def get_tensor_profile_shape(self, name: str, profile: int) -> list[Any]:
-        spans = self._origin.profiles[profile][self._origin.network.inputs.index(self._ports[name])]
-        return [self._trt.Dims(list(sizes)) for sizes in zip(*spans, strict=True)]
+    def get_tensor_profile_shape(self, name: str, profile: int) -> list[Dims]:
+        return [self._trt.Dims(sizes) for sizes in self._min_opt_max(name, profile)]
 
     @tensorrt_call()
     def get_tensor_profile_values(self, profile: int, name: str) -> list[list[int]]:
-        spans = self._origin.profiles[profile][self._origin.network.inputs.index(self._ports[name])]
-        return [list(values) for values in zip(*spans, strict=True)]
-
-    def __del__(self) -> None:
-        self._machine.memory.held.pop(id(self), None)
-        if self._configs:
-            self._machine.violations.append("an engine was destroyed before its runtime config")
+        return self._min_opt_max(name, profile)
 
     @tensorrt_call()
     def get_tensor_dtype(self, name: str) -> Any:
@@ -146,32 +115,38 @@ class CudaEngine(_ThreadSafe):
 
     @tensorrt_call()
     def get_aliased_input_tensor(self, name: str) -> str | None:
-        return self._aliases.get(name)
+        return self._plan.aliases.get(name)
 
     @tensorrt_call(failure=None, releases_gil=True)
     def create_runtime_config(self) -> RuntimeConfig:
         config = RuntimeConfig(self._machine, self._trt)
-        self._configs.add(config)
+        self._plan.configs.add(config)
         return config
 
     @tensorrt_call(failure=None, releases_gil=True)
-    def create_execution_context(self, runtime_config: RuntimeConfig) -> ExecutionContext | None:
-        self._machine.require_device(self._device, "create_execution_context")
+    def create_execution_context(self, runtime_config: IRuntimeConfig) -> ExecutionContext | None:
+        assert isinstance(runtime_config, RuntimeConfig)
+        plan = self._plan
+        self._machine.require_device(plan.device, "create_execution_context")
         with self._machine.lock:
-            if not self._upload(self._budget) or self._machine.memory.free_on(self._device) < _CONTEXT_BYTES:
+            if not plan.upload_weights(plan.budget) or self._machine.memory.free_on(plan.device) < _CONTEXT_BYTES:
                 return None
             user_managed = runtime_config._strategy == self._trt.ExecutionContextAllocationStrategy.USER_MANAGED
-            context = self._context_type(self, user_managed)
-            self._machine.memory.held[id(context)] = self._device, _CONTEXT_BYTES
-            self._contexts.add(context)
-            runtime_config._adopt(context)
+            context = self._context_type(plan, user_managed)
+            self._machine.memory.held[id(context)] = (plan.device, _CONTEXT_BYTES)
+            runtime_config._add_context(context)
         return context
 
+    def _min_opt_max(self, name: str, profile: int) -> list[list[int]]:
+        origin = self._plan.origin
+        spans = origin.profiles[profile][origin.network.inputs.index(self._ports[name])]
+        return [list(sizes) for sizes in zip(*spans, strict=True)]
 
-class RuntimeConfig(_ThreadSafe):
+
+class RuntimeConfig(TensorRtObject):
     """Stands in for IRuntimeConfig. As in the real bindings, its contexts keep neither it nor its cache alive."""
 
-    def __init__(self, machine: Machine, trt: Any) -> None:
+    def __init__(self, machine: Machine, trt: ModuleType) -> None:
         self._machine = machine
         self._strategy = trt.ExecutionContextAllocationStrategy.STATIC
         self._contexts: weakref.WeakSet[ExecutionContext] = weakref.WeakSet()
@@ -184,7 +159,7 @@ class RuntimeConfig(_ThreadSafe):
             self._machine.violations.append("a runtime config was destroyed before its context")
 
     @tensorrt_call()
-    def set_execution_context_allocation_strategy(self, strategy: Any) -> None:
+    def set_execution_context_allocation_strategy(self, strategy: Enumerator) -> None:
         self._strategy = strategy
 
     @tensorrt_call(failure=None)
@@ -192,20 +167,24 @@ class RuntimeConfig(_ThreadSafe):
         return RuntimeCache(self._machine)
 
     @tensorrt_call(failure=False)
-    def set_runtime_cache(self, cache: RuntimeCache) -> bool:
+    def set_runtime_cache(self, cache: IRuntimeCache) -> bool:
+        assert isinstance(cache, RuntimeCache)
         self._cache = weakref.ref(cache)
         return True
 
-    def _adopt(self, context: ExecutionContext) -> None:
+    def _add_context(self, context: ExecutionContext) -> None:
         self._contexts.add(context)
-        if self._cache and (cache := self._cache()):
+        if self._cache is None:
+            return
+        cache = self._cache()
+        if cache is None:
+            self._machine.violations.append("a context was made with a runtime cache that is destroyed")
+        else:
             cache._contexts.add(context)
             cache._contents = _KERNELS
-        elif self._cache:
-            self._machine.violations.append("a context was made with a runtime cache that is destroyed")
 
 
-class RuntimeCache(_ThreadSafe):
+class RuntimeCache(TensorRtObject):
     """Stands in for IRuntimeCache, TensorRT-RTX's kernel cache."""
 
     def __init__(self, machine: Machine) -> None:

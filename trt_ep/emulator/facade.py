@@ -1,11 +1,11 @@
-"""What users of the emulator see."""
+"""The Emulator that programs use, and the device through which a session reaches it."""
 
 from __future__ import annotations
 
 import math
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from trt_ep.emulator.cudart import CudaRuntime
 from trt_ep.emulator.driver import CudaDriver
@@ -14,9 +14,13 @@ from trt_ep.emulator.machine import VENDOR_FUNCTIONS, Machine
 from trt_ep.errors import OptionError, suggest
 from trt_ep.gpu.device import EngineOrigin, identify, rtx_edition
 from trt_ep.gpu.edition import Edition
+from trt_ep.gpu.vendor_types import ICudaEngine
 from trt_ep.graph.io.model_file import ModelFile
 from trt_ep.host import finalizers
 from trt_ep.spec.digest import Bytes
+
+if TYPE_CHECKING:
+    from trt_ep.emulator.foreign_plans import SourceTensors
 
 
 class Emulator:
@@ -41,7 +45,7 @@ class Emulator:
         if not all(0 <= number < math.inf for number in (engine_latency, devices - 1, memory_bytes or 0)):
             raise OptionError("An Emulator needs finite numbers: engine_latency >= 0, devices >= 1, memory_bytes >= 0")
         self._source = None if source is None else ModelFile(source)
-        self._settings = engine_latency, devices, exclusive_profiles, memory_bytes
+        self._settings = (engine_latency, devices, exclusive_profiles, memory_bytes)
         self._machine = Machine(engine_latency, devices, exclusive_profiles)
         if memory_bytes is not None:
             self._machine.memory.limit = int(memory_bytes)
@@ -52,7 +56,7 @@ class Emulator:
         self.calls: Counter[str] = self._machine.calls
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Another process, such as a replica of Ray's, gets a fresh one of the same kind."""
+        """Pickles only the settings, so that another process, such as a replica of Ray's, gets a fresh emulator."""
         source = self._source and (self._source.path or bytes(self._source.data))
         return Emulator, (*self._settings, source)
 
@@ -87,6 +91,8 @@ class EmulatedDevice:
         self.source: object = emulator._source
         self.name, _ = identify(self.cudart, ordinal)
         self._machine = emulator._machine
+        self._source_file = emulator._source
+        self._source_tensors: SourceTensors | None = None
 
     @property
     def edition(self) -> Edition:
@@ -95,5 +101,17 @@ class EmulatedDevice:
     def load_plugins(self, paths: Sequence[str]) -> None:
         """Does nothing: only the builder needs plugins, since their kernels cannot run here."""
 
-    def load_engine(self, plan: Bytes, origin: EngineOrigin) -> Any:
+    def load_engine(self, plan: Bytes, origin: EngineOrigin) -> ICudaEngine | None:
+        if not origin.network.outputs:
+            origin = self._with_tensors(origin)
         return Runtime(self._machine, self.edition.trt, origin).deserialize_cuda_engine(plan)
+
+    def _with_tensors(self, origin: EngineOrigin) -> EngineOrigin:
+        """Returns the origin of another provider's plan with the tensors and profiles that a GPU would report."""
+        from trt_ep.emulator.foreign_plans import SourceTensors  # It imports onnx, which most sessions never need.
+
+        graph = origin.subgraph().model  # This raises, with advice, if the emulator has no source or the wrong one.
+        assert self._source_file
+        if self._source_tensors is None:
+            self._source_tensors = SourceTensors(self._source_file)
+        return self._source_tensors.complete(origin, graph)

@@ -20,7 +20,7 @@ from trt_ep.spec.profiles import Shape, Shapes
 
 
 class Invalid(Exception):
-    """What TensorRT would detect, log and report as a failure."""
+    """A misuse that TensorRT would detect, log and report as a failure."""
 
 
 @dataclass
@@ -29,14 +29,17 @@ class Inference:
 
     machine: Machine
     computation: Computation
-    progress: Progress
+    activity: ContextActivity
     sources: Mapping[Port, Region]
     input_shapes: Mapping[Port, Shape]
     sizes: Shapes
 
     def begin(self, stream: Stream, shapes: Mapping[str, Shape]) -> Mapping[str, Array] | None:
-        """The results, if the data decides an output's shape: TensorRT blocks the host until it knows such sizes."""
-        if self.progress.last_enqueue and not stream.follows(self.progress.last_enqueue):
+        """Returns the results at once if the data decides an output's shape, and otherwise None.
+
+        TensorRT blocks the host until it knows such sizes.
+        """
+        if self.activity.last_enqueue and not stream.follows(self.activity.last_enqueue):
             self.machine.violations.append(
                 "a context was enqueued on one stream while its work on another was unfinished"
             )
@@ -55,7 +58,8 @@ class Inference:
         scratch: list[Region],
     ) -> None:
         """Queues the writing of the outputs. `early` is what `begin` returned."""
-        version, in_graph = self.progress.version, stream.capture is not None
+        version = self.activity.version
+        in_graph = stream.capture is not None
 
         def perform() -> None:
             pairs = zip(self.sources.items(), self.sizes, strict=True)
@@ -68,11 +72,12 @@ class Inference:
                 region.write(results[port.name].tobytes())
 
         def on_queued(mark: Mark) -> None:
-            if in_graph and self.progress.version != version:
+            if in_graph and self.activity.version != version:
                 self.machine.violations.append("a graph was launched after its context was modified")
-            self.progress.note(mark)
+            self.activity.record_enqueue(mark)
 
-        reads, writes = list(self.sources.values()), [*targets.values(), *scratch]
+        reads = list(self.sources.values())
+        writes = [*targets.values(), *scratch]
         stream.enqueue(Work("an engine", perform, reads, writes, self.machine.engine_latency, on_queued))
 
     def _compute(self) -> Mapping[str, Array]:
@@ -83,35 +88,44 @@ class Inference:
         return self.computation.run(arrays)
 
 
-class Progress:
-    """What queued work and graphs know of a context. They must not keep it alive: real ones do not."""
+class ContextActivity:
+    """What queued work and graphs know of a context. They must not keep the context alive, as real ones do not."""
 
     def __init__(self) -> None:
-        self.version = 0
+        self.version = 0  # This rises whenever the context is modified.
         self.last_enqueue: Mark | None = None
 
-    def note(self, mark: Mark) -> None:
+    def is_pending(self) -> bool:
+        """Whether the context's latest enqueue is unfinished."""
+        return self.last_enqueue is not None and self.last_enqueue.is_pending()
+
+    def record_enqueue(self, mark: Mark) -> None:
         """Records where the context's latest enqueue ends."""
         self.last_enqueue = mark
 
 
 def collide(reads: list[Region], writes: list[Region]) -> bool:
     """Whether anything that is written overlaps another region."""
-    marked = [(each.address, each.size, is_write) for is_write, side in enumerate((reads, writes)) for each in side]
-    read_to = written_to = 0
-    for address, size, is_write in sorted(each for each in marked if each[1]):
-        if address < (max(read_to, written_to) if is_write else written_to):
+    accesses = [(each.address, each.size, False) for each in reads if each.size]
+    accesses += [(each.address, each.size, True) for each in writes if each.size]
+    end_of_reads = 0
+    end_of_writes = 0
+    for address, size, is_write in sorted(accesses):
+        if address < end_of_writes or (is_write and address < end_of_reads):
             return True
-        read_to, written_to = (read_to, address + size) if is_write else (max(read_to, address + size), written_to)
+        if is_write:
+            end_of_writes = address + size
+        else:
+            end_of_reads = max(end_of_reads, address + size)
     return False
 
 
 @lru_cache
 def dtype_of(port: Port) -> np.dtype[Any]:
-    """The NumPy type of a port's elements."""
+    """Returns the NumPy type of a port's elements."""
     return dtypes.BY_TENSORRT[port.dtype].dtype
 
 
 def values_in(port: Port, region: Region) -> Shape:
-    """What a shape tensor holds now."""
+    """Returns what a shape tensor holds now."""
     return tuple(np.frombuffer(region.read(), dtype_of(port)).tolist())

@@ -7,11 +7,15 @@ import threading
 import time
 from collections import Counter, deque
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from trt_ep.emulator.memory import Memory
 from trt_ep.gpu.cuda import STICKY_ERRORS
 from trt_ep.host.locks import process_lock
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
 
 VENDOR_FUNCTIONS: set[str] = set()
 UNKNOWN_ERROR = 999
@@ -30,11 +34,11 @@ class Machine:
         self.calls: Counter[str] = Counter()
         self.lock = process_lock()
         self.memory = Memory(self.violations.append)
-        self.streams: dict[int, Any] = {}
+        self.streams: dict[int, Any] = {}  # `emulator.streams` keeps its Stream objects here, by handle.
         self.thread = threading.local()
         self.sticky_error = 0
-        self.tamper: Callable[[Any], None] | None = None  # Changes each engine's onnx_ir model before it runs.
-        self.initialized: set[int] = set()  # Devices with a context, which costs a real one much memory.
+        self.tamper: Callable[[ir.Model], None] | None = None  # Tests set this to change what engines compute.
+        self.initialized: set[int] = set()  # These devices have a CUDA context, which is costly on a real one.
         self._failures: dict[str, deque[int | None]] = {}
 
     @property
@@ -54,7 +58,8 @@ class Machine:
             error = self.sticky_error
             if self._failures.get(function):
                 error = int(self._failures[function].popleft() or usual_error)
-                self.sticky_error = error if error in STICKY_ERRORS else self.sticky_error
+                if error in STICKY_ERRORS:
+                    self.sticky_error = error
         if releases_gil:
             time.sleep(0)
         return error
@@ -65,7 +70,17 @@ class Machine:
             self.violations.append(f"{function}: this thread has not made device {device} current")
 
 
-def tensorrt_call(failure: Any = ..., releases_gil: bool = False) -> Callable[[Function], Function]:
+class TensorRtObject:
+    """The base of each stand-in whose methods are marked with `tensorrt_call`."""
+
+    _machine: Machine
+
+    def _entered(self, function: str) -> AbstractContextManager[None]:
+        """Returns the block that each call runs in. A class that is not thread-safe overrides this to check."""
+        return nullcontext()
+
+
+def tensorrt_call(failure: object = ..., releases_gil: bool = False) -> Callable[[Function], Function]:
     """Marks a TensorRT method. `failure` is what it returns, or raises, on failure; by default it cannot fail."""
 
     def decorate(method: Function) -> Function:
@@ -73,9 +88,10 @@ def tensorrt_call(failure: Any = ..., releases_gil: bool = False) -> Callable[[F
         VENDOR_FUNCTIONS.add(name)
 
         @functools.wraps(method)
-        def call(self: Any, *arguments: Any) -> Any:
+        def call(self: TensorRtObject, *arguments: object) -> object:
             with self._entered(name):
-                if not self._machine.enter(name, UNKNOWN_ERROR, releases_gil) or failure is ...:
+                error = self._machine.enter(name, UNKNOWN_ERROR, releases_gil)
+                if not error or failure is ...:
                     return method(self, *arguments)
             if failure is RuntimeError:
                 raise RuntimeError(f"{name} failed")

@@ -33,27 +33,31 @@ def make_silent(model: ir.Model) -> None:
         position = _INDEX_OPERANDS.get(op_of(node))
         if position is None:
             continue
-        data, indices = node.inputs[0], operands(node, position + 1)[position]
+        data = node.inputs[0]
+        indices = operands(node, position + 1)[position]
         if data is None or indices is None or indices.const_value is not None or not (data.dtype and indices.dtype):
             continue
-        _Indexed(model, node).clamp(position)
+        _IndexingNode(model, node).clamp(position)
 
 
-class _Indexed:
-    """Writes only operators that mean the same in every opset from 11 on."""
+class _IndexingNode:
+    """Rewrites one node that takes indices, with only such operators as mean the same in every opset from 11 on."""
 
     def __init__(self, model: ir.Model, node: ir.Node) -> None:
         self._op = Writer(model, node)
         self._node = node
 
     def clamp(self, position: int) -> None:
-        op, node = self._op, self._node
+        """Keeps the indices, which are the operand at this position, within their range."""
+        op = self._op
+        node = self._node
         given = node.inputs[position]
         assert given is not None
         assert node.graph is not None
         indices = op.cast(given, _INT64)
         least, most = self._limits(indices)
-        is_low, is_high = op.Less(indices, least), op.Greater(indices, most)
+        is_low = op.Less(indices, least)
+        is_high = op.Greater(indices, most)
         clamped = op.Where(is_low, least, op.Where(is_high, most, indices))
         node.replace_input_with(position, clamped)
         node.graph.insert_before(node, op.nodes)
@@ -61,7 +65,9 @@ class _Indexed:
         self._discard(is_low, is_high)
 
     def _limits(self, indices: ir.Value) -> tuple[ir.Value, ir.Value]:
-        op, node = self._op, self._node
+        """Returns the least and the greatest valid index."""
+        op = self._op
+        node = self._node
         shape = op.Shape(node.inputs[1 if node.op_type == "RotaryEmbedding" else 0])
         if node.op_type.endswith("ND"):
             axes = op.Add(op.Range(0, self._size(indices, -1), 1), attribute(node, "batch_dims", 0))
@@ -76,7 +82,8 @@ class _Indexed:
 
     def _last_axes(self, value: ir.Value, count: int) -> tuple[list[object], dict[str, object], int, int]:
         """Returns the arguments of an Unsqueeze that appends axes, which it takes as an attribute before opset 13."""
-        axes, opset = list(range(-count, 0)), self._op.model.opset_imports[""]
+        axes = list(range(-count, 0))
+        opset = self._op.model.opset_imports[""]
         return ([value], {"axes": axes}, 1, opset) if opset < 13 else ([value, axes], {}, 1, opset)
 
     def _size(self, value: ir.Value | None, axis: int | ir.Value) -> ir.Value:
@@ -84,8 +91,10 @@ class _Indexed:
 
     def _discard(self, is_low: ir.Value, is_high: ir.Value) -> None:
         """Puts zeros, or the cache as it was, in place of what a clamped index gave."""
-        op, node = self._op, self._node
-        data, result = node.inputs[0], node.outputs[0]
+        op = self._op
+        node = self._node
+        data = node.inputs[0]
+        result = node.outputs[0]
         assert data is not None
         assert node.graph is not None
         has_where = data.dtype in (ir.DataType.FLOAT, ir.DataType.INT32, _INT64)
@@ -94,10 +103,12 @@ class _Indexed:
         rank = len(data.shape)
         is_outside = op.Or(is_low, is_high)
         trailing = {"Gather": rank - 1 - attribute(node, "axis", 0) % rank, "TensorScatter": rank - 1}
-        if count := trailing.get(node.op_type, 0):
+        count = trailing.get(node.op_type, 0)
+        if count:
             is_outside = op.node("Unsqueeze", *self._last_axes(is_outside, count)).outputs[0]
         chosen = op.Where(is_outside, data if node.op_type == "TensorScatter" else op.constant(0, data.dtype), result)
-        chosen.type, chosen.shape = result.type, result.shape
+        chosen.type = result.type
+        chosen.shape = result.shape
         result.replace_all_uses_with(chosen, replace_graph_outputs=True)
         op.nodes[-1].replace_input_with(2, result)
         node.graph.insert_after(node, op.nodes)

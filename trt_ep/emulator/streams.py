@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from trt_ep.emulator.machine import UNKNOWN_ERROR, Machine
-from trt_ep.emulator.memory import Region
+from trt_ep.emulator.memory import Access, QueuePosition, Region
 
 log = logging.getLogger("trt_ep.emulator")
 
@@ -36,22 +36,12 @@ class Mark(NamedTuple):
 
     stream: Stream
     position: int
-    after: dict[Stream, int]
-    due: float
+    after: dict[Stream, int]  # The point comes after these positions in other streams.
+    due: float  # The stream cannot reach the point before this time.
 
     def is_pending(self) -> bool:
         """Whether the stream has yet to reach this point."""
         return self.stream.completed < self.position
-
-
-class _Access(NamedTuple):
-    region: Region
-    writes: bool
-    name: str
-    mark: Mark
-
-    def is_pending(self) -> bool:
-        return self.mark.is_pending()
 
 
 @dataclass
@@ -75,12 +65,13 @@ class Stream:
         self.completed = 0
         self.capture: Capture | None = None
         self.error = 0
-        self._end = self._last_host_function = Mark(self, 0, {}, 0.0)
+        self._end = Mark(self, 0, {}, 0.0)
+        self._last_host_function = self._end
         self._queue: deque[tuple[Work, Mark]] = deque()
         self._running = threading.Lock()
 
     def mark(self) -> Mark:
-        """Where the stream's work ends now."""
+        """Returns the point where the stream's work ends now."""
         with self._machine.lock:
             if self.blocking:  # The default stream and ordinary streams wait for each other.
                 for other in list(self._machine.streams.values()):
@@ -88,8 +79,9 @@ class Stream:
                         self.wait_for(other._end)
             return self._end
 
-    def follows(self, mark: Mark) -> bool:
+    def follows(self, mark: QueuePosition) -> bool:
         """Whether work that is queued now is sure to run after the mark."""
+        assert isinstance(mark, Mark)
         return mark.stream is self or not mark.is_pending() or self._end.after.get(mark.stream, 0) >= mark.position
 
     @staticmethod
@@ -111,7 +103,7 @@ class Stream:
             mark = self._append(work, end.after, max(end.due, time.monotonic()) + work.seconds)
             for writes, regions in ((False, work.reads), (True, work.writes)):
                 for region in regions:
-                    self._check_races(_Access(region, writes, work.name, mark))
+                    self._check_races(Access(region, writes, work.name, mark))
             if work.on_queued:
                 work.on_queued(mark)
 
@@ -128,7 +120,9 @@ class Stream:
     def run_to(self, mark: Mark) -> None:
         """Performs the queued work up to the mark, on the calling thread."""
         while mark.is_pending():
-            if self._running.locked():  # Never block: its holder may go on to wait for work that we must run.
+            if (
+                self._running.locked()
+            ):  # Its holder may go on to wait for work that this thread must run, so this polls.
                 time.sleep(0.0002)
                 continue
             with self._running:
@@ -144,7 +138,8 @@ class Stream:
         except Exception as error:
             log.error("%s failed: %s", work.name, str(error))
             self.error = UNKNOWN_ERROR
-        if (remaining := mark.due - time.monotonic()) > 0:
+        remaining = mark.due - time.monotonic()
+        if remaining > 0:
             time.sleep(remaining)
         self.completed = mark.position
         self._queue.popleft()
@@ -155,29 +150,30 @@ class Stream:
         self._end = mark
         return mark
 
-    def _check_races(self, access: _Access) -> None:
-        if block := access.region.block:
-            block.accesses = [other for other in block.accesses if other.is_pending()]
+    def _check_races(self, access: Access) -> None:
+        block = access.region.block
+        if block:
+            block.accesses = [other for other in block.accesses if other.end.is_pending()]
             for other in block.accesses:
                 conflicts = (access.writes or other.writes) and other.region.overlaps(access.region)
-                if conflicts and not self.follows(other.mark):
-                    self._machine.violations.append(f"{access.name} races with {other.name} on another stream")
+                if conflicts and not self.follows(other.end):
+                    self._machine.violations.append(f"{access.work} races with {other.work} on another stream")
             block.accesses.append(access)
 
 
 def find_stream(machine: Machine, handle: object) -> Stream | None:
-    """The stream with this handle, if there is one. 0, 1 and 2 name the current device's default stream."""
+    """Returns the stream with this handle, if there is one. 0, 1 and 2 name the current device's default stream."""
     number = native(handle)
     if 0 <= number <= 2:
+        number = -1 - machine.device  # Default streams are kept under negative numbers, which no handle has.
         with machine.lock:
-            if -1 - machine.device not in machine.streams:
-                machine.streams[-1 - machine.device] = Stream(machine, machine.device, blocking=True, legacy=True)
-        number = -1 - machine.device
+            if number not in machine.streams:
+                machine.streams[number] = Stream(machine, machine.device, blocking=True, legacy=True)
     return machine.streams.get(number)
 
 
 def native(handle: object) -> int:
-    """A handle as an integer, whether it is one or an object of CUDA's bindings."""
+    """Returns a handle as an integer, whether it is one or an object of CUDA's bindings."""
     from cuda.bindings.utils import get_cuda_native_handle
 
     return handle if isinstance(handle, int) else int(get_cuda_native_handle(handle))

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Set
-from typing import Any
 
 import numpy as np
 import onnxruntime as ort
 
 from trt_ep.errors import WeightsInOptions
 
-# The initializers of the models that have been opened with each SessionOptions.
-_watched: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
+# For each SessionOptions, this has the initializers of the models that have been opened with it.
+_watched: weakref.WeakKeyDictionary[ort.SessionOptions, set[str]] = weakref.WeakKeyDictionary()
 
 
-def find_given(session: Any, names: Set[str]) -> str | None:
-    """One of these initializers that the options of a session of ONNX Runtime's replace, if any.
+def find_given(session: ort.InferenceSession, names: Set[str]) -> str | None:
+    """Returns one of these initializers that the session's options replace, or None if they replace none.
 
     A session hands out a copy of its options, and the copy refuses a name that it already has.
     """
@@ -30,14 +29,15 @@ def find_given(session: Any, names: Set[str]) -> str | None:
     return None
 
 
-def watch(options: Any, names: Set[str]) -> None:
-    """Notes that an open session has these initializers from its model, and will use the options again."""
+def watch(options: ort.SessionOptions, names: Set[str]) -> None:
+    """Records that an open session has these initializers from its model, and will use the options again."""
     _watched.setdefault(options, set()).update(names)
 
 
-def check_none_added(session: Any, options: Any) -> None:
-    """Raises if a session that was just made with the options has other weights than the model that is watched."""
+def check_none_added(session: ort.InferenceSession, options: ort.SessionOptions | None) -> None:
+    """Raises WeightsInOptions if the options now replace an initializer of a model that was opened with them."""
     if options is None or options not in _watched:
         return
-    if name := find_given(session, _watched[options].copy()):
+    name = find_given(session, _watched[options].copy())
+    if name:
         raise WeightsInOptions(f"add_initializer gave {name!r} after a session was opened with these options")

@@ -26,7 +26,7 @@ CPU = "CPUExecutionProvider"
 CUDA = "CUDAExecutionProvider"
 
 _COMPILE = "ep.context_enable"
-_borrowing_options = process_lock()
+_borrowing_options = process_lock()  # This is held to read a user's session options, or to change them for a while.
 
 
 class OrtModel:
@@ -38,7 +38,7 @@ class OrtModel:
         session_options: SessionOptions,
         providers: Sequence[Provider] = ((CPU, {}),),
         disabled_optimizers: Sequence[str] = (),
-        **overrides: Any,
+        **overrides: object,
     ) -> None:
         """`overrides` are attributes of the session options, for this session alone."""
         with _borrow(session_options, overrides) as options, _on_disk_if_large(subgraph) as model:
@@ -52,8 +52,10 @@ class OrtModel:
         self._wrapped_inputs = [arg.name for arg in self.session.get_inputs() if arg.type in dtypes.NOT_IN_NUMPY]
         self._wrapped_outputs = any(arg.type in dtypes.NOT_IN_NUMPY for arg in self.session.get_outputs())
 
-    def run(self, names: Sequence[str] | None, feeds: Mapping[str, Any], run_options: Any = None) -> list[Any]:
-        """The named outputs, or all of them for None."""
+    def run(
+        self, names: Sequence[str] | None, feeds: Mapping[str, Any], run_options: ort.RunOptions | None = None
+    ) -> list[Any]:
+        """Returns the named outputs, or all of them if `names` is None."""
         try:
             if self._wrapped_outputs:  # ONNX Runtime's `run` cannot convert them.
                 wrapped = {name: wrap(value) for name, value in feeds.items()}
@@ -67,22 +69,23 @@ class OrtModel:
 
 @forks.blocked()
 def one_off(subgraph: Subgraph, session_options: SessionOptions = None, threads: int = 0) -> OrtModel:
-    """A session that runs the nodes as they are written, and leaves failures to its caller to report."""
+    """Returns a session that runs the nodes as they are written, and leaves failures to its caller to report."""
     unoptimized = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     settings = {"graph_optimization_level": unoptimized, "log_severity_level": 4, "intra_op_num_threads": threads}
     return OrtModel(subgraph, session_options, **settings)
 
 
-def wrap(array: dtypes.Array) -> Any:
-    """An array as ONNX Runtime's own OrtValue, also for the types that NumPy lacks."""
+def wrap(array: dtypes.Array) -> ort.OrtValue:
+    """Returns an array as ONNX Runtime's own OrtValue, also for the types that NumPy lacks."""
     array = np.asarray(array, order="C")
-    if (element := dtypes.BY_NUMPY.get(array.dtype.name)) and element.name in dtypes.NOT_IN_NUMPY:
+    element = dtypes.BY_NUMPY.get(array.dtype.name)
+    if element and element.name in dtypes.NOT_IN_NUMPY:
         return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(array.view(f"u{array.itemsize}"), element.onnx)
     return ort.OrtValue.ortvalue_from_numpy(array)
 
 
-def unwrap(value: Any) -> dtypes.Array:
-    """The reverse of `wrap`, for a value on the host."""
+def unwrap(value: ort.OrtValue) -> dtypes.Array:
+    """Returns a host OrtValue as an array, also for the types that NumPy lacks."""
     if value.data_type() not in dtypes.NOT_IN_NUMPY:
         return value.numpy()  # type: ignore[no-any-return]
     array = np.empty(value.shape(), dtypes.BY_NAME[value.data_type()].dtype)
@@ -91,8 +94,8 @@ def unwrap(value: Any) -> dtypes.Array:
 
 
 @contextmanager
-def _borrow(options: Any, overrides: Mapping[str, Any]) -> Iterator[Any]:
-    """Session options cannot be copied, so the caller's are changed, and put back after use."""
+def _borrow(options: SessionOptions, overrides: Mapping[str, object]) -> Iterator[ort.SessionOptions]:
+    """Lends session options with the overrides. Options cannot be copied, so the caller's are changed meanwhile."""
     if options is None:
         options = ort.SessionOptions()
         options.log_severity_level = 4  # Each failure comes back as an exception.
@@ -106,7 +109,8 @@ def _borrow(options: Any, overrides: Mapping[str, Any]) -> Iterator[Any]:
     changes = {"enable_profiling": False, "optimized_model_filepath": "", **overrides}
     with _borrowing_options, _without_warning_of_providers(options):
         before = {name: getattr(options, name) for name in changes}
-        compiles = config_entry(options, _COMPILE) == "1"  # Compiling would too, or fail for want of a path.
+        # Compiling would also write a file for each step, or fail because a step has no path.
+        compiles = config_entry(options, _COMPILE) == "1"
         try:
             for name, value in changes.items():
                 setattr(options, name, value)
@@ -121,15 +125,15 @@ def _borrow(options: Any, overrides: Mapping[str, Any]) -> Iterator[Any]:
 
 
 def config_entry(options: SessionOptions, name: str) -> str:
-    """A session entry's value, which is empty if it is not set."""
+    """Returns a session entry's value, which is empty if it is not set."""
     with _borrowing_options, suppress(RuntimeError):  # ONNX Runtime raises for an entry that is not set.
         return str(options.get_session_config_entry(name)) if options is not None else ""
     return ""
 
 
 @contextmanager
-def _without_warning_of_providers(options: Any) -> Iterator[None]:
-    """ONNX Runtime warns when it is given providers both ways, and the fallback's are taken from these options."""
+def _without_warning_of_providers(options: SessionOptions) -> Iterator[None]:
+    """Hides ONNX Runtime's warning that both the options and the argument name providers, since they agree."""
     if not options.has_providers():
         yield
         return
@@ -138,38 +142,42 @@ def _without_warning_of_providers(options: Any) -> Iterator[None]:
         yield
 
 
-def optimized_model_path(options: Any) -> str:
-    """Where the caller wants ONNX Runtime's optimized model written, if anywhere."""
+def optimized_model_path(options: SessionOptions) -> str:
+    """Returns where the caller wants ONNX Runtime's optimized model written, which is empty for nowhere."""
     with _borrowing_options:
         return str(options.optimized_model_filepath)
 
 
-def write_optimized_model(model: str | Bytes, options: Any, providers: Sequence[Provider]) -> None:
+def write_optimized_model(model: str | Bytes, options: SessionOptions, providers: Sequence[Provider]) -> None:
     """Has ONNX Runtime write the whole model as it would run it, if the options ask for that."""
-    if options is not None and (path := optimized_model_path(options)):
-        with _borrow(options, {"optimized_model_filepath": path}):
-            try:
-                ort.InferenceSession(model, options, list(providers), enable_fallback=False)
-            except Exception as error:
-                failure = from_onnxruntime(error)  # For a missing folder, ONNX Runtime says only "SystemError : 2".
-                raise type(failure)(f"Loading the model or saving it optimized as {path!r} failed: {failure}") from None
+    if options is None:
+        return
+    path = optimized_model_path(options)
+    if not path:
+        return
+    with _borrow(options, {"optimized_model_filepath": path}):
+        try:
+            ort.InferenceSession(model, options, list(providers), enable_fallback=False)
+        except Exception as error:
+            failure = from_onnxruntime(error)  # For a missing folder, ONNX Runtime says only "SystemError : 2".
+            raise type(failure)(f"Loading the model or saving it optimized as {path!r} failed: {failure}") from None
 
 
-def thread_count(options: Any) -> int:
-    """The threads that the caller wants for an operator, or 0 for no wish."""
+def thread_count(options: SessionOptions) -> int:
+    """Returns how many threads the caller wants for an operator, or 0 if that is left to ONNX Runtime."""
     with _borrowing_options:
         return int(options.intra_op_num_threads) if options is not None else 0
 
 
-def profile_prefix(options: Any) -> str | None:
-    """Where the caller wants a trace written, if anywhere."""
+def profile_prefix(options: SessionOptions) -> str | None:
+    """Returns the start of the path at which the caller wants a trace, or None if profiling is off."""
     with _borrowing_options:
         return options.profile_file_prefix if options is not None and options.enable_profiling else None
 
 
 @contextmanager
 def _on_disk_if_large(subgraph: Subgraph) -> Iterator[bytes | str]:
-    """Only a model too large for one protobuf message comes with separate weights."""
+    """Gives the model's bytes, or a temporary file's path if its weights are too large for one protobuf message."""
     if not subgraph.weights:
         yield subgraph.model
         return

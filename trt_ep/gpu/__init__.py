@@ -1,1 +1,1 @@
-"""The seam: a device, checked CUDA calls, TensorRT's two editions, memory, tensors and DLPack."""
+"""The device: checked CUDA calls, TensorRT's two editions, memory, tensors and DLPack."""

@@ -9,12 +9,12 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from trt_ep.errors import DeviceError, DeviceLost, OutOfMemory
-from trt_ep.gpu.async_pool import AsyncPool
 from trt_ep.gpu.device import Device
+from trt_ep.gpu.vendor_types import Enumerator
 
 log = logging.getLogger("trt_ep")
 
-ALIGNMENT = 256  # What TensorRT asks of every address.
+ALIGNMENT = 256  # TensorRT needs every address to be a multiple of this.
 LEGACY_STREAM = 1
 _OUT_OF_MEMORY = 2
 # CUDA's documentation says of each of these that the process must be restarted.
@@ -34,20 +34,22 @@ class Cuda:
         self.to_device = self.api.cudaMemcpyKind.cudaMemcpyHostToDevice
         self.to_host = self.api.cudaMemcpyKind.cudaMemcpyDeviceToHost
         self.within_device = self.api.cudaMemcpyKind.cudaMemcpyDeviceToDevice
-        self.async_pool = AsyncPool(self)
+        self.async_pool: object = (
+            None  # `gpu.async_pool` keeps the pool's handle here, once it has raised its threshold.
+        )
         self._driver = device.driver
         self._own_context: int | None = None
         self._native = get_cuda_native_handle
 
-    def call(self, function: str, *arguments: Any) -> Any:
-        """Calls a `cudart` function, and returns its result without the status."""
+    def call(self, function: str, *arguments: object) -> Any:
+        """Calls a `cudart` function, and returns its result without the status. Raises DeviceError if it fails."""
         returned = getattr(self.api, function)(*arguments)
         if returned[0]:
             raise self.error(function, returned[0])
         return returned[-1]
 
-    def clean_up(self, function: str, *arguments: Any) -> None:
-        """For calls that free or drain, which must not raise over the error that may have led to them."""
+    def clean_up(self, function: str, *arguments: object) -> None:
+        """Calls a function that frees or synchronizes. It logs a failure, so as not to hide an earlier error."""
         for attempt in range(2):  # CUDA may report an earlier call's error in place of doing this one.
             try:
                 self.call(function, *arguments)
@@ -61,25 +63,33 @@ class Cuda:
     def enter(self) -> int | None:
         """Makes this GPU current, and returns the CUDA context that `leave` must put back, if any.
 
-        A context, not a device: a thread that has none is said to be on GPU 0, and
-        cudaSetDevice(0) would create one there, which takes hundreds of megabytes.
+        It saves the context and not the device, because CUDA reports GPU 0 for a thread that has no context.
+        Going back to that with cudaSetDevice(0) would create a context there, which takes hundreds of megabytes.
         """
         previous = self._current_context()
         if status := self.api.cudaSetDevice(self.ordinal)[0]:
             raise self.error("cudaSetDevice", status)
         if self._own_context is None:
             self._own_context = self._current_context()
-        return None if previous == self._own_context or not (previous or self.ordinal) else previous
+        if previous == self._own_context:
+            return None
+        if not previous and not self.ordinal:  # A thread with no context already counts as being on GPU 0.
+            return None
+        return previous
 
     def leave(self, previous: int | None) -> None:
         """Undoes `enter`, given what that returned."""
-        # A second try, as in `clean_up`.
-        if previous is not None and all(self._driver.cuCtxSetCurrent(previous)[0] for _ in range(2)):
-            log.warning("The thread's CUDA context could not be put back")
+        if previous is None:
+            return
+        for _ in range(2):  # CUDA may report an earlier call's error in place of doing this one.
+            (status,) = self._driver.cuCtxSetCurrent(previous)
+            if not status:
+                return
+        log.warning("The thread's CUDA context could not be put back")
 
     @contextmanager
     def current(self) -> Iterator[None]:
-        """A block in which this GPU is the thread's current one."""
+        """Makes this GPU the thread's current one during the block."""
         previous = self.enter()
         try:
             yield
@@ -88,7 +98,7 @@ class Cuda:
 
     @contextmanager
     def current_to_free(self) -> Iterator[None]:
-        """As `current`, but the block runs even when the GPU no longer answers."""
+        """Does as `current` does, but runs the block even when the GPU no longer answers."""
         with ExitStack() as stack:
             for _ in range(2):
                 with suppress(DeviceError):
@@ -103,7 +113,7 @@ class Cuda:
         return self._native(context)  # type: ignore[no-any-return]
 
     def check_alive(self) -> None:
-        """TensorRT reports a lost GPU as it does any other failure. This raises if that was the cause."""
+        """Raises DeviceLost if the GPU is lost, which TensorRT reports as it does any other failure."""
         self.call("cudaFree", 0)
 
     def has_free(self, size: int) -> bool:
@@ -113,15 +123,15 @@ class Cuda:
         return bool(status) or free >= size
 
     def new_stream(self) -> int:
-        """A stream that does not wait for the default one. The caller destroys it."""
+        """Returns a stream that does not wait for the default one. The caller destroys it."""
         return int(self._native(self.call("cudaStreamCreateWithFlags", self.api.cudaStreamNonBlocking)))
 
     def new_event(self) -> int:
-        """An event for ordering, not timing. The caller destroys it."""
+        """Returns an event for ordering, not timing. The caller destroys it."""
         return int(self._native(self.call("cudaEventCreateWithFlags", self.api.cudaEventDisableTiming)))
 
     def mark(self, stream: int) -> int:
-        """A new event that follows what is now queued on the stream. The caller destroys it."""
+        """Returns a new event that follows what is now queued on the stream. The caller destroys it."""
         event = self.new_event()
         try:
             self.call("cudaEventRecord", event, stream)
@@ -139,15 +149,17 @@ class Cuda:
             finally:
                 self.clean_up("cudaEventDestroy", event)
 
-    def error(self, function: str, status: Any) -> DeviceError:
-        """What to raise for a call's status. The calls of every run are made directly, and checked with this."""
-        self.api.cudaGetLastError()  # Clears it, if it can be cleared.
+    def error(self, function: str, status: Enumerator) -> DeviceError:
+        """Returns the error for a failed call's status. A run calls CUDA directly for speed, and raises this."""
+        self.api.cudaGetLastError()  # This clears the error, unless it is sticky.
         message = f"{function} failed on GPU {self.ordinal}: {status.name}"
         if int(status) in STICKY_ERRORS:
             return DeviceLost(f"{message}. CUDA cannot recover from this error: restart the process.")
-        return OutOfMemory(message) if int(status) == _OUT_OF_MEMORY else DeviceError(message)
+        if int(status) == _OUT_OF_MEMORY:
+            return OutOfMemory(message)
+        return DeviceError(message)
 
 
 def aligned(size: int) -> int:
-    """Never zero: even an empty tensor needs an address of its own."""
+    """Rounds a size up to ALIGNMENT. It never returns 0, since even an empty tensor needs an address of its own."""
     return -(-max(size, 1) // ALIGNMENT) * ALIGNMENT

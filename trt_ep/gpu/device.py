@@ -1,17 +1,18 @@
-"""The seam between trt_ep and the hardware: a CUDA runtime and an engine loader."""
+"""A device, which is all that trt_ep needs of the hardware: a CUDA runtime and a way to load engines."""
 
 from __future__ import annotations
 
 import logging
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import Any, Protocol
+from typing import Protocol
 
 from trt_ep.errors import DeviceError, OptionError
 from trt_ep.gpu import edition as editions
 from trt_ep.gpu.edition import Edition
-from trt_ep.host.locks import process_lock
+from trt_ep.gpu.vendor_types import Bindings, ICudaEngine, ILogger, IRuntime
 from trt_ep.spec.digest import Bytes
 from trt_ep.spec.partitioning import BuildRecord, Network, ProfileMemory, Subgraph
 from trt_ep.spec.profiles import Profile, Ties
@@ -21,7 +22,12 @@ log = logging.getLogger("trt_ep")
 
 @dataclass(frozen=True)
 class EngineOrigin:
-    """What a plan was built from. A GPU needs none of it."""
+    """What is known of a plan before it is loaded.
+
+    The runtime takes the engine's tensors, profiles, tied axes and memory needs from here, on every device. `record`
+    and `subgraph` say what the plan was built from, and only a device that cannot execute a plan reads them.
+    For another provider's plan, which is loaded once just to be asked, `network` and `profiles` are empty.
+    """
 
     network: Network
     profiles: tuple[Profile, ...]
@@ -32,20 +38,22 @@ class EngineOrigin:
 
     @property
     def allocates_at_run_time(self) -> bool:
-        """Whether some profile does. A plan from before this was recorded may, if it has ranges."""
-        return any(each.allocates_at_run_time for each in self.memory) if self.memory else self.network.is_dynamic
+        """Whether TensorRT may allocate memory inside an enqueue, for some profile."""
+        if not self.memory:  # An older plan has no record of this, and can only do so if it has ranges.
+            return self.network.is_dynamic
+        return any(each.allocates_at_run_time for each in self.memory)
 
 
 class Device(Protocol):
     """One GPU, real or emulated: all that the layers above know of the hardware."""
 
-    cudart: Any
-    driver: Any  # Only to save and restore a thread's CUDA context.
+    cudart: Bindings
+    driver: Bindings  # It is used only to save and restore a thread's CUDA context.
     ordinal: int
     name: str
     is_hardware: bool  # Whether other libraries can use its memory, and its answers are a GPU's.
-    architecture: str | None  # Such as "sm89". It is None for a device that loads plans for any.
-    source: object  # The model that a compiled file came from, for a device that cannot run a plan. Otherwise None.
+    architecture: str | None  # It is a name such as "sm89", or None for a device that loads plans for any GPU.
+    source: object  # A device that cannot execute a plan has here the model that a compiled file came from.
 
     @property
     def edition(self) -> Edition:
@@ -54,8 +62,8 @@ class Device(Protocol):
     def load_plugins(self, paths: Sequence[str]) -> None:
         """Makes TensorRT's own plugins, and those in these libraries, known to the engines that load later."""
 
-    def load_engine(self, plan: Bytes, origin: EngineOrigin) -> Any:
-        """An ICudaEngine, or None if TensorRT refuses the plan. The device must be current."""
+    def load_engine(self, plan: Bytes, origin: EngineOrigin) -> ICudaEngine | None:
+        """Returns the plan's engine, or None if TensorRT refuses the plan. The device must be current."""
 
 
 class CudaDevice:
@@ -68,11 +76,12 @@ class CudaDevice:
         from cuda.bindings import driver
         from cuda.bindings import runtime as cudart
 
-        self.cudart, self.driver = cudart, driver
+        self.cudart: Bindings = cudart
+        self.driver: Bindings = driver
         self.ordinal = ordinal
         self.name, self.architecture = identify(cudart, ordinal)
-        self._runtime: Any = None
-        self._lock = process_lock()
+        self._runtime: IRuntime | None = None
+        self._lock = threading.Lock()
 
     @cached_property
     def edition(self) -> Edition:
@@ -90,7 +99,7 @@ class CudaDevice:
             except OSError as error:
                 raise OptionError(f"A TensorRT plugin library does not load: {error}") from None
 
-    def load_engine(self, plan: Bytes, origin: EngineOrigin) -> Any:
+    def load_engine(self, plan: Bytes, origin: EngineOrigin) -> ICudaEngine | None:
         with self._lock:
             if self._runtime is None:
                 self._runtime = self.edition.trt.Runtime(_logger(self.edition))
@@ -99,22 +108,20 @@ class CudaDevice:
 
 @cache
 def open_gpu(ordinal: int) -> CudaDevice:
-    """The process's one object for this GPU. Raises DeviceError if there is no such GPU."""
+    """Returns the process's one object for this GPU. Raises DeviceError if there is no such GPU."""
     return CudaDevice(ordinal)
 
 
 def rtx_edition() -> Edition:
-    """TensorRT-RTX, loaded at first use. Raises DeviceError with advice if it does not load."""
+    """Returns TensorRT-RTX, which is loaded at first use. Raises DeviceError with advice if it does not load."""
     try:
         return editions.load_edition(editions.RTX)
-    except editions.NoRoomToLoad as error:
-        raise DeviceError(str(error)) from None
     except ImportError as error:
         raise DeviceError(f"TensorRT does not load ({error}). Run: pip install tensorrt-rtx") from None
 
 
-def identify(cudart: Any, ordinal: int) -> tuple[str, str | None]:
-    """A GPU's name and architecture, or an error that says why there is no such GPU."""
+def identify(cudart: Bindings, ordinal: int) -> tuple[str, str | None]:
+    """Returns a GPU's name and architecture. Raises a DeviceError that says why, if there is no such GPU."""
     status, count = cudart.cudaGetDeviceCount()
     if status:
         raise DeviceError(f"CUDA finds no GPU: {_CAUSES.get(int(status), 'it does not start')} ({status.name})")
@@ -134,8 +141,8 @@ _CAUSES = {
 
 
 @cache
-def _logger(edition: Edition) -> Any:
-    """TensorRT keeps the first logger that it is given, so there is one for the life of the process."""
+def _logger(edition: Edition) -> ILogger:
+    """Returns the process's one logger, since TensorRT keeps the first that it is given."""
     from trt_ep.gpu.vendor_log import make_logger
 
     return make_logger(edition.trt)

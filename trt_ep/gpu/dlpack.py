@@ -15,7 +15,7 @@ _VERSION = (1, 0)
 _READ_ONLY = 1
 
 
-class _Tensor(ctypes.Structure):
+class _DLTensor(ctypes.Structure):
     _fields_ = (
         ("data", ctypes.c_void_p),
         ("device_type", ctypes.c_int32),
@@ -30,18 +30,18 @@ class _Tensor(ctypes.Structure):
     )
 
 
-class _Versioned(ctypes.Structure):
+class _DLManagedTensorVersioned(ctypes.Structure):
     _fields_ = (
         ("major", ctypes.c_uint32),
         ("minor", ctypes.c_uint32),
         ("manager", ctypes.c_void_p),
         ("deleter", ctypes.c_void_p),
         ("flags", ctypes.c_uint64),
-        ("tensor", _Tensor),
+        ("tensor", _DLTensor),
     )
 
 
-# Prototypes of our own, since those of `ctypes.pythonapi` are shared with every other library.
+# These prototypes are made here, because every other library shares and may change those of `ctypes.pythonapi`.
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
@@ -49,20 +49,20 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 
 
 class TensorView(NamedTuple):
-    """Someone else's memory, valid while `owner` lives."""
+    """A tensor in another object's memory, which is valid while `owner` lives."""
 
     address: int
     shape: Shape
-    strides: Shape | None  # In bytes. None means C order.
+    strides: Shape | None  # They count bytes, and None means C order.
     dtype: np.dtype[Any]
-    owner: Any
+    owner: object
     read_only: bool = False
 
 
 def borrow(producer: Any, stream: int | None) -> TensorView:
-    """A view of a producer's tensor.
+    """Returns a view of a producer's tensor. Raises BufferError if its type or its capsule is not supported.
 
-    The producer makes `stream` wait for its work. The capsule stays unconsumed, and frees the tensor as it dies.
+    The producer makes `stream` wait for its work. The capsule stays unconsumed, so its destructor frees the tensor.
     """
     try:
         capsule = producer.__dlpack__(stream=stream, max_version=_VERSION)
@@ -74,13 +74,15 @@ def borrow(producer: Any, stream: int | None) -> TensorView:
     if dtype is None:
         raise BufferError(f"its type (DLPack code {tensor.code}, {tensor.bits} bits) is not supported")
     shape = tuple(tensor.shape[: tensor.ndim]) if tensor.ndim else ()
-    strides = tuple(step * dtype.itemsize for step in tensor.strides[: tensor.ndim]) if tensor.strides else None
+    strides = None
+    if tensor.strides:
+        strides = tuple(step * dtype.itemsize for step in tensor.strides[: tensor.ndim])
     address = (tensor.data or 0) + tensor.byte_offset
     return TensorView(address, shape, strides, dtype, (capsule, producer), bool(flags & _READ_ONLY))
 
 
-def export(view: TensorView, device: tuple[int, int], max_version: tuple[int, int] | None) -> Any:
-    """A capsule for the view. NumPy makes it, so its deleter is C code, safe on any thread and at exit."""
+def export(view: TensorView, device: tuple[int, int], max_version: tuple[int, int] | None) -> object:
+    """Returns a capsule for the view. NumPy makes it, so its deleter is C code, safe on any thread and at exit."""
     array = as_array(view._replace(dtype=np.dtype(f"u{view.dtype.itemsize}")))
     try:
         capsule = array.__dlpack__(max_version=max_version)
@@ -95,7 +97,7 @@ def export(view: TensorView, device: tuple[int, int], max_version: tuple[int, in
 
 
 def as_array(view: TensorView) -> dtypes.Array:
-    """An array that keeps the owner alive. Making it reads nothing at the address."""
+    """Returns the view as an array that keeps its owner alive. This reads nothing at the address."""
     if 0 in view.shape:
         return np.empty(view.shape, view.dtype)
     return np.asarray(_ArrayInterface(view)).view(view.dtype)
@@ -113,12 +115,12 @@ class _ArrayInterface:
         }
 
 
-def _open(capsule: Any) -> tuple[_Tensor, int]:
+def _open(capsule: object) -> tuple[_DLTensor, int]:
     name = _capsule_name(capsule)
     if name == b"dltensor":
-        return _Tensor.from_address(_capsule_pointer(capsule, name)), 0
+        return _DLTensor.from_address(_capsule_pointer(capsule, name)), 0
     if name == b"dltensor_versioned":
-        versioned = _Versioned.from_address(_capsule_pointer(capsule, name))
+        versioned = _DLManagedTensorVersioned.from_address(_capsule_pointer(capsule, name))
         if versioned.major == _VERSION[0]:
             return versioned.tensor, versioned.flags
     raise BufferError("its DLPack capsule is already consumed, or of a later version")

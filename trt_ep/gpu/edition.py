@@ -7,9 +7,9 @@ import importlib
 import importlib.util
 from collections.abc import Sequence
 from functools import cache, cached_property
-from typing import Any
+from types import ModuleType
 
-from trt_ep.host.posix import address_limit
+from trt_ep.gpu.vendor_types import IAttention, IBuilderConfig, ILogger, IRuntimeCache, IRuntimeConfig, ITensor
 from trt_ep.spec.partitioning import Target
 
 FULL = "tensorrt"
@@ -18,19 +18,16 @@ _OLDEST_FULL = (10, 13)
 _ANY_AMPERE_OR_LATER = "ampere+"
 
 
-class NoRoomToLoad(ImportError):
-    """TensorRT is installed, but does not load under this process's address limit."""
-
-
 class Edition:
     """One of TensorRT's two packages, behind the calls in which they differ."""
 
-    def __init__(self, name: str, module: Any) -> None:
+    def __init__(self, name: str, module: ModuleType) -> None:
         self.name = name
         self.trt = module
         self.is_rtx = name == RTX
         self.label = f"{name} {module.__version__}"
-        self._plugins: dict[str, Any] = {}
+        self._has_own_plugins = False
+        self._plugin_libraries: dict[str, ctypes.CDLL] = {}
 
     @property
     def network_flags(self) -> int:
@@ -54,10 +51,12 @@ class Edition:
         return not self.is_rtx or architecture in self.known_targets or self._is_newer(architecture)
 
     def targets_of(self, architecture: str, gpu_name: str, hardware_compatible: bool) -> tuple[str, ...]:
-        """What to build for, for a plan to load on this GPU."""
+        """Returns the targets to build for, so that the plan loads on this GPU."""
         if self.is_rtx:
             return self.portable_targets if self._is_newer(architecture) else (architecture,)
-        return (_ANY_AMPERE_OR_LATER if hardware_compatible else f"{architecture} {gpu_name.replace(',', '')}",)
+        if hardware_compatible:
+            return (_ANY_AMPERE_OR_LATER,)
+        return (f"{architecture} {gpu_name.replace(',', '')}",)
 
     def _is_newer(self, architecture: str) -> bool:
         return all(int(architecture[2:]) > int(target[2:]) for target in self.known_targets)
@@ -70,11 +69,11 @@ class Edition:
             trusts_causal_flag=not self.is_rtx and int(self.trt.__version__.partition(".")[0]) >= 11,
         )
 
-    def set_key_value_lengths(self, attention: Any, lengths: Any) -> None:
-        """Tells an IAttention how many keys each row has. Only an edition whose `target` says so can be told."""
+    def set_key_value_lengths(self, attention: IAttention, lengths: ITensor) -> None:
+        """Tells an attention how many keys each row has. The edition's `target` must have `has_key_value_lengths`."""
         attention.key_value_lengths = lengths
 
-    def set_targets(self, config: Any, targets: Sequence[str]) -> bool:
+    def set_targets(self, config: IBuilderConfig, targets: Sequence[str]) -> bool:
         """Tells a builder config which GPUs to build for, and returns whether it took them all."""
         if not self.is_rtx:
             if _ANY_AMPERE_OR_LATER in targets:
@@ -94,7 +93,7 @@ class Edition:
         """Whether the builder runs kernels on a GPU, and so has a timing cache."""
         return not self.is_rtx
 
-    def attach_kernel_cache(self, runtime_config: Any, saved: bytes | None) -> Any:
+    def attach_kernel_cache(self, runtime_config: IRuntimeConfig, saved: bytes | None) -> IRuntimeCache | None:
         """Gives the config a cache for the kernels that TensorRT-RTX compiles, and returns it, or None."""
         if not self.is_rtx:
             return None
@@ -105,7 +104,7 @@ class Edition:
             kernels.deserialize(saved)  # False means another GPU or driver, and leaves the cache empty and usable.
         return kernels if runtime_config.set_runtime_cache(kernels) else None
 
-    def choose_specialization(self, runtime_config: Any, shapes_are_fixed: bool) -> None:
+    def choose_specialization(self, runtime_config: IRuntimeConfig, shapes_are_fixed: bool) -> None:
         """Has TensorRT-RTX wait for shape-specific kernels only if shapes are fixed, or each new shape would stall."""
         if self.is_rtx:
             kinds = self.trt.DynamicShapesKernelSpecializationStrategy
@@ -113,25 +112,27 @@ class Edition:
                 kinds.EAGER if shapes_are_fixed else kinds.LAZY
             )
 
-    def use_own_cuda_graphs(self, runtime_config: Any, wanted: bool) -> bool:
-        """Whether TensorRT captures graphs by itself, which spares the caller from doing so."""
+    def use_own_cuda_graphs(self, runtime_config: IRuntimeConfig, wanted: bool) -> bool:
+        """Asks TensorRT to capture CUDA graphs by itself, if they are wanted. Returns whether it will."""
         if self.is_rtx:
             strategy = self.trt.CudaGraphStrategy
             runtime_config.cuda_graph_strategy = strategy.WHOLE_GRAPH_CAPTURE if wanted else strategy.DISABLED
         return self.is_rtx and wanted
 
-    def load_plugins(self, logger: Any, paths: Sequence[str]) -> None:
+    def load_plugins(self, logger: ILogger, paths: Sequence[str]) -> None:
         """Loads TensorRT's own plugins and these libraries, each once. Raises OSError for one that does not load."""
-        if "" not in self._plugins:
-            self._plugins[""] = self.trt.init_libnvinfer_plugins(logger, "")
+        if not self._has_own_plugins:
+            self.trt.init_libnvinfer_plugins(logger, "")
+            self._has_own_plugins = True
         for path in paths:
-            if path in self._plugins:
+            if path in self._plugin_libraries:
                 continue
             # Older plugins register as they load; newer ones export a list for TensorRT to read.
             library = ctypes.CDLL(path)
             if hasattr(library, "getCreators"):
-                self.trt.get_plugin_registry().load_library(path)  # None if they also registered as they loaded.
-            self._plugins[path] = library
+                # The result is not checked, since it is None for plugins that have also registered themselves.
+                self.trt.get_plugin_registry().load_library(path)
+            self._plugin_libraries[path] = library
 
 
 def is_installed(name: str) -> bool:
@@ -142,14 +143,7 @@ def is_installed(name: str) -> bool:
 @cache
 def load_edition(name: str) -> Edition:
     """Imports an edition, once. Raises ImportError if the package is missing, broken or too old."""
-    try:
-        module = importlib.import_module(name)
-    except (ImportError, OSError, MemoryError) as error:
-        # TensorRT's loader hides why a library did not load, and the error then says that there is no such file.
-        if (limit := address_limit()) and is_installed(name):
-            advice = f"its address space is limited to {limit / 1e9:.1f} GB, which may leave no room. Raise ulimit -v"
-            raise NoRoomToLoad(f"{name} is installed, but does not load in this process: {advice}") from error
-        raise
+    module = importlib.import_module(name)
     if name == FULL and tuple(map(int, module.__version__.split(".")[:2])) < _OLDEST_FULL:
         raise ImportError(f"tensorrt {module.__version__} is too old: trt_ep needs 10.13 or later")
     return Edition(name, module)

@@ -1,4 +1,4 @@
-"""Takes in a tensor of any library, ordered after the work that produces it."""
+"""Imports a tensor of any library, and orders a session's work after the work that produces it."""
 
 from __future__ import annotations
 
@@ -19,18 +19,18 @@ class Waits:
     """Orders a session's work after other libraries' streams. However many tensors name a stream, it waits once."""
 
     def __init__(self, gpu: DeviceResources | None) -> None:
-        """The GPU must be current. The order holds when the `with` block ends."""
+        """The GPU must be current. The waits are made when the `with` block ends."""
         self.gpu = gpu
         self._streams: set[int | None] = set()
         self._consumers: set[int] = set()
-        self._own: AbstractContextManager[int] | None = None
+        self._stream_lease: AbstractContextManager[int] | None = None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *failure: Any) -> None:
-        if self._own:
-            self._own.__exit__(*failure)
+        if self._stream_lease:
+            self._stream_lease.__exit__(*failure)
         if self.gpu is None or failure[0] is not None:
             return
         for stream in self._streams:
@@ -47,25 +47,26 @@ class Waits:
         self._consumers.update(tensor.consumers)
 
     def stream(self, gpu: DeviceResources) -> int:
-        """The stream that a DLPack producer is to hold back."""
-        if not self._own:
-            own = gpu.stream()
-            self._stream, self._own = own.__enter__(), own
+        """Returns the stream to pass to a DLPack producer, which makes that stream wait for its work."""
+        if not self._stream_lease:
+            lease = gpu.stream()
+            self._stream = lease.__enter__()
+            self._stream_lease = lease
         return self._stream
 
 
-def is_foreign_tensor(value: Any) -> bool:
+def is_foreign_tensor(value: object) -> bool:
     """Whether it has DLPack or `__cuda_array_interface__`."""
     return hasattr(value, "__dlpack__") or hasattr(value, "__cuda_array_interface__")
 
 
-def is_on_host(value: Any) -> bool:
+def is_on_host(value: object) -> bool:
     """Whether DLPack says that it is in host memory."""
     return hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] in (dlpack.CPU, dlpack.PINNED)
 
 
 def adopt(value: Any, waits: Waits, name: str, to_write: bool = False) -> Array | DeviceTensor:
-    """Another library's tensor as an array or a DeviceTensor that shares its memory."""
+    """Returns another library's tensor as one that shares its memory. Raises InvalidArgument if it cannot be used."""
     gpu = waits.gpu
     try:
         if is_on_host(value):
@@ -82,7 +83,7 @@ def adopt(value: Any, waits: Waits, name: str, to_write: bool = False) -> Array 
     if to_write and view.read_only:
         raise InvalidArgument(f"The tensor given for the output {name!r} is read-only")
     tensor = DeviceTensor(view.address, view.shape, view.dtype, view.owner)
-    if not hasattr(value, "__dlpack__"):  # DLPack has said where it is.
+    if not hasattr(value, "__dlpack__"):  # A DLPack producer has already said which GPU the tensor is on.
         check_location(tensor, gpu, name)
     return tensor
 
@@ -90,7 +91,9 @@ def adopt(value: Any, waits: Waits, name: str, to_write: bool = False) -> Array 
 def check_location(tensor: DeviceTensor, gpu: DeviceResources, name: str) -> None:
     """Raises unless both ends of a tensor are on this GPU, which also catches most buffers that are too small."""
     kinds = gpu.cuda.api.cudaMemoryType
-    for offset in (0, tensor.nbytes - 1) if tensor.nbytes else ():
+    if not tensor.nbytes:
+        return
+    for offset in (0, tensor.nbytes - 1):
         found = gpu.cuda.call("cudaPointerGetAttributes", tensor.address + offset)
         if found.type not in (kinds.cudaMemoryTypeDevice, kinds.cudaMemoryTypeManaged):
             problem = f"is too small for shape {list(tensor.shape)}" if offset else "is not device memory"
@@ -115,8 +118,8 @@ def _borrow(value: Any, gpu: DeviceResources, waits: Waits) -> TensorView:
     # Before version 3 a producer could not name its stream, and most work on the default one.
     waits.after(interface.get("stream", LEGACY_STREAM))
     address, read_only = interface["data"]
-    shape, strides = tuple(interface["shape"]), interface.get("strides")
-    return TensorView(address or 0, shape, strides, np.dtype(interface["typestr"]), value, read_only)
+    dtype = np.dtype(interface["typestr"])
+    return TensorView(address or 0, tuple(interface["shape"]), interface.get("strides"), dtype, value, read_only)
 
 
 def _is_contiguous(view: TensorView) -> bool:

@@ -1,16 +1,17 @@
-"""Asks an engine for its tensors and ranges, where nothing else records them."""
+"""Asks an engine for its tensors and ranges, for a plan that comes with no record of them."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from types import ModuleType
 
+from trt_ep.gpu.vendor_types import ICudaEngine
 from trt_ep.spec.partitioning import Network, Port
 from trt_ep.spec.profiles import Profiles, Span
 
 
-def inspect_engine(engine: Any, trt: Any) -> tuple[Network, Profiles]:
-    """An engine's inputs and outputs, and its profiles. `engine` is an ICudaEngine, and `trt` its module."""
+def inspect_engine(engine: ICudaEngine, trt: ModuleType) -> tuple[Network, Profiles]:
+    """Returns an engine's inputs and outputs, and its profiles. `trt` is the module that loaded it."""
     inputs: list[Port] = []
     outputs: list[Port] = []
     for name in map(engine.get_tensor_name, range(engine.num_io_tensors)):
@@ -20,21 +21,24 @@ def inspect_engine(engine: Any, trt: Any) -> tuple[Network, Profiles]:
             engine.get_tensor_shape(name)[:],
             engine.is_shape_inference_io(name),
         )
-        (inputs if engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT else outputs).append(port)
+        if engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT:
+            inputs.append(port)
+        else:
+            outputs.append(port)
 
     def spans(port: Port, profile: int) -> tuple[Span, ...]:
         if port.is_shape_tensor:
             return tuple(map(Span, *engine.get_tensor_profile_values(profile, port.name)))
         if -1 in port.shape:
-            return tuple(map(Span, *engine.get_tensor_profile_shape(port.name, profile)))
+            return tuple(map(Span, *(dims[:] for dims in engine.get_tensor_profile_shape(port.name, profile))))
         return tuple(Span(size, size, size) for size in port.shape)
 
     profiles = tuple(tuple(spans(port, at) for port in inputs) for at in range(engine.num_optimization_profiles))
     return Network(tuple(inputs), tuple(outputs), aliases_of(engine, inputs, outputs)), profiles
 
 
-def aliases_of(engine: Any, inputs: Sequence[Port], outputs: Sequence[Port]) -> tuple[tuple[int, int], ...]:
-    """The outputs that share an input's memory, as in `Network.aliases`. An edition that cannot say has none."""
+def aliases_of(engine: ICudaEngine, inputs: Sequence[Port], outputs: Sequence[Port]) -> tuple[tuple[int, int], ...]:
+    """Returns the outputs that share an input's memory, as in `Network.aliases`. An older TensorRT reports none."""
     if not hasattr(engine, "get_aliased_input_tensor"):
         return ()
     positions = {port.name: at for at, port in enumerate(inputs)}

@@ -1,7 +1,8 @@
-"""Device and pinned memory: allocated rarely, reused, and given back once traffic no longer needs it.
+"""Device and pinned memory: allocated rarely, reused, and given back once runs no longer need it.
 
-Each owner calls `review` now and then. Memory goes when it has been needless for as many reviews in a row as the
-owner has patience. That doubles whenever the memory turns out to be needed again, so periodic use stops churning.
+Owners trim their memory at regular intervals. A block is freed once it has been too large for a number of trims in
+a row, which is called the patience. The patience doubles whenever freed memory turns out to be needed again, so that
+a periodic large run soon stops costing an allocation.
 """
 
 from __future__ import annotations
@@ -13,78 +14,97 @@ from typing import Any
 import numpy as np
 
 from trt_ep.errors import OutOfMemory
+from trt_ep.gpu import async_pool
 from trt_ep.gpu.cuda import ALIGNMENT, Cuda, aligned
 from trt_ep.spec.dtypes import Array
 from trt_ep.spec.profiles import Shape
 
 WORTH_FREEING = 1 << 20
-MAX_WASTE = 4  # A block serves needs down to this share of its size.
+MAX_WASTE = 4  # A block may be this many times as large as what it is used for.
 MAX_PATIENCE = 64
 
 
 @lru_cache(1024)
 def rounded(size: int) -> int:
-    """Up to a power of two or, from 16 MiB, to a quarter of one. So what grows steadily is rarely allocated again."""
-    step = 1 << max((size - 1).bit_length() - (0 if size <= 1 << 24 else 3), 8)
+    """Rounds a size up, so that a tensor which grows steadily is rarely allocated again.
+
+    Returns a power of two up to 16 MiB, and above that one of four steps between two powers.
+    """
+    bits = (size - 1).bit_length()
+    if size > 1 << 24:
+        bits -= 3
+    step = max(1 << bits, ALIGNMENT)
     return -(-max(size, 1) // step) * step
 
 
 class Arena:
-    """One block with one owner, replaced when it is too small. The owner's work on it must be done by then."""
+    """One block of memory with one owner. It is replaced when it is too small, so no queued work may use it then."""
 
     def __init__(self, cuda: Cuda, pinned: bool = False) -> None:
-        self._cuda = cuda
-        self._pinned = pinned
-        self.memory: Any = None  # Pinned memory as an array of bytes, valid until the block moves.
-        self._needed = 0  # The most since the last review.
-        self._needless_for = 0
-        self._patience = 1
-        self._given_back = 0
         self.address = 0
         self.size = 0
+        self.memory: Array | None = None  # A pinned block's bytes are also here, until the block moves.
+        self._cuda = cuda
+        self._pinned = pinned
+        self._peak_since_trim = 0
+        self._trims_while_too_large = 0
+        self._patience = 1
+        self._trimmed_size = 0  # This is the size of the last block that a trim freed.
 
     def reserve(self, size: int) -> bool:
-        """Whether the block moved."""
-        if size > self._needed:
-            self._needed = size
+        """Makes the block at least this large. Returns whether it has moved."""
+        if size > self._peak_since_trim:
+            self._peak_since_trim = size
         if size <= self.size:
             return False
-        if size * MAX_WASTE > self._given_back > 0:
-            self._patience, self._given_back = min(2 * self._patience, MAX_PATIENCE), 0
+        if size * MAX_WASTE > self._trimmed_size > 0:
+            self._patience = min(2 * self._patience, MAX_PATIENCE)
+            self._trimmed_size = 0
         self.free()
         self.address, self.size = allocate(self._cuda, size, self._pinned)
-        self.memory = host_bytes(self.address, self.size) if self._pinned else None
+        if self._pinned:
+            self.memory = host_bytes(self.address, self.size)
         return True
 
-    def review(self, in_use: int) -> bool:
-        """Whether the block is now due to be freed. `in_use` is what runs took without a call of `reserve`."""
-        needless = self.size > max(WORTH_FREEING, MAX_WASTE * max(self._needed, in_use))
-        self._needed, self._needless_for = 0, (self._needless_for + 1) * needless
-        if self._needless_for < self._patience:
+    def count_trim(self, in_use: int) -> bool:
+        """Counts one trim, and returns whether the owner should now free the block.
+
+        `in_use` is the most that runs have used since the last trim without calling `reserve`.
+        """
+        needed = max(self._peak_since_trim, in_use)
+        self._peak_since_trim = 0
+        if self.size > max(WORTH_FREEING, MAX_WASTE * needed):
+            self._trims_while_too_large += 1
+        else:
+            self._trims_while_too_large = 0
+        if self._trims_while_too_large < self._patience:
             return False
-        self._given_back = self.size
+        self._trimmed_size = self.size
         return True
 
     def free(self) -> None:
-        """The arena can be used again."""
-        address, self.address, self.size, self._needless_for = self.address, 0, 0, 0
+        """Frees the block. A later `reserve` allocates another."""
+        address = self.address
+        self.address = 0
+        self.size = 0
+        self._trims_while_too_large = 0
         if address:
             self._cuda.clean_up("cudaFreeHost" if self._pinned else "cudaFree", address)
 
 
 def host_bytes(address: int, size: int) -> Array:
-    """Host memory as an array that owns nothing."""
+    """Returns host memory as an array of bytes, which does not keep that memory alive."""
     return np.frombuffer(memoryview((ctypes.c_char * size).from_address(address)), np.uint8)
 
 
 def aligned_host_array(shape: Shape, dtype: np.dtype[Any]) -> Array:
-    """Zeros at an address that TensorRT accepts."""
+    """Returns an array of zeros at an address that TensorRT accepts."""
     raw = np.zeros(aligned(int(np.prod(shape)) * dtype.itemsize) + ALIGNMENT, np.uint8)
     return np.ndarray(shape, dtype, raw.data, -raw.ctypes.data % ALIGNMENT)
 
 
 def allocate(cuda: Cuda, size: int, pinned: bool) -> tuple[int, int]:
-    """The address and size of a block with room to grow, or else of one that just fits."""
+    """Allocates a block with room to grow, or else one that just fits. Returns its address and size."""
 
     def attempt(size: int) -> tuple[int, int]:
         if pinned:
@@ -94,7 +114,7 @@ def allocate(cuda: Cuda, size: int, pinned: bool) -> tuple[int, int]:
     try:
         return attempt(rounded(size))
     except OutOfMemory:
-        has_trimmed = not pinned and cuda.async_pool.trim()
+        has_trimmed = not pinned and async_pool.trim(cuda)
         if rounded(size) == aligned(size) and not has_trimmed:
             raise
         return attempt(aligned(size))

@@ -1,4 +1,4 @@
-"""Tensors on a GPU, and the copies that no engine's own stream makes."""
+"""Tensors on a GPU, and a session's means to allocate and copy them outside an engine's run."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import threading
 from collections import deque
 from collections.abc import Iterator, Set
 from contextlib import AbstractContextManager, contextmanager, suppress
-from typing import Any
+from typing import Any, final
 
 import numpy as np
 
@@ -16,30 +16,32 @@ from trt_ep.gpu import staged_copy
 from trt_ep.gpu.cuda import LEGACY_STREAM, Cuda, aligned
 from trt_ep.gpu.device import Device
 from trt_ep.gpu.pool import NO_CAPTURES, Pool
+from trt_ep.gpu.vendor_types import Enumerator
 from trt_ep.spec.dtypes import Array
 from trt_ep.spec.profiles import Shape
 
-_MANY = 4
+_MIN_TENSORS_IN_ONE_BLOCK = 4
 
 last_change = object()
 """Replaced whenever any tensor's version rises, so that a steady run need not read the version of each."""
 
 
+@final
 class DeviceTensor:
     """A contiguous tensor in device memory, which `owner` keeps alive."""
 
     __slots__ = ("address", "consumers", "dtype", "host", "nbytes", "owner", "shape", "user", "version")
 
-    def __init__(self, address: int, shape: Shape, dtype: np.dtype[Any], owner: Any, nbytes: int = 0) -> None:
+    def __init__(self, address: int, shape: Shape, dtype: np.dtype[Any], owner: object, nbytes: int = 0) -> None:
         self.address = address
         self.shape = shape
         self.dtype = dtype
         self.nbytes = nbytes or math.prod(shape) * dtype.itemsize
         self.owner = owner
-        self.host: Array | None = None  # A copy, if the step that made it knew that one would be needed.
-        self.user: DeviceResources | None = None  # The last session that queued work for it on a user's stream.
-        self.consumers: tuple[int, ...] = ()  # The streams of other libraries that it has been exported to.
-        self.version = 0  # Rises when work on it may have been queued on a stream that a binding does not know of.
+        self.host: Array | None = None  # The step that made the tensor leaves a copy here if the host needs one.
+        self.user: DeviceResources | None = None  # This session was the last to use it on a user's stream.
+        self.consumers: tuple[int, ...] = ()  # It has been exported to these streams of other libraries.
+        self.version = 0  # This rises when a stream that a binding does not know of may have begun to use it.
 
     def raise_version(self) -> None:
         """Tells the bindings that hold the tensor to work out again which streams they must follow."""
@@ -52,43 +54,45 @@ class DeviceTensor:
         return self.address == other.address and self.shape == other.shape and self.dtype == other.dtype
 
     def with_host_copy(self, host: Array) -> DeviceTensor:
-        """A new tensor, since the caller's own must not keep a copy that can go stale."""
-        twin = DeviceTensor(self.address, self.shape, self.dtype, self.owner)
-        twin.host = host
-        return twin
+        """Returns a new tensor for the same memory, since the caller's own must not keep a copy that can go stale."""
+        tensor = DeviceTensor(self.address, self.shape, self.dtype, self.owner)
+        tensor.host = host
+        return tensor
+
+
+AnyTensor = Array | DeviceTensor
+"""A tensor on the host or on a GPU."""
 
 
 class DeviceResources:
-    """One session's share of a device. Its methods need that device to be current."""
+    """The memory pools and copy streams of one session on one device. Its methods need that device to be current."""
 
     def __init__(
-        self, device: Device, user_stream: int | None = None, capture_lock: AbstractContextManager[Any] = NO_CAPTURES
+        self, device: Device, user_stream: int | None = None, capture_lock: AbstractContextManager[object] = NO_CAPTURES
     ) -> None:
-        """`capture_lock` is held by whoever captures a CUDA graph, which a wait for the whole GPU would spoil."""
+        """`capture_lock` is held during the capture of a CUDA graph, which a wait for the whole GPU would break."""
         self.cuda = Cuda(device)
         self.pool = Pool(self.cuda, capture_lock=capture_lock)
         self._capture_lock = capture_lock
         self._pinned = Pool(self.cuda, pinned=True)
         self.user_stream = user_stream
-        self.managers: list[Any] = []  # Of the session's engines, which make room for each other.
-        self.loading = (
-            threading.RLock()
-        )  # Held to load or evict an engine, so that none takes memory unseen by the others.
-        self.transferring: set[object] = set()  # The runs that hold large host tensors here, and no slot for them.
-        self.crowded_until = 0.0
+        # This is held to load or evict an engine, so that no engine takes the room that was made for another.
+        self.loading = threading.RLock()
         self._idle_streams: deque[int] = deque()
-        self._queued_copies: deque[tuple[int, DeviceTensor, DeviceTensor]] = deque()  # With the event after each.
+        # Each copy that is queued on the user's stream has here the event that follows it, and its two tensors.
+        self._queued_copies: deque[tuple[int, DeviceTensor, DeviceTensor]] = deque()
         self._closed = False
 
     def empty(self, shape: Shape, dtype: np.dtype[Any], stream: int | None = None) -> DeviceTensor:
-        """A tensor from the pool, ready for work on `stream`, or on any if that is None."""
+        """Returns a tensor from the pool, ready for work on `stream`, or on any if that is None."""
         tensor = DeviceTensor(0, shape, dtype, None)
-        tensor.owner = buffer = self.pool.take(tensor.nbytes, stream)
+        buffer = self.pool.take(tensor.nbytes, stream)
+        tensor.owner = buffer
         tensor.address = buffer.address
         return tensor
 
     def zeros(self, shape: Shape, dtype: np.dtype[Any]) -> DeviceTensor:
-        """A tensor from the pool, cleared."""
+        """Returns a tensor of zeros from the pool."""
         tensor = self.empty(shape, dtype)
         if tensor.nbytes:
             with self.stream() as stream:
@@ -96,8 +100,8 @@ class DeviceResources:
         return tensor
 
     def empty_alike(self, count: int, shape: Shape, dtype: np.dtype[Any], stream: int) -> list[DeviceTensor]:
-        """Many, such as a decoder's caches, share one block, so that it takes one allocation when they grow."""
-        if count < _MANY:
+        """Returns equal tensors. Many, such as a decoder's KV caches, share a block and so grow in one allocation."""
+        if count < _MIN_TENSORS_IN_ONE_BLOCK:
             return [self.empty(shape, dtype, stream) for _ in range(count)]
         nbytes = math.prod(shape) * dtype.itemsize
         buffer = self.pool.take(count * aligned(nbytes), stream)
@@ -105,7 +109,7 @@ class DeviceResources:
         return [DeviceTensor(address, shape, dtype, buffer, nbytes) for address in addresses]
 
     def to_host(self, tensor: Any) -> Any:
-        """Anything but a device tensor comes back as it is."""
+        """Returns a device tensor as an array, and any other value, such as a sequence or a map, as it is."""
         if type(tensor) is not DeviceTensor:
             return tensor
         if tensor.host is not None:
@@ -118,14 +122,14 @@ class DeviceResources:
             self._copy(array.ctypes.data, tensor.address, tensor.nbytes, self.cuda.to_host)
         return array
 
-    def clone(self, source: Array | DeviceTensor) -> DeviceTensor:
-        """A copy on the GPU."""
+    def clone(self, source: AnyTensor) -> DeviceTensor:
+        """Returns a copy on the GPU."""
         target = self.empty(source.shape, source.dtype)
         self.assign(target, source)
         return target
 
-    def assign(self, target: DeviceTensor, source: Array | DeviceTensor) -> None:
-        """Copies between tensors of one size. A host source is the caller's again on return."""
+    def assign(self, target: DeviceTensor, source: AnyTensor) -> None:
+        """Copies between tensors of one size. The caller may change a host source as soon as this returns."""
         if isinstance(source, DeviceTensor):
             self._copy(target.address, source.address, target.nbytes, self.cuda.within_device)
             if self.user_stream is not None:
@@ -138,25 +142,27 @@ class DeviceResources:
         else:
             self._copy(target.address, dense.ctypes.data, target.nbytes, self.cuda.to_device)
 
-    def overwrite(self, target: DeviceTensor, result: Array | DeviceTensor, name: str) -> None:
+    def overwrite(self, target: DeviceTensor, result: AnyTensor, name: str) -> None:
         """Puts an output in the buffer that the caller gave for it."""
         check_fits(result.shape, target.shape, name)
         if not isinstance(result, DeviceTensor) or result.address != target.address:
             self.assign(target, result)
 
     def review(self) -> None:
-        """Gives back the memory that traffic has not needed for a while."""
+        """Gives back the memory that runs have not needed for a while."""
         if self._queued_copies:
             with self.cuda.current():
                 self._forget_finished_copies()
-        self.pool.review()
-        self._pinned.review()
+        self.pool.trim_stale()
+        self._pinned.trim_stale()
 
     def wait_for(self, stream: int | None) -> None:
         """Orders all later work of this session after what is now queued on `stream`."""
-        if stream is not None and self.user_stream is not None:
+        if stream is None:
+            return
+        if self.user_stream is not None:
             self.cuda.order(self.user_stream, stream)
-        elif stream is not None:
+        else:
             self.cuda.call("cudaStreamSynchronize", stream)
 
     def wait_for_consumers(self, streams: Set[int]) -> None:
@@ -183,7 +189,7 @@ class DeviceResources:
 
     @contextmanager
     def stream(self) -> Iterator[int]:
-        """The user's stream if there is one. Otherwise a non-blocking stream, which is drained as the block ends."""
+        """Lends the user's stream, or if there is none a non-blocking one that is synchronized when the block ends."""
         if self.user_stream is not None:
             try:
                 yield self.user_stream
@@ -207,7 +213,7 @@ class DeviceResources:
                 self._destroy_streams()
 
     def close(self) -> None:
-        """Tensors that the user still holds stay usable."""
+        """Frees the streams and the idle memory. Tensors that the user still holds stay usable."""
         self._closed = True
         with self.cuda.current_to_free():
             if self.user_stream is not None:
@@ -220,20 +226,20 @@ class DeviceResources:
         self._pinned.close()
 
     def _is_pinned(self, array: Array) -> bool:
-        """Such memory, as PyTorch's `pin_memory` gives, goes straight to the GPU."""
+        """Whether the array is in pinned memory, as after PyTorch's `pin_memory`, and so needs no staged copy."""
         found = self.cuda.call("cudaPointerGetAttributes", array.ctypes.data)
         return bool(found.type == self.cuda.api.cudaMemoryType.cudaMemoryTypeHost)
 
-    def _copy(self, target: int, source: int, size: int, kind: Any) -> None:
+    def _copy(self, target: int, source: int, size: int, kind: Enumerator) -> None:
         if not size:
             return
         with self.stream() as stream:
             self.cuda.call("cudaMemcpyAsync", target, source, size, kind, stream)
             if kind is not self.cuda.within_device:
-                self.synchronize()  # Host memory is the caller's again on return.
+                self.synchronize()  # The caller may read or change the host memory as soon as this returns.
 
     def _keep_until_copied(self, target: DeviceTensor, source: DeviceTensor) -> None:
-        """A copy on the user's stream is only queued, and the caller may drop either tensor at once."""
+        """Keeps both tensors alive, since a copy on the user's stream is only queued and the caller may drop them."""
         with self.stream() as stream:
             self._forget_finished_copies()
             self._queued_copies.append((self.cuda.mark(stream), target, source))
@@ -242,21 +248,21 @@ class DeviceResources:
         with suppress(IndexError):
             while True:
                 copy = self._queued_copies.popleft()
-                if self.cuda.api.cudaEventQuery(copy[0])[0]:
-                    self.cuda.api.cudaGetLastError()  # Clears "not ready", which other code could take for a failure.
+                event = copy[0]
+                (status,) = self.cuda.api.cudaEventQuery(event)
+                if status:
+                    self.cuda.api.cudaGetLastError()  # This clears "not ready", which others could take for a failure.
                     self._queued_copies.appendleft(copy)
                     return
-                self.cuda.clean_up("cudaEventDestroy", copy[0])
+                self.cuda.clean_up("cudaEventDestroy", event)
 
     def _destroy_streams(self) -> None:
-        try:
+        with suppress(IndexError):
             while True:
                 self.cuda.clean_up("cudaStreamDestroy", self._idle_streams.pop())
-        except IndexError:
-            pass
 
 
 def check_fits(shape: Shape, buffer_shape: Shape, name: str) -> None:
-    """For an output, and the buffer that the caller gave for it."""
+    """Raises InvalidArgument unless an output has the shape of the buffer that the caller gave for it."""
     if shape != buffer_shape:
         raise InvalidArgument(f"The output {name!r} has shape {list(shape)}, but its buffer has {list(buffer_shape)}")

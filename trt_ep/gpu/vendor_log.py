@@ -9,7 +9,11 @@ import logging
 import threading
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from contextlib import suppress
+from types import ModuleType
+from typing import Protocol
+
+from trt_ep.gpu.vendor_types import Enumerator, ILogger
 
 log = logging.getLogger("trt_ep.tensorrt")
 
@@ -18,19 +22,27 @@ _pending: deque[tuple[int, str]] = deque(maxlen=10_000)
 _this_thread = threading.local()  # TensorRT logs an error on the thread whose call fails.
 
 
-def make_logger(trt: Any) -> Any:
-    """An ILogger that records what is at least as severe as its `least_level`. Its `watch` sees every message."""
+class RecordingLogger(ILogger, Protocol):
+    """A logger that records each message at least as severe as `least_level`, and shows every message to `watch`."""
 
-    class Logger(trt.ILogger):  # type: ignore[misc]
+    least_level: int
+    watch: Callable[[str], None] | None
+
+
+def make_logger(trt: ModuleType) -> RecordingLogger:
+    """Returns a logger for this edition of TensorRT."""
+
+    class Logger(trt.ILogger):  # type: ignore[misc, name-defined]
         def __init__(self) -> None:
             trt.ILogger.__init__(self)
             self.least_level = logging.WARNING
             self.watch: Callable[[str], None] | None = None
 
-        def log(self, severity: Any, message: str) -> None:
+        def log(self, severity: Enumerator, message: str) -> None:
             if self.watch:
                 self.watch(message)
-            if (level := _LEVELS[int(severity)]) >= self.least_level:
+            level = _LEVELS[int(severity)]
+            if level >= self.least_level:
                 record(level, message)
 
     return Logger()
@@ -44,13 +56,12 @@ def record(level: int, message: str) -> None:
 
 
 def take() -> list[tuple[int, str]]:
-    """The messages of all threads since the last call."""
+    """Returns the messages of all threads since the last call."""
     taken = []
-    try:
+    with suppress(IndexError):
         while True:
             taken.append(_pending.popleft())
-    except IndexError:
-        return taken
+    return taken
 
 
 def report() -> str:

@@ -1,1 +1,1 @@
-"""What the host provides: POSIX calls, threads, locks, model files and ONNX Runtime sessions."""
+"""The operating system: threads, forks, child processes, and every call that only POSIX has."""

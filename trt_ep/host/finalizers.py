@@ -1,10 +1,11 @@
-"""Clean-up on behalf of finalizers, and chores that come round by the clock.
+"""The finalizer queue: runs clean-up for finalizers, and periodic tasks, on threads of its own.
 
 A finalizer can run on any thread at any moment, under any lock, so it may only queue work.
 """
 
 from __future__ import annotations
 
+import _thread
 import logging
 import sys
 import threading
@@ -14,86 +15,99 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from trt_ep.host.posix import after_fork
-from trt_ep.host.threads import run_sheltered, start_bare
+from trt_ep.host.threads import run_uninterrupted
 
 log = logging.getLogger("trt_ep")
 
 TICK_SECONDS = 2
 
+_Task = Callable[[], object]
 
-class _Janitor:
+
+class _FinalizerQueue:
+    """Runs tasks one at a time. Its two threads, for due tasks and for the clock, exist only while they have work."""
+
     def __init__(self) -> None:
         self.reset()
 
     def reset(self) -> None:
-        self._chores: deque[Callable[[], object]] = deque()
-        self._postponed: deque[Callable[[], object]] = deque()
-        self._working = threading.RLock()
-        self._worker: int | None = None  # The thread that holds that lock.
-        self._started: set[Callable[[], None]] = set()  # Which of `_work` and `_tick` have a thread.
+        """Forgets all tasks and threads, as a forked child must."""
+        self._due: deque[_Task] = deque()
+        self._postponed: deque[_Task] = deque()
+        self._lock = threading.RLock()
+        self._lock_holder: int | None = None
+        self._started_loops: set[Callable[[], None]] = set()
 
-    def defer(self, chore: Callable[[], object]) -> None:
-        """Runs `chore` soon, on another thread. Never waits."""
-        self._chores.append(chore)
-        self.revive()
+    def defer(self, task: _Task) -> None:
+        """Runs `task` soon, on another thread. This never waits, so a finalizer may call it."""
+        self._due.append(task)
+        self.start_threads()
 
-    def postpone(self, chore: Callable[[], object]) -> None:
-        """Runs `chore` on another thread at the next tick, which is at most TICK_SECONDS away."""
-        self._postponed.append(chore)
-        self.revive()
+    def postpone(self, task: _Task) -> None:
+        """Runs `task` on another thread at the next tick, which is at most TICK_SECONDS away."""
+        self._postponed.append(task)
+        self.start_threads()
 
     def flush(self) -> None:
-        """Returns once all that was deferred is done. The caller must hold no lock."""
-        if self._worker == threading.get_ident():
-            self._do_chores()
-        elif (self._chores or self._worker) and not sys.is_finalizing():  # At exit a worker may never let go.
-            run_sheltered(self._do_chores, "trt_ep-clean-up")
+        """Waits until every deferred task is done. The caller must hold no lock."""
+        if self._lock_holder == threading.get_ident():
+            self._run_due_tasks()
+        elif sys.is_finalizing():
+            return  # Python has stopped the other threads, and one of them may hold the lock for ever.
+        elif self._due or self._lock_holder:
+            run_uninterrupted(self._run_due_tasks, "trt_ep-clean-up")
 
-    def revive(self) -> None:
-        """Starts the threads that are needed, also those that could not be started earlier. Never waits."""
-        for needed, task in ((self._chores, self._work), (self._postponed, self._tick)):
-            if needed and task not in self._started:
-                try:
-                    self._started.add(task)
-                    start_bare(task)
-                except BaseException as error:
-                    self._started.discard(task)  # If it did start, a second one does no harm.
-                    if not isinstance(error, RuntimeError):
-                        raise
+    def start_threads(self) -> None:
+        """Starts each thread that has work, including one that the system refused earlier. This never waits."""
+        if self._due:
+            self._start(self._work_loop)
+        if self._postponed:
+            self._start(self._clock_loop)
 
-    def _do_chores(self) -> None:
-        with self._working:
-            outer, self._worker = self._worker, threading.get_ident()
+    def _start(self, loop: Callable[[], None]) -> None:
+        if loop in self._started_loops or sys.is_finalizing():
+            return
+        self._started_loops.add(loop)
+        try:
+            # `threading.Thread.start` takes a lock and waits, and a finalizer may do neither.
+            _thread.start_new_thread(loop, ())
+        except RuntimeError:
+            self._started_loops.discard(loop)
+
+    def _run_due_tasks(self) -> None:
+        with self._lock:
+            earlier_holder = self._lock_holder
+            self._lock_holder = threading.get_ident()
             try:
-                while self._chores:
+                while self._due:
                     try:
-                        self._chores.popleft()()
+                        self._due.popleft()()
                     except Exception as error:
                         log.warning("Clean-up failed: %s", error)
             finally:
-                self._worker = outer
+                self._lock_holder = earlier_holder
 
-    def _tick(self) -> None:
+    def _work_loop(self) -> None:
+        try:
+            self._run_due_tasks()
+        finally:
+            self._started_loops.discard(self._work_loop)
+        self.start_threads()  # A task may have been queued while this thread still counted as started.
+
+    def _clock_loop(self) -> None:
         while self._postponed:
             time.sleep(TICK_SECONDS)
             with suppress(IndexError):
                 for _ in range(len(self._postponed)):
-                    self._chores.append(self._postponed.popleft())
-            self._do_chores()
-        self._started.discard(self._tick)
-        self.revive()
-
-    def _work(self) -> None:
-        try:
-            self._do_chores()
-        finally:
-            self._started.discard(self._work)
-        self.revive()
+                    self._due.append(self._postponed.popleft())
+            self._run_due_tasks()
+        self._started_loops.discard(self._clock_loop)
+        self.start_threads()
 
 
-_janitor = _Janitor()
-defer = _janitor.defer
-postpone = _janitor.postpone
-flush = _janitor.flush
-revive = _janitor.revive
-after_fork(_janitor.reset)
+_queue = _FinalizerQueue()
+defer = _queue.defer
+postpone = _queue.postpone
+flush = _queue.flush
+start_threads = _queue.start_threads
+after_fork(_queue.reset)

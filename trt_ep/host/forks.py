@@ -6,89 +6,106 @@ A child that was forked then would wait for them for ever.
 
 from __future__ import annotations
 
-import logging  # noqa: F401  Its hook takes a lock that loading needs. Hooks run in reverse, so it must register first.
+# `logging` takes a lock before each fork, and a loading thread needs that lock to finish. Fork hooks run in reverse
+# order, so `logging` must register its hook before this module does.
+import logging  # noqa: F401
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from threading import get_ident
+from typing import NamedTuple
 
 from trt_ep.host import posix
 
 PATIENCE_SECONDS = 10
-"""Then the fork goes ahead, and its child can load nothing."""
+"""How long a fork waits. After that it goes ahead, and its child can load nothing."""
 
-_blocks: dict[object, tuple[int, bool]] = {}  # The thread in each, and whether it holds off forks. Innermost last.
-_forking: set[int] = set()
-_overdue: set[int] = set()  # Of those, the threads that have given up waiting.
-_is_spoilt = False
+
+class _Section(NamedTuple):
+    """A `blocked` or `allowed` block that a thread is inside."""
+
+    thread: int
+    blocks_forks: bool
+
+
+_sections: dict[object, _Section] = {}  # They are in the order entered, so a thread's innermost is its last.
+_forking_threads: set[int] = set()
+_timed_out_threads: set[int] = set()  # These threads fork without waiting any longer.
+_is_poisoned = False  # This is set in a child that was forked while another thread was loading.
 
 
 @contextmanager
 def blocked() -> Iterator[None]:
-    """A block in which no other thread forks."""
-    if _is_spoilt:
-        kind = getattr(sys.modules.get("trt_ep.errors"), "TrtEpError", RuntimeError)  # An import could hang.
-        raise kind(
+    """Keeps other threads from forking during the block. Raises in a child whose fork did not wait for such a block."""
+    if _is_poisoned:
+        # An import could hang in this process, so the package's own error is used only if it is already loaded.
+        error_type = getattr(sys.modules.get("trt_ep.errors"), "TrtEpError", RuntimeError)
+        raise error_type(
             "This process was forked while another thread was loading a model, and so cannot load one. "
             "Fork before or after that, or use multiprocessing's spawn method."
         )
-    block, is_outermost = object(), get_ident() not in _holders()
+    key = object()
+    is_outermost = get_ident() not in _blocking_threads()
     try:
-        _blocks[block] = get_ident(), True
+        _sections[key] = _Section(get_ident(), blocks_forks=True)
         if is_outermost:
-            _let_forks_pass()
+            _wait_for_pending_forks()
         yield
     finally:
-        _blocks.pop(block, None)
+        _sections.pop(key, None)
 
 
 @contextmanager
 def allowed() -> Iterator[None]:
-    """Inside `blocked`, a block that only waits, and perhaps for long."""
-    block = object()
+    """Allows forks again inside `blocked`, for a block that only waits and may do so for long."""
+    key = object()
     try:
-        _blocks[block] = get_ident(), False
+        _sections[key] = _Section(get_ident(), blocks_forks=False)
         yield
     finally:
-        _blocks.pop(block, None)
-        if get_ident() in _holders():
-            _let_forks_pass()
+        _sections.pop(key, None)
+        if get_ident() in _blocking_threads():
+            _wait_for_pending_forks()
 
 
-def _holders() -> set[int]:
-    return {thread for thread, holds in dict(_blocks.copy().values()).items() if holds}
+def _blocking_threads() -> set[int]:
+    """Returns the threads whose innermost section blocks forks."""
+    innermost = {section.thread: section for section in _sections.copy().values()}
+    return {thread for thread, section in innermost.items() if section.blocks_forks}
 
 
-def _let_forks_pass() -> None:
-    if _forking - {get_ident()}:
+def _wait_for_pending_forks() -> None:
+    """Lets a fork that has already begun go first, since it may have seen no reason to wait."""
+    if _forking_threads - {get_ident()}:
         with allowed():
-            while _forking - {get_ident()}:
+            while _forking_threads - {get_ident()}:
                 time.sleep(0.001)
 
 
 def _before_fork() -> None:
-    _forking.add(get_ident())
+    _forking_threads.add(get_ident())
     deadline = time.monotonic() + PATIENCE_SECONDS
-    while _holders() - {get_ident()} and time.monotonic() < deadline:
+    while _blocking_threads() - {get_ident()} and time.monotonic() < deadline:
         time.sleep(0.001)
-    if _holders() - {get_ident()}:
-        _overdue.add(get_ident())
+    if _blocking_threads() - {get_ident()}:
+        _timed_out_threads.add(get_ident())
 
 
 def _in_parent() -> None:
-    _overdue.discard(get_ident())
-    _forking.discard(get_ident())
+    _timed_out_threads.discard(get_ident())
+    _forking_threads.discard(get_ident())
 
 
 def _in_child() -> None:
-    global _is_spoilt
-    _is_spoilt |= get_ident() in _overdue
-    _forking.clear()
-    _overdue.clear()
-    for block, (thread, _) in _blocks.copy().items():
-        if thread != get_ident():
-            del _blocks[block]
+    global _is_poisoned
+    if get_ident() in _timed_out_threads:
+        _is_poisoned = True
+    _forking_threads.clear()
+    _timed_out_threads.clear()
+    for key, section in _sections.copy().items():
+        if section.thread != get_ident():
+            del _sections[key]
 
 
 posix.around_fork(_before_fork, _in_parent)

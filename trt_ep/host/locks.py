@@ -17,7 +17,7 @@ def process_lock() -> threading.RLock:
     return lock
 
 
-def _free_those_of_other_threads() -> None:
+def _free_locks_of_other_threads() -> None:
     for lock in list(_locks.values()):
         if lock.acquire(blocking=False):
             lock.release()
@@ -25,4 +25,4 @@ def _free_those_of_other_threads() -> None:
             posix.reset_lock(lock)
 
 
-posix.after_fork(_free_those_of_other_threads)
+posix.after_fork(_free_locks_of_other_threads)

@@ -2,28 +2,25 @@
 
 from __future__ import annotations
 
-import errno
 import fcntl
 import mmap
 import os
-import pickle
 import resource
-import select
 import signal
-import socket
-import struct
 import subprocess
 import tempfile
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, NoReturn
+from typing import IO, TYPE_CHECKING, NamedTuple, NoReturn
 
 if TYPE_CHECKING:
-    from trt_ep.spec.digest import Bytes
+    from multiprocessing.connection import Connection
 
-_CRASHES = {signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGTRAP}
-# In the words of Python's faulthandler.
+_CRASH_SIGNALS = {signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGTRAP}
+# Python's faulthandler begins its report of each signal with these words.
 _REPORTED_CRASHES = {
     "Segmentation fault": "SIGSEGV",
     "Aborted": "SIGABRT",
@@ -31,7 +28,9 @@ _REPORTED_CRASHES = {
     "Floating": "SIGFPE",
     "Illegal instruction": "SIGILL",
 }
-_PACKET_BYTES = 4096
+
+
+# Forks
 
 
 def after_fork(reset: Callable[[], object]) -> None:
@@ -40,23 +39,29 @@ def after_fork(reset: Callable[[], object]) -> None:
 
 
 def around_fork(before: Callable[[], object], after: Callable[[], object]) -> None:
-    """Has the thread that forks call these, in the parent."""
+    """Has the thread that forks call `before` and `after`, in the parent."""
     os.register_at_fork(before=before, after_in_parent=after)
 
 
-def reset_lock(lock: Any) -> None:
-    """In a forked child, frees a lock whose holder was left behind. Python's own `logging` does the same."""
-    lock._at_fork_reinit()
+def reset_lock(lock: threading.RLock) -> None:
+    """Frees a lock in a forked child, where the thread that held it does not exist. `logging` does the same."""
+    lock._at_fork_reinit()  # type: ignore[attr-defined]
+
+
+# Memory and files
 
 
 def address_limit() -> int | None:
-    """The bytes of address space that this process and its children may each use, if that is limited."""
+    """Returns the bytes of address space that this process may use, or None if there is no limit."""
     limit = resource.getrlimit(resource.RLIMIT_AS)[0]
     return None if limit == resource.RLIM_INFINITY else limit
 
 
 def allocate(size: int) -> memoryview:
-    """Zeroed memory that costs nothing until written. Pages are huge, since touching one costs more than copying it."""
+    """Returns zeroed memory that costs nothing until it is written.
+
+    It asks for huge pages, because the first write to a small page costs more than copying the page.
+    """
     block = mmap.mmap(-1, max(size, 1), mmap.MAP_PRIVATE)
     with suppress(OSError):  # The kernel may lack huge pages.
         block.madvise(mmap.MADV_HUGEPAGE)
@@ -64,131 +69,111 @@ def allocate(size: int) -> memoryview:
 
 
 def read_file(path: Path) -> memoryview:
-    """A whole file, in memory from `allocate`."""
+    """Reads a whole file into memory from `allocate`, and returns that."""
     with path.open("rb") as file:
         block = allocate(os.fstat(file.fileno()).st_size)
-        count, rest = file.readinto(block), file.read()  # A pipe has no size.
-    return memoryview(bytes(block[:count]) + rest) if rest else block[:count]
-
-
-class Channel:
-    """One end of a link between two processes.
-
-    A message is one packet, and what does not fit goes with it as a file in memory. So neither end ever waits in the
-    middle of a message for one that has stopped, and a large block takes one copy where a socket would take two.
-    """
-
-    def __init__(self, descriptor: int) -> None:
-        self._socket = socket.socket(fileno=descriptor)
-        self._socket.settimeout(None)  # The program may have set a default.
-        self._socket.set_inheritable(False)
-
-    def send(self, message: object, blocks: Iterable[Bytes] = ()) -> None:
-        """Sends a message and its blocks of bytes. Raises ConnectionError if the other end is closed."""
-        blocks = list(blocks)
-        pickled = pickle.dumps((message, list(map(len, blocks))))
-        if not blocks and len(pickled) <= _PACKET_BYTES:
-            self._socket.send(pickled, socket.MSG_NOSIGNAL)  # The program may have let SIGPIPE kill it.
-            return
-        with _unnamed_file() as file:
-            for block in (pickled, *blocks):
-                file.write(block)
-                file.seek(-len(block) % mmap.PAGESIZE, os.SEEK_CUR)
-            file.truncate()
-            handle = (socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", file.fileno()))
-            self._socket.sendmsg([str(len(pickled)).encode()], [handle], socket.MSG_NOSIGNAL)
-
-    def wait(self, seconds: float) -> bool:
-        """Whether a message, or the end of the link, has come."""
-        poll = select.poll()
-        poll.register(self._socket, select.POLLIN)
-        return bool(poll.poll(seconds * 1000))
-
-    def receive(self) -> tuple[Any, list[memoryview]]:
-        """A message and its blocks. Raises EOFError or ConnectionError if the other end is closed."""
-        packet, descriptors, flags, _ = socket.recv_fds(self._socket, _PACKET_BYTES, 1)
-        if flags & socket.MSG_CTRUNC:
-            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
-        if not packet:
-            raise EOFError
-        if not descriptors:
-            return pickle.loads(packet)[0], []
-        with open(_past_standard_streams(descriptors[0]), "r+b") as file:
-            rest = memoryview(mmap.mmap(file.fileno(), 0, mmap.MAP_SHARED | mmap.MAP_POPULATE))
-        (message, sizes), blocks = pickle.loads(rest[: int(packet)]), []
-        for size in (int(packet), *sizes):
-            blocks.append(rest[:size])
-            rest = rest[size + -size % mmap.PAGESIZE :]
-        return message, blocks[1:]
-
-    def close(self) -> None:
-        """Closes this end. The other then gets EOFError."""
-        self._socket.close()
-
-
-def start_process(
-    command: Sequence[str], environment: Mapping[str, str]
-) -> tuple[subprocess.Popen[bytes], Channel, IO[bytes]]:
-    """A child that Ctrl-C passes by, a channel to it, and the file that is its stderr.
-
-    Its last arguments are the descriptor of its end of the channel, and our process id.
-    """
-    with ExitStack() as always, ExitStack() as on_failure:
-        pair = [always.enter_context(end) for end in socket.socketpair(type=socket.SOCK_SEQPACKET)]
-        on_failure.callback((channel := Channel(_past_standard_streams(pair[0].detach()))).close)
-        always.callback(os.close, theirs := _past_standard_streams(pair[1].detach()))
-        stderr = on_failure.enter_context(_unnamed_file())
-        process = subprocess.Popen(
-            [*command, str(theirs), str(os.getpid())],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            stderr=stderr,
-            pass_fds=[theirs],
-            env=environment,
-            start_new_session=True,
-        )
-        on_failure.pop_all()
-        return process, channel, stderr
-
-
-def replace_process(command: Sequence[str], environment: Mapping[str, str]) -> NoReturn:
-    """Becomes the command, which keeps this process's id, streams and signals."""
-    os.execve(command[0], list(command), environment)
+        count = file.readinto(block)
+        rest = file.read()  # A pipe reports a size of 0, so all its bytes come from this read.
+    if rest:
+        return memoryview(bytes(block[:count]) + rest)
+    return block[:count]
 
 
 def append_privately(path: str, data: bytes) -> None:
-    """One write to the end of a file that only this user can read, so that those of several processes do not mix."""
+    """Appends to a file that only this user can read. It is one write, so that several processes' data do not mix."""
     with open(os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW, 0o600), "wb", 0) as file:
         file.write(data)
 
 
+# Processes
+
+
+class ChildProcess(NamedTuple):
+    """A process from `start_process`, with the connection to it and the file that is its stderr."""
+
+    process: subprocess.Popen[bytes]
+    connection: Connection
+    stderr: IO[bytes]
+
+
+def start_process(command: Sequence[str], environment: Mapping[str, str]) -> ChildProcess:
+    """Starts a child that the terminal's Ctrl-C does not reach, and returns it. Raises OSError if it cannot.
+
+    The child gets two more arguments: one for `connect_to_parent`, and one for `wait_for_parent_to_end`.
+    """
+    from multiprocessing.connection import Connection, Pipe  # A program that never builds is spared this import.
+
+    ours, theirs = Pipe()
+    with ours, theirs, ExitStack() as always, ExitStack() as on_failure:
+        connection = on_failure.enter_context(Connection(_duplicate(ours.fileno())))
+        child_end = _duplicate(theirs.fileno())
+        always.callback(os.close, child_end)
+        stderr = on_failure.enter_context(_unnamed_file())
+        process = subprocess.Popen(
+            [*command, str(child_end), str(os.getpid())],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=stderr,
+            pass_fds=[child_end],
+            env=environment,
+            start_new_session=True,
+        )
+        on_failure.pop_all()
+        return ChildProcess(process, connection, stderr)
+
+
+def connect_to_parent(descriptor: int) -> Connection:
+    """Returns the child's end of the connection that `start_process` made."""
+    from multiprocessing.connection import Connection
+
+    os.set_inheritable(descriptor, False)
+    return Connection(descriptor)
+
+
+def wait_for_parent_to_end(parent: int) -> None:
+    """Returns once the process with this id is no longer the parent, which also shows that it has been killed."""
+    while os.getppid() == parent:
+        time.sleep(0.2)
+
+
 def prepare_child() -> None:
-    """For a process whose crashes are expected and handled, and whose parent may have set signals in any way."""
+    """Turns core dumps off, since the parent handles this process's crashes, and resets the signals it inherited."""
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
 
-def crash_name(status: int, report: str) -> str | None:
-    """The signal's name, if a process died of a fault of its own.
+def block_sigpipe() -> None:
+    """Makes this thread's writes to a closed connection raise, even if the program lets SIGPIPE kill it."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGPIPE})
 
-    A parent that ignores SIGCHLD gets no exit status, and so goes by faulthandler's `report`.
+
+def crash_name(status: int, report: str) -> str | None:
+    """Returns the signal's name if a process died of a fault of its own, and otherwise None.
+
+    A parent that ignores SIGCHLD gets no exit status, so faulthandler's `report` is read too.
     """
-    if -status in _CRASHES:
+    if -status in _CRASH_SIGNALS:
         return signal.Signals(-status).name
     return next((name for words, name in _REPORTED_CRASHES.items() if report.startswith(words)), None)
 
 
+def replace_process(command: Sequence[str], environment: Mapping[str, str]) -> NoReturn:
+    """Replaces this process with the command, which keeps its id, streams and signals."""
+    os.execve(command[0], list(command), environment)
+
+
 def _unnamed_file() -> IO[bytes]:
-    if hasattr(os, "memfd_create"):  # A Python that was compiled against an old C library lacks it.
-        return open(_past_standard_streams(os.memfd_create("trt_ep")), "w+b")
-    with tempfile.TemporaryFile() as file:
-        return open(_past_standard_streams(os.dup(file.fileno())), "w+b")
+    """Returns an empty file. It is in memory if possible, since a container may have no folder to write to."""
+    has_memfd = hasattr(os, "memfd_create")  # A Python that was compiled against an old C library lacks it.
+    with open(os.memfd_create("trt_ep"), "w+b") if has_memfd else tempfile.TemporaryFile() as file:
+        return open(_duplicate(file.fileno()), "w+b")
 
 
-def _past_standard_streams(descriptor: int) -> int:
-    """Moves it. In a daemon 0 to 2 are free, but libraries still write to them, and a child gets others there."""
-    try:
-        return fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, 3)
-    finally:
-        os.close(descriptor)
+def _duplicate(descriptor: int) -> int:
+    """Returns a copy of the descriptor whose number is above 2.
+
+    In a daemon 0 to 2 are free, so a new file can get one of them. But libraries still write to those numbers, and a
+    child gets its standard streams there.
+    """
+    return fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, 3)

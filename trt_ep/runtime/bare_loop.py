@@ -4,24 +4,26 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
 from trt_ep.gpu.memory import Arena
 from trt_ep.runtime.engine import Engine
+from trt_ep.spec.dtypes import Array
 
 
 class BareLoop:
-    """For one set of shapes, with no shape tensors. The device must be current on each thread that uses it."""
+    """Runs one set of shapes, on an engine with no shape tensors. The device must be current on each thread."""
 
-    def __init__(self, engine: Engine, profile: int, feed: Mapping[str, Any], outputs: list[Any]) -> None:
+    def __init__(self, engine: Engine, profile: int, feed: Mapping[str, Array], outputs: list[Array]) -> None:
         """`feed` and `outputs` are samples, in the engine's order."""
-        self._cuda = cuda = engine.gpu.cuda
+        cuda = engine.gpu.cuda
+        self._cuda = cuda
         self.current = cuda.current
         self._lock = threading.Lock()
         self._stream = cuda.new_stream()
-        self._context = context = engine.new_context()
+        context = engine.new_context()
+        self._context = context
         self._arenas: list[Arena] = []
         accepted = [not engine.has_profiles or context.set_optimization_profile_async(profile, self._stream)]
         cuda.call("cudaStreamSynchronize", self._stream)
@@ -36,9 +38,12 @@ class BareLoop:
         size = context.update_device_memory_size_for_shapes()
         context.set_device_memory(self._allocate(size), size)
 
-    def run(self, feed: Mapping[str, Any]) -> list[Any]:
-        """One inference, with nothing but the vendor's calls and the checks that any program needs."""
-        cuda, api, stream, results = self._cuda, self._cuda.api, self._stream, []
+    def run(self, feed: Mapping[str, Array]) -> list[Array]:
+        """Returns the outputs of one inference, with only the vendor's calls and the checks that any program needs."""
+        cuda = self._cuda
+        api = cuda.api
+        stream = self._stream
+        results = []
         with self._lock:
             for name, dtype, shape, address, size in self._inputs:
                 value = feed[name]
@@ -59,7 +64,7 @@ class BareLoop:
     def close(self) -> None:
         """Frees its context, stream and memory."""
         self._cuda.clean_up("cudaStreamSynchronize", self._stream)
-        self._context = None
+        del self._context
         for arena in self._arenas:
             arena.free()
         self._cuda.clean_up("cudaStreamDestroy", self._stream)

@@ -1,29 +1,31 @@
-"""Capture and replay of an enqueue, for the edition that does not do so itself."""
+"""Captures an enqueue as a CUDA graph and replays it, for the full edition, which does not do so itself."""
 
 from __future__ import annotations
 
-from typing import Any
-
 from trt_ep.errors import DeviceError, DeviceLost
 from trt_ep.gpu import vendor_log
+from trt_ep.gpu.vendor_types import IExecutionContext
 from trt_ep.host.locks import process_lock
 from trt_ep.runtime.engine import Engine
 
-# CUDA forbids a wait for the whole GPU while any thread captures, so each holds this.
+# CUDA forbids a wait for the whole GPU while any thread captures, so a thread holds this lock to do either.
 capture_lock = process_lock()
 
 
 class CudaGraph:
-    """A graph freezes its context's state, so a context has at most one, and any change discards it."""
+    """One context's graph. A graph freezes the context's shapes and addresses, so any change discards it."""
 
     def __init__(self, engine: Engine, stream: int) -> None:
         self._engine = engine
         self._cuda = engine.gpu.cuda
         self._stream = stream
-        self._executable: Any = None
+        self._executable: object = None
 
-    def launch(self, context: Any, changed: bool) -> bool:
-        """False if the caller must enqueue as usual, as TensorRT needs once after each change."""
+    def launch(self, context: IExecutionContext, changed: bool) -> bool:
+        """Launches the graph, and captures it first if need be.
+
+        Returns False if the caller must enqueue as usual, which TensorRT needs once after each change.
+        """
         if changed or self._engine.graph_problem:
             self.discard()
             return False
@@ -44,11 +46,12 @@ class CudaGraph:
 
     def discard(self) -> None:
         """Destroys the captured graph, if there is one."""
-        executable, self._executable = self._executable, None
+        executable = self._executable
+        self._executable = None
         if executable is not None:
             self._cuda.clean_up("cudaGraphExecDestroy", executable)
 
-    def _capture(self, context: Any) -> Any:
+    def _capture(self, context: IExecutionContext) -> object:
         # Any other mode would forbid other threads to allocate meanwhile.
         mode = self._cuda.api.cudaStreamCaptureMode.cudaStreamCaptureModeThreadLocal
         self._cuda.call("cudaStreamBeginCapture", self._stream, mode)

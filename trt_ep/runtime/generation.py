@@ -1,74 +1,69 @@
-"""The profile manager's books: one engine, its slots, and who holds each. All under the manager's lock."""
+"""One loaded engine, its slots, and who holds each. The profile manager's lock guards all of it."""
 
 from __future__ import annotations
 
-import time
 from collections.abc import Sequence
 
 from trt_ep.runtime.engine import Engine
+from trt_ep.runtime.resources import Shortage
+from trt_ep.runtime.run import Run
 from trt_ep.runtime.slot import ANY_THREAD, Slot
 
 CLOSING = object()
 """The holder of a slot that is being destroyed."""
 
 RELEASED = object()
-"""The holder of an unwanted slot whose last run has ended, until someone comes to destroy it."""
-
-SHORTAGE_SECONDS = 30
-"""How long after running out of memory no context is added, and no input is uploaded ahead."""
+"""The holder of an unwanted slot whose last run has ended, until some thread comes to destroy it."""
 
 
 class Generation:
-    """An engine that never changes, with the slots that run it."""
+    """An engine with the slots that run it. A rebuild makes a new generation, and never changes an old one's engine."""
 
-    def __init__(self, engine: Engine, capacity: int) -> None:
+    def __init__(self, engine: Engine, capacity: int, shortage: Shortage) -> None:
         self.engine = engine
         self.slots: list[Slot] = []
-        self.shortages = 0
-        self.short_until = 0.0
-        self.freed = False
-        self.paused_by: object = None  # Whoever holds all the slots, and needs that none is added.
+        self.is_freed = False
+        self.paused_by: Run | None = None  # This run holds all the slots, and no slot may be added meanwhile.
         self._capacity = capacity
+        self._shortage = shortage
 
     @property
     def has_room(self) -> bool:
         """Whether another slot may be added."""
-        return self.paused_by is None and len(self.slots) < (
-            1 if time.monotonic() < self.short_until else self._capacity
-        )
+        capacity = 1 if self._shortage.is_active else self._capacity
+        return self.paused_by is None and len(self.slots) < capacity
 
-    def note_shortage(self) -> None:
-        """Holds the pool at one slot for a while."""
-        self.shortages += 1
-        self.short_until = time.monotonic() + SHORTAGE_SECONDS
+    def add_slot(self) -> Slot:
+        """Adds a slot and returns it. Its holder creates its contexts later, outside the lock."""
+        used_lanes = {slot.lane for slot in self.slots}
+        added = Slot(self.engine, lane=min(set(range(len(self.slots) + 1)) - used_lanes))
+        self.slots.append(added)
+        if len(self.slots) > 1:
+            for slot in self.slots:
+                slot.has_had_siblings = True
+        return added
 
-    def add(self) -> Slot:
-        """A new slot, whose context is created later, by its holder."""
-        lane = min(set(range(len(self.slots) + 1)) - {slot.lane for slot in self.slots})
-        self.slots.append(Slot(self, lane))
-        return self.slots[-1]
-
-    def next_best(self, thread: int) -> Slot | None:
-        """For when no idle slot is this thread's."""
-        if any(slot.is_under_review and slot.thread == thread for slot in self.slots):
-            return None  # That is over sooner than a context is made.
+    def find_other_slot(self, thread: int) -> Slot | None:
+        """Returns a slot for a thread that has no idle one of its own, or None if the thread must wait."""
+        if any(slot.is_being_trimmed and slot.thread == thread for slot in self.slots):
+            return None  # The thread waits for its own slot, because trimming it is faster than creating a context.
         idle = [slot for slot in self.slots if slot.holder is None]
-        spare = [slot for slot in idle if thread != ANY_THREAD and slot.thread == ANY_THREAD]
-        if spare or self.has_room:
-            slot = (spare or [self.add()])[0]
-            slot.thread = thread
-        elif idle:
-            slot = idle[0]
-        else:
-            return None
+        unassigned = [slot for slot in idle if slot.thread == ANY_THREAD]
+        if unassigned:
+            slot = unassigned[0]
+        elif self.has_room:
+            slot = self.add_slot()
+        else:  # The thread borrows another thread's slot, if one is idle.
+            return idle[0] if idle else None
+        slot.thread = thread
         return slot
 
 
-def give_up(slots: Sequence[Slot]) -> list[Slot]:
-    """Marks slots to be destroyed, and returns the idle ones, which the caller must dispose of."""
+def mark_unwanted(slots: Sequence[Slot]) -> list[Slot]:
+    """Marks slots to be destroyed when their runs end. Returns the idle ones, which the caller must destroy."""
     idle = [slot for slot in slots if slot.holder is None or slot.holder is RELEASED]
     for slot in slots:
-        slot.unwanted = True
+        slot.is_unwanted = True
     for slot in idle:
         slot.holder = CLOSING
     return idle

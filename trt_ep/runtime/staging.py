@@ -1,4 +1,4 @@
-"""Where each tensor of a run goes: its role, which rarely changes, and its place for one set of shapes."""
+"""Decides where each tensor of a run lies: in a slot's staging memory, or in device memory of its own."""
 
 from __future__ import annotations
 
@@ -11,84 +11,98 @@ import numpy as np
 from trt_ep.gpu.cuda import ALIGNMENT, Cuda
 from trt_ep.gpu.memory import Arena
 from trt_ep.gpu.staged_copy import LARGE_BYTES
-from trt_ep.gpu.tensors import DeviceTensor
-from trt_ep.runtime.context import Context
-from trt_ep.runtime.engine import Engine, Tensor
+from trt_ep.gpu.tensors import AnyTensor, DeviceTensor
+from trt_ep.runtime.engine import Engine, EngineTensor
 from trt_ep.runtime.io_layout import IoLayout
 from trt_ep.runtime.run import HOST, Places
+from trt_ep.spec.dtypes import Array
 from trt_ep.spec.profiles import Shape
 
 
-class Roles:
-    """What follows from where the inputs are and where the outputs are wanted. Indices count within the view."""
+class TensorRoles:
+    """Sorts a layout's tensors by where the inputs are and where the outputs are wanted. Shapes play no part."""
 
-    def __init__(self, engine: Engine, view: IoLayout, inputs: Sequence[Any], places: Places) -> None:
-        self.host_inputs: list[tuple[int, Tensor]] = []
+    def __init__(self, engine: Engine, layout: IoLayout, inputs: Sequence[AnyTensor], places: Places) -> None:
+        self.host_inputs: list[tuple[int, EngineTensor]] = []
         self.device_inputs: list[int] = []
-        self.copied_caches: list[tuple[int, int, str]] = []  # An input that TensorRT would write over, and its output.
-        for index, position in enumerate(view.positions):
+        self.device_input_names: list[str] = []
+        # TensorRT would write over these KV caches, so each is first copied to its output, whose index comes second.
+        self.copied_caches: list[tuple[int, int, str]] = []
+        for index, position in enumerate(layout.input_positions):
             tensor = engine.inputs[position]
             if tensor.alias is not None:
-                self.copied_caches.append((index, view.output_positions.index(tensor.alias), tensor.name))
+                self.copied_caches.append((index, layout.output_positions.index(tensor.alias), tensor.name))
             elif type(inputs[index]) is DeviceTensor:
                 self.device_inputs.append(index)
+                self.device_input_names.append(tensor.name)
             elif not tensor.on_host:
                 self.host_inputs.append((index, tensor))
-        self.device_input_names = [engine.inputs[view.positions[index]].name for index in self.device_inputs]
-        outputs = [(index, engine.outputs[at], places[at]) for index, at in enumerate(view.output_positions)]
+
+        outputs = [(index, engine.outputs[at], places[at]) for index, at in enumerate(layout.output_positions)]
         self.shape_outputs = [(index, tensor.name) for index, tensor, _ in outputs if tensor.on_host]
-        self.outputs = [each for each in outputs if not each[1].on_host]
+        self.outputs = [(index, tensor, place) for index, tensor, place in outputs if not tensor.on_host]
         self.output_names = [tensor.name for _, tensor, _ in self.outputs]
-        self.reads_back = bool(self.shape_outputs) or any(place & HOST for _, _, place in outputs)
+        self.host_reads_outputs = bool(self.shape_outputs) or any(place & HOST for _, _, place in outputs)
 
 
 class StagingPlan:
-    """Small host inputs lie side by side in pinned memory, then small host outputs, and device memory mirrors them.
+    """The place of each tensor, for one set of shapes.
 
-    So each direction takes one copy, however many tensors there are.
+    The small host inputs lie side by side in pinned memory, followed by the small host outputs, and a block of device
+    memory has the same layout. So each direction takes one copy, however many tensors there are.
     """
 
-    def __init__(self, roles: Roles, context: Context, inputs: Sequence[Any]) -> None:
+    def __init__(self, roles: TensorRoles, inputs: Sequence[AnyTensor], output_shapes: Sequence[Shape | None]) -> None:
+        """`output_shapes` has the shape of each of `roles.outputs`, or None where the data decides it."""
         self.roles = roles
-        self.device_outputs: dict[tuple[Shape, np.dtype[Any]], dict[int, str]] = {}  # Those alike, together.
-        self.collected: list[tuple[int, Tensor, bool, int]] = []  # For after the enqueue. True: the data sizes it.
-        staged: list[tuple[int, Tensor, Shape, int]] = []
-        self._staged, size = staged, 0
+        # These outputs get device memory of their own. They are grouped by shape and type, to be allocated together.
+        self.device_outputs: dict[tuple[Shape, np.dtype[Any]], dict[int, str]] = {}
+        # These outputs need more work after the enqueue. The flag says that the data decides the output's size.
+        self.collected: list[tuple[int, EngineTensor, bool, int]] = []
+        self._staged: list[tuple[int, EngineTensor, Shape, int]] = []  # The last number is an offset.
+
+        # The sizes are rounded up as by `aligned`, without the cost of a call for each tensor.
+        size = 0
         for index, tensor in roles.host_inputs:
-            staged.append((index, tensor, inputs[index].shape, size))
+            self._staged.append((index, tensor, inputs[index].shape, size))
             size += -(-inputs[index].nbytes // ALIGNMENT) * ALIGNMENT or ALIGNMENT
-        self.upload_size, last_shape, last_dtype = size, None, None
-        for (index, tensor, place), shape in zip(
-            roles.outputs, context.output_shapes(roles.output_names), strict=False
-        ):
-            if (
-                place == HOST
-                and shape is not None
-                and tensor.alias is None
-                and (nbytes := math.prod(shape) * tensor.dtype.itemsize) < LARGE_BYTES
-            ):
-                staged.append((index, tensor, shape, size))
-                size += -(-nbytes // ALIGNMENT) * ALIGNMENT or ALIGNMENT
+        self.upload_size = size
+
+        last_shape = None
+        last_dtype = None
+        for (index, tensor, place), shape in zip(roles.outputs, output_shapes, strict=False):
+            if shape is None:
+                self.collected.append((index, tensor, True, place))
                 continue
-            if shape is not None:
-                if shape != last_shape or tensor.dtype is not last_dtype:
-                    last_shape, last_dtype = shape, tensor.dtype
-                    alike = self.device_outputs.setdefault((shape, last_dtype), {})
-                alike[index] = tensor.name
-            if shape is None or place & HOST:
-                self.collected.append((index, tensor, shape is None, place))
-        self.size, self.download_size = size, size - self.upload_size
-        self.all_staged = not (roles.device_inputs or self.device_outputs)
+            if place == HOST and tensor.alias is None:
+                nbytes = math.prod(shape) * tensor.dtype.itemsize
+                if nbytes < LARGE_BYTES:
+                    self._staged.append((index, tensor, shape, size))
+                    size += -(-nbytes // ALIGNMENT) * ALIGNMENT or ALIGNMENT
+                    continue
+            if shape != last_shape or tensor.dtype is not last_dtype:  # Equal KV caches come in a row.
+                last_shape = shape
+                last_dtype = tensor.dtype
+                group = self.device_outputs.setdefault((shape, tensor.dtype), {})
+            group[index] = tensor.name
+            if place & HOST:
+                self.collected.append((index, tensor, False, place))
+        self.size = size
+        self.download_size = size - self.upload_size
+        self.is_all_staged = not (roles.device_inputs or self.device_outputs)
 
     def attach(self, pinned: Arena, device: Arena, cuda: Cuda, stream: int) -> None:
-        """Points it at memory of at least its `size`. `upload` and `download` are then cudaMemcpyAsync's arguments."""
-        views, self.names, self.addresses, start = [], [], [], device.address
+        """Places the plan in two arenas of at least its `size`, and works out the arguments of its two copies."""
+        self.names: list[str] = []
+        self.addresses: list[int] = []
+        arrays: list[tuple[int, Array]] = []
         for index, tensor, shape, offset in self._staged:
-            views.append((index, np.ndarray(shape, tensor.dtype, pinned.memory, offset)))
+            arrays.append((index, np.ndarray(shape, tensor.dtype, pinned.memory, offset)))
             self.names.append(tensor.name)
-            self.addresses.append(start + offset)
-        count = len(self.roles.host_inputs)
-        self.input_views, self.output_views = views[:count], views[count:]
-        self.upload = start, pinned.address, self.upload_size, cuda.to_device, stream
+            self.addresses.append(device.address + offset)
+        input_count = len(self.roles.host_inputs)
+        self.input_arrays = arrays[:input_count]
+        self.output_arrays = arrays[input_count:]
+        self.upload = (device.address, pinned.address, self.upload_size, cuda.to_device, stream)
         offset = self.upload_size
-        self.download = pinned.address + offset, start + offset, self.download_size, cuda.to_host, stream
+        self.download = (pinned.address + offset, device.address + offset, self.download_size, cuda.to_host, stream)

@@ -7,8 +7,18 @@ import os
 import threading
 import time
 from collections import deque
+from typing import NamedTuple
 
 _MAX_EVENTS = 1_000_000
+
+
+class _TimedSpan(NamedTuple):
+    category: str
+    name: str
+    thread: int
+    thread_name: str
+    start: int
+    end: int
 
 
 class Trace:
@@ -18,17 +28,19 @@ class Trace:
         self.started_ns = time.time_ns()
         self._prefix = prefix
         self._origin = time.perf_counter_ns()
-        self._spans: deque[tuple[str, str, int, str, int, int]] = deque(maxlen=_MAX_EVENTS)
+        self._spans: deque[_TimedSpan] = deque(maxlen=_MAX_EVENTS)
 
     def add(self, category: str, name: str, start: int) -> int:
         """Records a span that ends now, and returns its end."""
-        end, thread = time.perf_counter_ns(), threading.current_thread()
-        self._spans.append((category, name, threading.get_native_id(), thread.name, start, end))
+        end = time.perf_counter_ns()
+        thread_name = threading.current_thread().name
+        self._spans.append(_TimedSpan(category, name, threading.get_native_id(), thread_name, start, end))
         return end
 
     def write(self) -> str:
         """Saves the spans in Chrome's format, and returns the file's path."""
-        spans, pid = list(self._spans), os.getpid()
+        spans = list(self._spans)
+        pid = os.getpid()
         events: list[dict[str, object]] = [
             {"ph": "X", "cat": category, "name": name, "pid": pid, "tid": thread}
             | {"ts": (start - self._origin) / 1000, "dur": (end - start) / 1000}
@@ -36,7 +48,7 @@ class Trace:
         ]
         events += [
             {"ph": "M", "cat": "thread", "name": "thread_name", "pid": pid, "tid": thread, "args": {"name": name}}
-            for thread, name in {span[2]: span[3] for span in spans}.items()
+            for thread, name in {span.thread: span.thread_name for span in spans}.items()
         ]
         stamp = time.strftime("%Y-%m-%d_%H-%M-%S", time.localtime(self.started_ns // 10**9))
         path = f"{self._prefix}_{stamp}_{self.started_ns % 10**9:09d}.json"
@@ -46,11 +58,12 @@ class Trace:
 
 
 class Laps:
-    """Back-to-back spans on one thread."""
+    """A stopwatch that records back-to-back spans on one thread."""
 
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
-        self._first = self._last = time.perf_counter_ns()
+        self._first = time.perf_counter_ns()
+        self._last = self._first
 
     def lap(self, category: str, name: str) -> None:
         """Records a span from the last lap until now."""

@@ -1,4 +1,4 @@
-"""The builder process: `python -m trt_ep.compiler.builder.child EDITION GPU SOCKET PARENT_PID`."""
+"""The builder process: `python -m trt_ep.compiler.builder.child EDITION GPU CONNECTION PARENT_PID`."""
 
 from __future__ import annotations
 
@@ -6,32 +6,46 @@ import faulthandler
 import os
 import sys
 import threading
-import time
 import traceback
+from multiprocessing.connection import Connection
 
 from trt_ep.compiler.builder.jobs import Toolchain
-from trt_ep.compiler.builder.messages import Progress
+from trt_ep.compiler.builder.messages import Job, PhaseStarted, receive_block, send_block
 from trt_ep.gpu.edition import Edition, load_edition
-from trt_ep.host.posix import Channel, address_limit, allocate, prepare_child
+from trt_ep.host import posix
 
-_IDLE_SECONDS = 30  # Then the process ends, to give back the builder's host and GPU memory.
+_IDLE_SECONDS = 30  # After this long without a job the process ends, to give back the builder's host and GPU memory.
 _STACK_BYTES = 1 << 30  # The builder recurses along the graph, and overflows a usual stack on a long one.
 _STACK_SHARE = 8  # The stack takes at most one part in this many of a limited address space.
+_MIB = 1 << 20
 
 
-def serve(channel: Channel, edition: Edition, gpu: int) -> None:
-    """Performs the jobs that come over the channel, until none has come for a while."""
+def serve(connection: Connection, edition: Edition, gpu: int) -> None:
+    """Performs the jobs that come over the connection, until none has come for a while."""
     if edition.times_kernels or gpu:
         _select_gpu(gpu)
-    toolchain = Toolchain(edition, lambda phase: channel.send(Progress(phase)))
-    while channel.wait(_IDLE_SECONDS):
-        job, blocks = channel.receive()
-        if not job.profiles:  # A query gets zeros, which stay untouched and so cost nothing.
-            blocks = list(map(allocate, job.weight_sizes.values()))
-        outcome, plan = toolchain.perform(job, dict(zip(job.weight_sizes, blocks, strict=True)))
-        del blocks  # The weights go before the session takes as much memory again for the plan.
-        channel.send(outcome, [] if plan is None else [memoryview(plan).cast("B")])
-        del plan
+    sending = threading.Lock()  # TensorRT may report phases from several threads, and their bytes must not mix.
+
+    def report_phase(phase: str) -> None:
+        with sending:
+            connection.send(PhaseStarted(phase))
+
+    toolchain = Toolchain(edition, report_phase)
+    while connection.poll(_IDLE_SECONDS):
+        _answer_one_job(connection, toolchain)
+
+
+def _answer_one_job(connection: Connection, toolchain: Toolchain) -> None:
+    job: Job = connection.recv()
+    if job.profiles:
+        weights = {name: receive_block(connection, size) for name, size in job.weight_sizes.items()}
+    else:  # A query gets zeros, which the parser does not touch and which therefore take no memory.
+        weights = {name: posix.allocate(size) for name, size in job.weight_sizes.items()}
+    outcome, plan = toolchain.perform(job, weights)
+    del weights  # The session is about to take as much memory again for the plan.
+    outcome.plan_size = len(plan)
+    connection.send(outcome)
+    send_block(connection, plan)
 
 
 def _select_gpu(ordinal: int) -> None:
@@ -42,13 +56,21 @@ def _select_gpu(ordinal: int) -> None:
         raise RuntimeError(f"cudaSetDevice({ordinal}) failed: {status.name}")
 
 
+def _stack_bytes() -> int:
+    limit = posix.address_limit()
+    if limit is None:
+        return _STACK_BYTES
+    return min(_STACK_BYTES, limit // _STACK_SHARE // _MIB * _MIB)
+
+
 def main(edition: str, gpu: int, descriptor: int, parent: int) -> None:
     """Serves on a thread with a large stack, and ends the process when that is done or the parent is gone."""
 
     def work() -> None:
-        faulthandler.enable(all_threads=False)  # On this thread, so that it also reports an overflow of this stack.
+        # The handler is installed from this thread, so that it can also report an overflow of this thread's stack.
+        faulthandler.enable(all_threads=False)
         try:
-            serve(Channel(descriptor), load_edition(edition), gpu)
+            serve(posix.connect_to_parent(descriptor), load_edition(edition), gpu)
         except (EOFError, ConnectionError):
             pass
         except BaseException:
@@ -56,12 +78,10 @@ def main(edition: str, gpu: int, descriptor: int, parent: int) -> None:
             os._exit(1)
         os._exit(0)
 
-    prepare_child()
-    share = (address_limit() or sys.maxsize) // _STACK_SHARE >> 20 << 20
-    threading.stack_size(min(_STACK_BYTES, share))
+    posix.prepare_child()
+    threading.stack_size(_stack_bytes())
     threading.Thread(target=work, daemon=True).start()
-    while os.getppid() == parent:  # A parent that is killed cannot say goodbye.
-        time.sleep(0.2)
+    posix.wait_for_parent_to_end(parent)
     os._exit(0)
 
 

@@ -1,4 +1,4 @@
-"""Parses and builds. Runs only in the builder process."""
+"""Parses and builds with TensorRT. This runs only in the builder process."""
 
 from __future__ import annotations
 
@@ -6,13 +6,23 @@ import ctypes
 import logging
 import re
 from collections.abc import Callable, Mapping
+from types import ModuleType
 from typing import Any
 
 from trt_ep.compiler.builder.messages import Job, Outcome
 from trt_ep.compiler.builder.sizes import TensorSizes
 from trt_ep.gpu import vendor_log
 from trt_ep.gpu.edition import Edition
-from trt_ep.spec.digest import digest
+from trt_ep.gpu.vendor_types import (
+    Enumerator,
+    IBuilderConfig,
+    INetworkDefinition,
+    IOptimizationProfile,
+    ITensor,
+    ITimingCache,
+    OnnxParser,
+)
+from trt_ep.spec.digest import Bytes, digest
 from trt_ep.spec.growth import generous_limits
 from trt_ep.spec.options import BuildOptions
 from trt_ep.spec.partitioning import BuildRecord, Network, Port, ProfileMemory, Subgraph, lengths_name
@@ -24,11 +34,11 @@ _SCRATCH = "Total Activation Memory: "
 
 
 class _Refused(Exception):
-    """TensorRT said no. With no message, its log has the reason."""
+    """TensorRT has refused the job. If this has no message, TensorRT's log has the reason."""
 
 
 class _BadOption(Exception):
-    pass
+    """A build option cannot be applied, whatever the model is."""
 
 
 class _MemoryReport:
@@ -47,7 +57,7 @@ class _MemoryReport:
 
 
 class Toolchain:
-    """One Builder, for job after job."""
+    """Performs job after job with one of TensorRT's Builders."""
 
     def __init__(self, edition: Edition, report_phase: Callable[[str], None]) -> None:
         self._edition = edition
@@ -56,14 +66,15 @@ class Toolchain:
         self._builder = self._trt.Builder(self._logger)
         self._monitor = _make_monitor(self._trt, report_phase)
 
-    def perform(self, job: Job, weights: Mapping[str, memoryview]) -> tuple[Outcome, Any]:
-        """The outcome, and for a build that succeeds the plan."""
+    def perform(self, job: Job, weights: Mapping[str, memoryview]) -> tuple[Outcome, Bytes]:
+        """Returns a job's outcome and its plan, which is empty unless the job is a build that succeeds."""
         self._logger.least_level = logging.DEBUG if job.verbose else logging.WARNING
-        outcome, plan = Outcome(), None
+        outcome = Outcome()
+        plan: Bytes = b""
         try:
             config = self._configure(job)
             network = self._builder.create_network(self._edition.network_flags)
-            parser = self._trt.OnnxParser(network, self._logger)  # Holds weights that the build reads.
+            parser = self._trt.OnnxParser(network, self._logger)  # The parser holds weights that the build reads.
             _parse(parser, job.model, weights)
             outcome.network = _name_and_describe(network)
             if job.profiles:
@@ -75,7 +86,8 @@ class Toolchain:
             else:
                 outcome.inner_shapes = _inner_shapes(network)
         except (_Refused, _BadOption) as refusal:
-            outcome.error, outcome.bad_option = str(refusal), isinstance(refusal, _BadOption)
+            outcome.error = str(refusal)
+            outcome.bad_option = isinstance(refusal, _BadOption)
         except (RuntimeError, ValueError, TypeError, MemoryError) as error:  # The bindings raise for some faults.
             outcome.error = f"{type(error).__name__}: {error}"
         outcome.log = vendor_log.take()
@@ -84,8 +96,8 @@ class Toolchain:
             outcome.error = "; ".join(errors) or "TensorRT gave no reason"
         return outcome, plan
 
-    def _configure(self, job: Job) -> Any:
-        config = self._builder.create_builder_config()
+    def _configure(self, job: Job) -> IBuilderConfig:
+        config: IBuilderConfig = self._builder.create_builder_config()
         try:
             self._edition.load_plugins(self._logger, job.options.plugins)
         except OSError as error:
@@ -95,7 +107,7 @@ class Toolchain:
             raise _BadOption(f"{self._edition.label} cannot build for {', '.join(job.targets)}")
         return config
 
-    def _apply(self, options: BuildOptions, config: Any) -> None:
+    def _apply(self, options: BuildOptions, config: IBuilderConfig) -> None:
         trt = self._trt
         config.builder_optimization_level = options.optimization_level
         if options.workspace_bytes:
@@ -113,28 +125,35 @@ class Toolchain:
         for name in options.preview_features:
             config.set_preview_feature(self._member(trt.PreviewFeature, name), True)
         for change in options.tactic_sources:
-            if change[0] == "-" and change[1:] not in trt.TacticSource.__members__:
-                continue  # A source that this edition lacks is already off.
-            bit, sources = 1 << int(self._member(trt.TacticSource, change[1:])), config.get_tactic_sources()
-            if not config.set_tactic_sources(sources | bit if change[0] == "+" else sources & ~bit):
-                raise _BadOption(f"{self._edition.label} refuses the tactic source {change}")
+            self._change_tactic_source(config, change)
 
-    def _member(self, enum: Any, name: str) -> Any:
+    def _change_tactic_source(self, config: IBuilderConfig, change: str) -> None:
+        """Turns a source on or off. `change` is its name after "+" or "-"."""
+        turns_on = change.startswith("+")
+        name = change[1:]
+        if not turns_on and name not in self._trt.TacticSource.__members__:
+            return  # A source that this edition lacks is already off.
+        bit = 1 << int(self._member(self._trt.TacticSource, name))
+        sources = config.get_tactic_sources()
+        if not config.set_tactic_sources(sources | bit if turns_on else sources & ~bit):
+            raise _BadOption(f"{self._edition.label} refuses the tactic source {change}")
+
+    def _member(self, enum: Any, name: str) -> Enumerator:
         if name not in enum.__members__:
             raise _BadOption(f"{self._edition.label} has no {enum.__name__} {name}, only {', '.join(enum.__members__)}")
-        return enum.__members__[name]
+        member: Enumerator = enum.__members__[name]
+        return member
 
-    def _build(self, network: Any, config: Any, job: Job, given: Subgraph, outcome: Outcome) -> Any:
+    def _build(
+        self, network: INetworkDefinition, config: IBuilderConfig, job: Job, subgraph: Subgraph, outcome: Outcome
+    ) -> memoryview:
+        """Returns the plan, and adds its record and the kernel timings to `outcome`."""
         profiles = job.profiles * job.options.profile_copies
         if outcome.network.is_dynamic:
             profiles = tuple(self._add_profile(config, outcome.network.inputs, profile) for profile in profiles)
         timings = None
         if self._edition.times_kernels:
-            timings = config.create_timing_cache(job.timing_cache)
-            if timings is None or not config.set_timing_cache(timings, False):
-                timings = config.create_timing_cache(b"")
-                if not config.set_timing_cache(timings, False):
-                    raise _Refused
+            timings = _attach_timing_cache(config, job.timing_cache)
         self._complete_attention(network)
         for number, group in enumerate(job.ties):
             for at, axis in group:
@@ -150,42 +169,57 @@ class Toolchain:
             raise _Refused
         if timings is not None:
             outcome.timing_cache = bytes(timings.serialize())
-        streams = config.get_flag(self._trt.BuilderFlag.WEIGHT_STREAMING)
-        streamable = sum(map(len, given.weights.values())) if streams else 0
-        checksum = digest(memoryview(plan).cast("B"))
-        outcome.record = BuildRecord(given.digests(), profiles, checksum, streamable, job.ties, tuple(report.profiles))
-        return plan
+        streamable = 0
+        if config.get_flag(self._trt.BuilderFlag.WEIGHT_STREAMING):
+            streamable = sum(map(len, subgraph.weights.values()))
+        data = memoryview(plan).cast("B")
+        memory = tuple(report.profiles)
+        outcome.record = BuildRecord(subgraph.digests(), profiles, digest(data), streamable, job.ties, memory)
+        return data
 
-    def _complete_attention(self, network: Any) -> None:
+    def _complete_attention(self, network: INetworkDefinition) -> None:
         """Sets on each attention what ONNX cannot hold, or the parser ignores."""
         casts = {layer.get_output(0).name: layer.get_input(0) for layer in network if layer.type.name == "CAST"}
         for layer in network:
             if layer.type.name == "ATTENTION_INPUT":
-                layer.__class__ = self._trt.IAttentionInputLayer  # The bindings' way to downcast.
+                layer.__class__ = self._trt.IAttentionInputLayer  # The bindings downcast a layer in this way.
                 layer.attention.decomposable = True  # The build would otherwise fail where no fused kernel fits.
                 # ONNX wants the lengths in int64, so they come from a Cast of the int32 that TensorRT wants.
                 lengths = casts.get(lengths_name(layer.name.removesuffix("_AttentionInput")))
                 if lengths is not None:
                     self._edition.set_key_value_lengths(layer.attention, lengths)
 
-    def _add_profile(self, config: Any, ports: tuple[Port, ...], profile: Profile) -> Profile:
-        """Returns the ranges as TensorRT has recorded them."""
-        target, recorded = self._builder.create_optimization_profile(), []
+    def _add_profile(self, config: IBuilderConfig, ports: tuple[Port, ...], profile: Profile) -> Profile:
+        """Adds a profile to the config, and returns its ranges as TensorRT has recorded them."""
+        target: IOptimizationProfile = self._builder.create_optimization_profile()
+        recorded = []
         for port, spans in zip(ports, profile, strict=True):
-            low, opt, high = ([span[k] for span in spans] for k in range(3))
+            low = [span.min for span in spans]
+            opt = [span.opt for span in spans]
+            high = [span.max for span in spans]
             if port.is_shape_tensor:
                 target.set_shape_input(port.name, low, opt, high)
-                low, opt, high = target.get_shape_input(port.name) if spans else (low, opt, high)
+                if spans:
+                    low, opt, high = target.get_shape_input(port.name)
             elif -1 in port.shape:
                 target.set_shape(port.name, low, opt, high)
-                low, opt, high = target.get_shape(port.name)
+                low, opt, high = (list(dims[:]) for dims in target.get_shape(port.name))
             recorded.append(tuple(map(Span, low, opt, high)))
         if config.add_optimization_profile(target) < 0:
             raise _Refused
         return tuple(recorded)
 
 
-def _parse(parser: Any, model: bytes, weights: Mapping[str, memoryview]) -> None:
+def _attach_timing_cache(config: IBuilderConfig, saved: bytes) -> ITimingCache:
+    """Gives the config the saved timings, or an empty cache if TensorRT refuses those. Returns the cache."""
+    for contents in (saved, b""):
+        timings = config.create_timing_cache(contents)
+        if timings is not None and config.set_timing_cache(timings, False):
+            return timings
+    raise _Refused
+
+
+def _parse(parser: OnnxParser, model: bytes, weights: Mapping[str, memoryview]) -> None:
     parsed = (
         parser.load_model_proto(model)
         and all(
@@ -194,25 +228,28 @@ def _parse(parser: Any, model: bytes, weights: Mapping[str, memoryview]) -> None
         )
         and parser.parse_model_proto()
     )
-    if not parsed:
-        # Later errors follow from the first.
-        error = parser.get_error(0) if parser.num_errors else None
-        raise _Refused(f"{error.node_name()}: {_NO_GPU.sub('', error.desc())}" if error else "")
+    if parsed:
+        return
+    if not parser.num_errors:
+        raise _Refused
+    error = parser.get_error(0)  # Later errors follow from the first.
+    raise _Refused(f"{error.node_name()}: {_NO_GPU.sub('', error.desc())}")
 
 
-def _name_and_describe(network: Any) -> Network:
+def _name_and_describe(network: INetworkDefinition) -> Network:
     inputs = [network.get_input(index) for index in range(network.num_inputs)]
     outputs = [network.get_output(index) for index in range(network.num_outputs)]
-    # The parser renames some, such as a loop's condition.
+    # The parser renames some inputs and outputs, such as a loop's condition, so their names are put back.
     for side, tensors in (("input", inputs), ("output", outputs)):
         for index, tensor in enumerate(tensors):
             if tensor.name != f"{side}_{index}":
                 tensor.name = f"{side}_{index}"
 
-    def port(tensor: Any) -> Port:
+    def port(tensor: ITensor) -> Port:
         return Port(tensor.name, tensor.dtype.name, tensor.shape[:], tensor.is_shape_tensor)
 
-    input_at, output_at = ({tensor.name: at for at, tensor in enumerate(side)} for side in (inputs, outputs))
+    input_at = {tensor.name: at for at, tensor in enumerate(inputs)}
+    output_at = {tensor.name: at for at, tensor in enumerate(outputs)}
     updates = [
         (layer.get_output(0).name, layer.get_input(0).name) for layer in network if layer.type.name == "KV_CACHE_UPDATE"
     ]
@@ -221,13 +258,13 @@ def _name_and_describe(network: Any) -> Network:
     return Network(tuple(map(port, inputs)), tuple(map(port, outputs)), aliases, is_quantized)
 
 
-def _inner_shapes(network: Any) -> dict[str, tuple[int, ...]]:
+def _inner_shapes(network: INetworkDefinition) -> dict[str, tuple[int, ...]]:
     tensors = (layer.get_output(index) for layer in network for index in range(layer.num_outputs))
     return {tensor.name: tensor.shape[:] for tensor in tensors if tensor and tensor.name.startswith("tensor_")}
 
 
-def _make_monitor(trt: Any, report_phase: Callable[[str], None]) -> Any:
-    class Monitor(trt.IProgressMonitor):  # type: ignore[misc]
+def _make_monitor(trt: ModuleType, report_phase: Callable[[str], None]) -> object:
+    class Monitor(trt.IProgressMonitor):  # type: ignore[misc, name-defined]
         def __init__(self) -> None:
             trt.IProgressMonitor.__init__(self)
 

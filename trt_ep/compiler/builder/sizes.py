@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from types import ModuleType
 
+from trt_ep.gpu.vendor_types import ILayer, INetworkDefinition, ITensor
 from trt_ep.spec.partitioning import Port
 from trt_ep.spec.profiles import Shapes
 
@@ -13,16 +14,17 @@ _LARGEST_FUSED_HEAD = 256
 
 
 class TensorSizes:
-    """Takes over a parsed network, and fixes its inputs to one set of shapes after another."""
+    """Fixes a parsed network's inputs to one set of shapes after another. The network cannot be built afterwards."""
 
-    def __init__(self, trt: Any, network: Any, ports: tuple[Port, ...]) -> None:
+    def __init__(self, trt: ModuleType, network: INetworkDefinition, ports: tuple[Port, ...]) -> None:
         self._trt = trt
         self._network = network
         self._ports = ports
         self._inputs = [network.get_input(at) for at in range(network.num_inputs)]
-        self._values: list[Any] = []  # TensorRT keeps no reference to a constant's array.
-        self._readers: dict[str, list[tuple[Any, int]]] = {port.name: [] for port in ports if port.is_shape_tensor}
-        self._unfused_attention: list[tuple[Any, Any]] = []
+        self._values: list[object] = []  # TensorRT keeps no reference to a constant's array.
+        # For each shape tensor, this has the layers that read it, each with the position of that operand.
+        self._readers: dict[str, list[tuple[ILayer, int]]] = {port.name: [] for port in ports if port.is_shape_tensor}
+        self._unfused_attention: list[tuple[ITensor, ITensor]] = []  # Each is a query and its keys.
         tensors = list(self._inputs)
         for layer in network:
             operands = [layer.get_input(at) for at in range(layer.num_inputs)]
