@@ -130,3 +130,19 @@ def test_a_float_input_that_tensorrt_takes_as_data_stays_in_the_engine():
         zero=[0],
     )
     assert_one_engine(model, {"x": floats(4, 2), "at": np.float32([1, 3])}, profiles=widest(x=(None, 2)))
+
+
+@pytest.mark.parametrize("opset", [10, 17])
+def test_a_slice_without_axes_applies_to_the_leading_ones(opset):
+    lines = [
+        "y@ = Slice(x, one, three)",
+        "y@ = Slice(x, three, one, , back)",
+        "y@ = Slice(x, starts, ends)",
+        "y@ = Slice(x, narrow_one, narrow_three)",
+        "y@ = Slice(x, given, three)",
+    ]
+    bounds = {"one": [1], "three": [3], "back": [-1], "starts": [0, 1], "ends": [2, -1]}
+    bounds |= {"narrow_one": np.int32([1]), "narrow_three": np.int32([3])}
+    model = side_by_side("float[N,4,2] x, int64[1] given", lines, opset, **bounds)
+    assert_one_engine(model, {"x": floats(5, 4, 2), "given": np.array([2])}, tolerance=0)
+    assert lower(model).model.opset_imports[""] == opset
