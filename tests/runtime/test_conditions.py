@@ -1,13 +1,18 @@
 """Input that ONNX Runtime rejects is refused before the enqueue, where TensorRT would give an answer."""
 
+from unittest import mock
+
 import numpy as np
 import onnxruntime
 import pytest
 from decoders import HEAD
 from lowering_checks import assert_near, is_older, unoptimized
-from support import assert_same, floats, make_model, run_bound
+from support import assert_runs_right, assert_same, floats, lower, make_model, run_bound
 
 import trt_ep
+from trt_ep.runtime import input_checks
+from trt_ep.runtime.host_steps import MAX_ELEMENTS
+from trt_ep.runtime.input_checks import InputChecks
 
 MICROSOFT = ', "com.microsoft": 1'
 LOOKUP = make_model("(int64[N] x) => (float[N,4] y) { y = Gather(table, x) }", table=floats(10, 4))
@@ -19,7 +24,7 @@ EMBEDDING = """(int32[B,S] i, int32[B,S] s) => (y) {
 HEADS = """(float[B,S,32] q, float[B,T,32] k, int32[B,T] m) => (y) {
     y = com.microsoft.MultiHeadAttention<num_heads=2>(q, k, k, , m) }"""
 CONSTANTS = {"words": floats(10, 8), "places": floats(6, 8), "kinds": floats(2, 8), "gain": floats(8)}
-CONSTANTS |= {"zero": 0, "one": 1, "two": 2, "axes": [1]}
+CONSTANTS |= {"zero": 0, "one": 1, "two": 2, "last": -1, "axes": [1]}
 
 
 def ints(*values):
@@ -46,7 +51,51 @@ CASES = {
         "(int32[N] i) => (y) { c = Cast<to=7>(i) u = Unsqueeze(c, axes) s = Add(u, two) y = Gather(words, s) }",
         {"i": ints(-12, 7)},
         {"i": ints(-13)},
-        "'i' holds -13",
+        "'i' leads to -11",
+    ),
+    "the last column of ids": (
+        "(int64[B,S] i) => (y) { c = Gather<axis=1>(i, last) y = Gather(words, c) }",
+        {"i": np.array([[50, 9]])},
+        {"i": np.array([[9, 10]])},
+        "'i' leads to 10",
+    ),
+    "ids after a first token": (
+        "(int64[N] i) => (y) { c = Concat<axis=0>(axes, i) y = Gather(words, c) }",
+        {"i": np.array([9])},
+        {"i": np.array([10])},
+        "'i' leads to 10",
+    ),
+    "ids that come as floats": (
+        "(float[N] i) => (y) { c = Cast<to=7>(i) y = Gather(words, c) }",
+        {"i": np.float32([9.9])},
+        {"i": np.float32([10])},
+        "'i' leads to 10",
+    ),
+    "ids that come as bytes": (
+        "(uint8[N] i) => (y) { c = Cast<to=7>(i) y = Gather(words, c) }",
+        {"i": np.uint8([9])},
+        {"i": np.uint8([10])},
+        "'i' leads to 10",
+    ),
+    "positions that are counted from a mask": (
+        "(int64[B,S] m) => (y) { c = CumSum(m, one) p = Mul(c, m) q = Sub(p, one) y = Gather(places, q) }",
+        {"m": np.array([[0, 0, 1, 1, 1, 1, 1, 1]])},
+        {"m": np.array([[0, 1, 1, 1, 1, 1, 1, 1]])},
+        "'m' leads to 6",
+    ),
+    "a pair past the shorter axis": (
+        "(int64[N,2] i) => (y) { y = GatherND(words, i) }",
+        {"i": np.array([[9, 7]])},
+        {"i": np.array([[7, 8]])},
+        "'i' leads to 8",
+    ),
+    "an id in the branch that is taken": (
+        """(int64[N] i, bool c) => (float[N,8] y) { y = If(c) <
+            then_branch = a () => (float[N,8] p) { p = Gather(words, i) },
+            else_branch = b () => (float[N,8] q) { q = Gather(places, i) }> }""",
+        {"i": np.array([9]), "c": np.array(True)},
+        {"c": np.array(False)},
+        "'i' holds 9",
     ),
     "a table of free size": (
         "(float[N,2] x, int64[M,2] i) => (y) { y = GatherElements(x, i) }",
@@ -58,7 +107,7 @@ CASES = {
         "(float[B,S] x) => (y) { s = Shape(x) n = Gather(s, one) r = Range(zero, n, one) y = Gather(places, r) }",
         {"x": floats(1, 6)},
         {"x": floats(1, 7)},
-        r"'x' has shape \[1, 7\]",
+        r"'x' of shape \[1, 7\] leads to 6",
     ),
     "a scatter": (
         "(float[4] x, int64[N,1] i, float[N] u) => (y) { y = ScatterND(x, i, u) }",
@@ -106,6 +155,63 @@ def test_the_last_right_input_runs_and_the_first_wrong_one_is_named(
     if not is_older(onnxruntime, 1, 32):  # Older releases read out of bounds for some.
         with pytest.raises(Exception, match="ONNXRuntimeError"):
             expected.run(None, right | change)
+
+
+# Each has the inputs and the nodes that make the indices `j`, and a feed that only looks out of range.
+VALID = {
+    "tokens that are counted through a cast to bool": (
+        "int64[B,S] i",
+        "b = Cast<to=9>(i) c = Cast<to=7>(b) n = ReduceSum<keepdims=0>(c, axes) j = Sub(n, one)",
+        {"i": np.array([[101, 2054, 0]])},
+    ),
+    "an empty range": ("int64 a, int64 b", "j = Range(a, b, one)", {"a": np.array(12), "b": np.array(12)}),
+    "an empty expansion": (
+        "int64[1] i, float[N] x",
+        "s = Shape(x) j = Expand(i, s)",
+        {"i": np.array([99]), "x": floats(0)},
+    ),
+    "a cast that wraps": ("int64[N] i", "j = Cast<to=6>(i)", {"i": np.array([2**32 + 1])}),
+    "a label that is replaced": ("int64[N] i", "c = Less(i, zero) j = Where(c, zero, i)", {"i": np.array([-100, 9])}),
+}
+
+
+@pytest.mark.parametrize(("inputs", "nodes", "feed"), VALID.values(), ids=VALID)
+def test_an_input_that_only_looks_out_of_range_runs(open_emulated, inputs, nodes, feed):
+    model = make_model(f"({inputs}) => (y) {{ {nodes} y = Gather(words, j) }}", **CONSTANTS)
+    assert_runs_right(open_emulated(model, strict=True), model, feed)
+
+
+def checks_of(graph, **constants):
+    lowered = lower(make_model(graph, **CONSTANTS | constants))
+    return InputChecks(lowered.conditions, lowered.input_names)
+
+
+def test_a_slice_that_stops_early_is_not_taken_for_its_full_length():
+    graph = """(float[N] x, int64[1] i) => (y) {
+        t = Tanh(x) h = Slice(t, start, stop) n = Shape(h) j = Add(n, i) y = Gather(words, j) }"""
+    feed = {"x": floats(3), "i": np.array([1])}
+    unoptimized(make_model(graph, start=[0], stop=[512], **CONSTANTS)).run(None, feed)
+    checks_of(graph, start=[0], stop=[512]).check_values(feed)
+
+
+def test_ids_within_the_table_need_no_host_steps(monkeypatch):
+    checks = checks_of(
+        """(int64[B,S] i) => (y) {
+        s = Gather<axis=1>(i, last) d = Mul(s, two) c = Concat<axis=0>(axes, d) y = Gather(words, c) }"""
+    )
+    compute = mock.Mock(wraps=input_checks.compute)
+    monkeypatch.setattr(input_checks, "compute", compute)
+    checks.check_values({"i": np.array([[-5, 4]])})
+    assert compute.call_count == 0
+    checks.check_values({"i": np.array([[5, 4]])})
+    assert compute.call_count == 1
+
+
+def test_a_check_makes_no_huge_tensor():
+    checks = checks_of("(int64 n) => (y) { j = Range(zero, n, one) y = Gather(words, j) }")
+    with pytest.raises(trt_ep.InvalidArgument):
+        checks.check_values({"n": np.array(MAX_ELEMENTS)})
+    checks.check_values({"n": np.array(MAX_ELEMENTS + 1)})
 
 
 def test_a_warm_start_and_a_compiled_file_check_too(open_emulated):

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
 from trt_ep.errors import InvalidArgument
-from trt_ep.spec.conditions import Condition, Reading, Sum
+from trt_ep.runtime.host_steps import Input, compute, on_host
+from trt_ep.spec.conditions import Computed, Condition, HostSteps, Quantity, Reading, Sum
 from trt_ep.spec.dtypes import Array
 
-_Extremes = Callable[[Array], tuple[int, int]]
+_FindExtremes = Callable[[Array], tuple[int, int]]
 
 
 def _of_elements(array: Array) -> tuple[int, int]:
-    """Finding an element's position takes a quarter of the time of NumPy's `min` and `max`, on a small array."""
+    """Returns the least and the greatest element. On a small array, `argmin` takes a quarter of the time of `min`."""
     if array.size == 1:
         only = array.item()
         return only, only
@@ -27,8 +27,8 @@ def _of_row_sums(array: Array) -> tuple[int, int]:
     return _of_elements(np.add.reduce(array, -1))
 
 
-# For each kind of reading: the function that finds it, and whether it is the first or the second of its results.
-_READERS: dict[str, tuple[_Extremes, int]] = {
+# For each kind of quantity, this has the function that finds it, and its position among that function's results.
+_READERS: dict[str, tuple[_FindExtremes, int]] = {
     "least": (_of_elements, 0),
     "greatest": (_of_elements, 1),
     "least_row_sum": (_of_row_sums, 0),
@@ -41,72 +41,114 @@ class InputChecks:
 
     def __init__(self, conditions: Sequence[Condition], inputs: Sequence[str]) -> None:
         self._inputs = inputs
-        self._on_shapes = [each for each in conditions if all(reading.kind == "size" for reading in each.readings)]
-        self._on_values = [each for each in conditions if each not in self._on_shapes]
-        # Most conditions only hold an input between two fixed numbers, and every run checks them, so they come first.
-        self._others = []
-        limits: dict[tuple[str, _Extremes], list[float]] = {}
+        self._on_shapes = [each for each in conditions if not each.reads_values]
+        self._on_values = [each for each in conditions if each.reads_values]
+        # Most conditions hold whenever one input stays between two fixed numbers. Every run checks them, so they
+        # are merged into one pair of limits for each input.
+        self._not_in_limits = []
+        limits: dict[tuple[str, _FindExtremes], list[float]] = {}
         for condition in self._on_values:
-            (first, *more) = condition.alternatives
-            factor, reading = first.terms[0]
-            if more or len(first.terms) > 1 or factor != (1, -1)[_READERS[reading.kind][1]]:
-                self._others.append(condition)
+            margin = condition.sums[0]
+            reading = _limited_reading(margin)
+            if reading is None:
+                self._not_in_limits.append(condition)
                 continue
-            ends = limits.setdefault((inputs[reading.input], _READERS[reading.kind][0]), [-math.inf, math.inf])
-            if factor == 1:
-                ends[0] = max(ends[0], -first.constant)
+            find_extremes, _ = _READERS[reading.kind]
+            ends = limits.setdefault((inputs[reading.input], find_extremes), [-math.inf, math.inf])
+            factor, _ = margin.terms[0]
+            if factor > 0:
+                ends[0] = max(ends[0], -(margin.constant // factor))
             else:
-                ends[1] = min(ends[1], first.constant)
-        self._limits = [(name, extremes, low, high) for (name, extremes), (low, high) in limits.items()]
+                ends[1] = min(ends[1], margin.constant // -factor)
+        self._limits = [(name, find_extremes, low, high) for (name, find_extremes), (low, high) in limits.items()]
 
-    def check_shapes(self, values: Mapping[str, Any]) -> None:
+    def check_shapes(self, values: Mapping[str, Input]) -> None:
         """Checks the conditions on shapes alone, which is needed only once for each set of shapes."""
         if self._on_shapes:
-            self._require(self._on_shapes, values)
+            _Evaluation(self._inputs, values).require(self._on_shapes)
 
-    def check_values(self, values: Mapping[str, Any]) -> None:
+    def check_values(self, values: Mapping[str, Input]) -> None:
         """Checks the conditions that read an input's elements."""
-        for name, extremes, low, high in self._limits:
-            array = values[name]
-            if type(array) is not np.ndarray:
-                array = array.host
+        conditions = self._not_in_limits
+        for name, find_extremes, low, high in self._limits:
+            value = values[name]
+            array = value if isinstance(value, np.ndarray) else value.host  # A call of `on_host` would cost time.
             if array is not None and array.size:
-                least, greatest = extremes(array)
+                least, greatest = find_extremes(array)
                 if least < low or greatest > high:
-                    self._require(self._on_values, values)
-        if self._others:
-            self._require(self._others, values)
-
-    def _require(self, conditions: Sequence[Condition], values: Mapping[str, Any]) -> None:
-        for condition in conditions:
-            for alternative in condition.alternatives:
-                if self._may_hold(alternative, values):
+                    conditions = self._on_values
                     break
-            else:
-                facts = dict.fromkeys(self._describe(reading, values) for reading in condition.readings)
+        if conditions:
+            _Evaluation(self._inputs, values).require(conditions)
+
+
+def _limited_reading(margin: Sum) -> Reading | None:
+    """Returns the margin's only quantity, if that is an input's least value held up or its greatest held down."""
+    if len(margin.terms) != 1:
+        return None
+    factor, quantity = margin.terms[0]
+    if isinstance(quantity, Computed) or quantity.kind == "size":
+        return None
+    is_limit = factor > 0 if quantity.kind.startswith("least") else factor < 0
+    return quantity if is_limit else None
+
+
+class _Evaluation:
+    """Evaluates conditions on one run's inputs, and computes each tensor at most once."""
+
+    def __init__(self, names: Sequence[str], values: Mapping[str, Input]) -> None:
+        self._names = names
+        self._values = values
+        self._computed: dict[HostSteps, Array | None] = {}
+
+    def require(self, conditions: Sequence[Condition]) -> None:
+        """Raises InvalidArgument for the first condition that surely fails."""
+        for condition in conditions:
+            if not any(map(self._may_hold, condition.sums)):
+                quantities = [quantity for each in condition.alternatives for _, quantity in each.terms]
+                facts = dict.fromkeys(map(self._describe, quantities))
                 raise InvalidArgument(f"The input {' and '.join(facts)}, but {condition.requirement}")
 
-    def _may_hold(self, alternative: Sum, values: Mapping[str, Any]) -> bool:
-        total = alternative.constant
-        for factor, reading in alternative.terms:
-            number = self._read(reading, values)
+    def _may_hold(self, margin: Sum) -> bool:
+        total = margin.constant
+        for factor, quantity in margin.terms:
+            number = self._read(quantity)
             if number is None:
                 return True
             total += factor * number
         return total >= 0
 
-    def _read(self, reading: Reading, values: Mapping[str, Any]) -> int | None:
-        value = values[self._inputs[reading.input]]
-        if reading.kind == "size":
-            size: int = value.shape[reading.axis]
-            return size
-        array = value if type(value) is np.ndarray else value.host
-        extremes, which = _READERS[reading.kind]
-        return extremes(array)[which] if array is not None and array.size else None
+    def _read(self, quantity: Quantity) -> int | None:
+        """Returns the quantity, or None if its tensor is empty or cannot be had on the host."""
+        if isinstance(quantity, Computed):
+            array = self._compute(quantity.steps)
+        elif quantity.kind == "size":
+            return self._values[self._names[quantity.input]].shape[quantity.axis]
+        else:
+            array = on_host(self._values[self._names[quantity.input]])
+        if array is None or not array.size:
+            return None
+        find_extremes, position = _READERS[quantity.kind]
+        return find_extremes(array)[position]
 
-    def _describe(self, reading: Reading, values: Mapping[str, Any]) -> str:
-        name = self._inputs[reading.input]
-        if reading.kind == "size":
-            return f"{name!r} has shape {list(values[name].shape)}"
-        verb = "has a row that sums to" if reading.kind.endswith("row_sum") else "holds"
-        return f"{name!r} {verb} {self._read(reading, values)}"
+    def _compute(self, steps: HostSteps) -> Array | None:
+        if steps not in self._computed:
+            result = compute(steps, [self._values[name] for name in self._names])
+            is_integer = result is not None and result.dtype.kind == "i"  # Stored steps may have been tampered with.
+            self._computed[steps] = result if is_integer else None
+        return self._computed[steps]
+
+    def _describe(self, quantity: Quantity) -> str:
+        if isinstance(quantity, Computed):
+            sources = [repr(self._names[at]) for at in quantity.inputs("Input")]
+            if not sources:
+                sources = [self._describe_shape(at, "of") for at in quantity.inputs("InputSize")]
+            return f"{' with '.join(dict.fromkeys(sources))} leads to {self._read(quantity)}"
+        if quantity.kind == "size":
+            return self._describe_shape(quantity.input, "has")
+        verb = "has a row that sums to" if quantity.kind.endswith("row_sum") else "holds"
+        return f"{self._names[quantity.input]!r} {verb} {self._read(quantity)}"
+
+    def _describe_shape(self, position: int, word: str) -> str:
+        name = self._names[position]
+        return f"{name!r} {word} shape {list(self._values[name].shape)}"

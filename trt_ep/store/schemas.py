@@ -5,7 +5,7 @@ Released files hold these keys, so none may be renamed or removed, and a new one
 
 from __future__ import annotations
 
-from trt_ep.spec.conditions import Condition, Reading, Sum
+from trt_ep.spec.conditions import Computed, Condition, HostStep, Quantity, Reading, Sum
 from trt_ep.spec.options import BuildOptions, PlacementOptions
 from trt_ep.spec.partitioning import (
     BuildRecord,
@@ -126,9 +126,43 @@ _READING = Row(
     OneOf("size", "least", "greatest", "least_row_sum", "greatest_row_sum"), INTEGER, INTEGER, collect=Reading._make
 )
 
-SUM = Record(Sum, {"constant": ("constant", INTEGER), "terms": ("terms", Many(Row(INTEGER, _READING)))})
 
-CONDITION = Record(Condition, {"alternatives": ("alternatives", Many(SUM)), "requirement": ("requirement", TEXT)})
+class _Hexadecimal:
+    """Bytes, which are stored as text."""
+
+    def encode(self, value: bytes) -> str:
+        return value.hex()
+
+    def decode(self, stored: object) -> bytes:
+        return bytes.fromhex(str(TEXT.decode(stored)))
+
+
+_HOST_STEP = Row(TEXT, Many(INTEGER), Many(INTEGER), _Hexadecimal(), collect=HostStep._make)
+_COMPUTED = Row(OneOf("least", "greatest"), Many(_HOST_STEP), collect=Computed._make)
+
+
+class _Quantity:
+    """A Reading, which is stored as three items, or a Computed, which is stored as two."""
+
+    def encode(self, value: Quantity) -> object:
+        return _COMPUTED.encode(value) if isinstance(value, Computed) else _READING.encode(value)
+
+    def decode(self, stored: object) -> object:
+        if isinstance(stored, list) and len(stored) == 2:
+            return _COMPUTED.decode(stored)
+        return _READING.decode(stored)
+
+
+SUM = Record(Sum, {"constant": ("constant", INTEGER), "terms": ("terms", Many(Row(INTEGER, _Quantity())))})
+
+CONDITION = Record(
+    Condition,
+    {
+        "alternatives": ("alternatives", Many(SUM)),
+        "requirement": ("requirement", TEXT),
+        "shortcut": ("shortcut", Nullable(SUM)),
+    },
+)
 
 PARTITION = Record(
     Partition,

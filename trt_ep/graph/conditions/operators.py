@@ -9,7 +9,8 @@ from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
 
-from trt_ep.graph.conditions.requirements import Requirements
+from trt_ep.graph.conditions.requirements import AtMost, Requirements
+from trt_ep.graph.context import ValueContext
 from trt_ep.graph.lowerings.heads import fixed_size
 from trt_ep.graph.nodes import attribute, label, made_by, op_of, operands, scalar
 from trt_ep.spec.conditions import Condition, Sum
@@ -19,13 +20,22 @@ _STATEMENTS: dict[str, _Statement] = {}
 
 
 def conditions_of(model: ir.Model) -> tuple[Condition, ...]:
-    """Returns what the model's inputs must satisfy. Nodes in bodies state nothing, since a run may never reach them."""
+    """Returns what the model's inputs must satisfy. Nodes in the bodies of loops state nothing."""
     need = Requirements(model)
-    for node in model.graph:
-        if state := _STATEMENTS.get(op_of(node)):
+    _state_all(need, model.graph, when_skipped=())
+    return need.conditions
+
+
+def _state_all(need: Requirements, graph: ir.Graph, when_skipped: tuple[AtMost, ...]) -> None:
+    for node in graph:
+        op = op_of(node)
+        if op in _STATEMENTS:
             need.node_label = label(node)
-            state(need, node)
-    return tuple(need.conditions.values())
+            need.when_skipped = when_skipped
+            _STATEMENTS[op](need, node)
+        elif op == "If" and (choice := need.trace.extremes(node.inputs[0])):
+            _state_all(need, attribute(node, "then_branch"), (*when_skipped, (choice.greatest, Sum(0))))
+            _state_all(need, attribute(node, "else_branch"), (*when_skipped, (Sum(1), choice.least)))
 
 
 def _on(*ops: str) -> Callable[[_Statement], _Statement]:
@@ -49,19 +59,24 @@ def _one_batch(need: Requirements, first: ir.Value | None, others: Sequence[ir.V
 def _indexing(need: Requirements, node: ir.Node) -> None:
     table, indices = operands(node, 2)
     axis = attribute(node, "gather_axis" if node.domain else "axis", 0)
-    need.within(indices, need.trace.size(table, axis), may_be_negative=True)
+    need.within(need.trace.extremes(indices), need.trace.size(table, axis), may_be_negative=True)
 
 
 @_on("GatherND", "ScatterND")
 def _indexing_by_tuples(need: Requirements, node: ir.Node) -> None:
-    """Tuples mix the indices of several axes, so each is held to the longest of those."""
-    table, indices = operands(node, 2)
-    first = attribute(node, "batch_dims", 0)
-    sizes = [need.trace.size(table, first + axis) for axis in range(fixed_size(indices, -1) or 0)]
-    if len(sizes) == 1:
-        need.within(indices, sizes[0], may_be_negative=True)
-    elif sizes and all(size and not size.terms for size in sizes):
-        need.within(indices, Sum(max(size.constant for size in sizes if size)), may_be_negative=True)
+    """Holds each column of the index tuples to its own axis of the table."""
+    table, tuples = operands(node, 2)
+    width = fixed_size(tuples, -1)
+    rank = _rank(table)
+    first_axis = attribute(node, "batch_dims", 0)
+    if tuples is None or width is None or rank is None or not 0 <= first_axis <= rank - width:
+        return
+    unless: list[AtMost] = []
+    if node.op_type == "GatherND":  # ONNX Runtime looks at no index when the result is empty.
+        unless = [(need.trace.size(table, axis), Sum(0)) for axis in range(first_axis + width, rank)]
+    for column in range(width):
+        indices = need.trace.column_extremes(tuples, column, width)
+        need.within(indices, need.trace.size(table, first_axis + column), may_be_negative=True, unless=unless)
 
 
 @_on("SequenceAt")
@@ -101,7 +116,8 @@ def _tensor_scatter(need: Requirements, node: ir.Node) -> None:
     cache, update, starts = operands(node, 3)
     axis = attribute(node, "axis", -2)
     _one_batch(need, cache, [update, starts])
-    capacity, count = need.trace.size(cache, axis), need.trace.size(update, axis)
+    capacity = need.trace.size(cache, axis)
+    count = need.trace.size(update, axis)
     need.at_most(count, capacity, "room in its cache")
     if found := need.trace.extremes(starts):
         need.at_most(Sum(0), found.least, "positions of 0 or more")
@@ -112,10 +128,13 @@ def _tensor_scatter(need: Requirements, node: ir.Node) -> None:
 @_on("RotaryEmbedding", "com.microsoft.RotaryEmbedding")
 def _rotary_embedding(need: Requirements, node: ir.Node) -> None:
     x, *rest = operands(node, 4)
-    positions, table = (rest[0], rest[1]) if node.domain else (rest[2], rest[0])
+    if node.domain:
+        positions, table, _ = rest
+    else:
+        table, _, positions = rest
     length_axis = 2 if _rank(x) == 4 else 1
     if _rank(positions) == 2:
-        need.within(positions, need.trace.size(table, 0), may_be_negative=False)
+        need.within(need.trace.extremes(positions), need.trace.size(table, 0), may_be_negative=False)
         _one_batch(need, x, [positions])
         need.same_size(positions, 1, x, length_axis, "a position for each token")
     elif (first := need.trace.extremes(positions)) and (length := need.trace.size(x, length_axis)):
@@ -129,7 +148,7 @@ def _embedding(need: Requirements, node: ir.Node) -> None:
     if node.op_type.startswith("Q"):
         positions = None
     for ids, table in ((words, word_table), (segments, segment_table), (positions, position_table)):
-        need.within(ids, need.trace.size(table, 0), may_be_negative=False)
+        need.within(need.trace.extremes(ids), need.trace.size(table, 0), may_be_negative=False)
     if positions is None:
         need.at_most(need.trace.size(words, 1), need.trace.size(position_table, 0), "no more tokens than positions")
     _one_batch(need, words, [segments, mask])
@@ -147,7 +166,12 @@ def _skip_normalization(need: Requirements, node: ir.Node) -> None:
 @_on("com.microsoft.Attention", "com.microsoft.QAttention")
 def _self_attention(need: Requirements, node: ir.Node) -> None:
     inputs = operands(node, 9)
-    mask, past, bias = (inputs[5], inputs[8], None) if node.op_type == "QAttention" else inputs[3:6]
+    if node.op_type == "QAttention":
+        mask = inputs[5]
+        past = inputs[8]
+        bias = None
+    else:
+        mask, past, bias = inputs[3:6]
     keys = _sum(need.trace.size(inputs[0], 1), Sum(0) if past is None else need.trace.size(past, 3))
     _mask_and_bias(need, inputs[0], keys, mask, bias)
 
@@ -177,19 +201,22 @@ def _mask_and_bias(
 @_on("com.microsoft.GroupQueryAttention")
 def _group_query_attention(need: Requirements, node: ir.Node) -> None:
     query, key, value, past, _, last_positions, total, cos, _, position_ids = operands(node, 10)
+    # Layers that share their lengths have caches of one shape, so only the first states conditions on its cache.
     is_first_layer = not any(other.op_type == node.op_type for other in _earlier_readers(last_positions, node))
     _one_batch(need, query, [key, value, last_positions, past if is_first_layer else None])
-    last, totals = need.trace.extremes(last_positions), need.trace.extremes(total)
+    last = need.trace.extremes(last_positions)
+    totals = need.trace.extremes(total)
     capacity = Sum(0) if past is None else need.trace.size(past, 2)
     if attribute(node, "do_rotary"):
-        need.within(position_ids or last_positions, need.trace.size(cos, 0), may_be_negative=False)
+        positions = need.trace.extremes(position_ids or last_positions)
+        need.within(positions, need.trace.size(cos, 0), may_be_negative=False)
     if totals:
         need.at_most(Sum(1), totals.least, "a total length of 1 or more")
     if last:
         need.at_most(Sum(0), last.least, "at least one token in each row")
     if attribute(node, "sliding_window_cache"):
         return
-    if past is not None and past.meta.get("in_place"):
+    if past is not None and ValueContext(past).is_updated_in_place:
         need.at_most(totals and totals.greatest, capacity, "room in its cache")
         need.at_most(last and last.greatest + 1, capacity, "room in its cache")
     elif last and totals and is_first_layer:
@@ -197,7 +224,7 @@ def _group_query_attention(need: Requirements, node: ir.Node) -> None:
 
 
 def _earlier_readers(value: ir.Value | None, node: ir.Node) -> Sequence[ir.Node]:
-    """Layers that share their lengths have caches of one shape, so only the first states conditions on its cache."""
+    """Returns the nodes that read the value before this node does."""
     readers = value.consumers() if value is not None else ()
     return readers[: readers.index(node)] if node in readers else ()
 

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import onnx_ir as ir
 
-from trt_ep.graph.conditions.tracing import Tracer
+from trt_ep.graph.conditions.tracing import Extremes, Tracer
 from trt_ep.spec.conditions import Condition, Sum
+
+AtMost = tuple[Sum | None, Sum | None]
+"""The claim that the first number is at most the second. None stands for a number that could not be traced."""
 
 
 class Requirements:
@@ -14,16 +19,26 @@ class Requirements:
     def __init__(self, model: ir.Model) -> None:
         self.trace = Tracer(model)
         self.node_label = ""
-        self.conditions: dict[tuple[Sum, ...], Condition] = {}  # Layers repeat each other's, and the first is kept.
+        self.when_skipped: Sequence[AtMost] = ()  # If any of these holds, a run does not reach the present node.
+        self._conditions: dict[tuple[Sum, ...], list[Condition]] = {}
 
-    def any_of(self, why: str, *alternatives: tuple[Sum | None, Sum | None]) -> None:
-        """Requires of at least one pair that its first number is at most its second."""
-        margins = [high - low for low, high in alternatives if low is not None and high is not None]
-        if len(margins) < len(alternatives) or any(not each.terms and each.constant >= 0 for each in margins):
-            return
-        # With nothing left to read it always fails, and TensorRT or the fallback says so.
-        if open_ones := tuple(each for each in margins if each.terms):
-            self.conditions.setdefault(open_ones, Condition(open_ones, f"{self.node_label} needs {why}"))
+    @property
+    def conditions(self) -> tuple[Condition, ...]:
+        """The conditions so far. Layers repeat each other's, and only the first of those is kept."""
+        return tuple(condition for group in self._conditions.values() for condition in group)
+
+    def any_of(self, why: str, *alternatives: AtMost) -> None:
+        """Requires that at least one of the claims holds. Put the usual one first, since it gets the shortcut."""
+        margins = []
+        for low, high in (*alternatives, *self.when_skipped):
+            if low is None or high is None or (high - low).is_never_negative:
+                return
+            margins.append(high - low)
+        # A margin with no terms always fails. If no other is left, TensorRT or the fallback reports the fault.
+        exact = tuple(margin for margin in margins if margin.terms)
+        if exact and exact not in self._conditions:
+            requirement = f"{self.node_label} needs {why}"
+            self._conditions[exact] = [Condition(exact, requirement, each) for each in self._shortcuts(exact[0])]
 
     def at_most(self, low: Sum | None, high: Sum | None, why: str) -> None:
         """Requires that one number does not pass another."""
@@ -38,16 +53,26 @@ class Requirements:
         """Requires that two axes are equally long, where the lowered graph would broadcast one of them."""
         self.equal(self.trace.size(first, axis), self.trace.size(second, other_axis), why)
 
-    def within(self, indices: ir.Value | None, count: Sum | None, may_be_negative: bool) -> None:
-        """Requires that each index picks one of `count` entries."""
-        found = self.trace.extremes(indices)
-        if found is None or count is None:
+    def within(
+        self, indices: Extremes | None, count: Sum | None, may_be_negative: bool, unless: Sequence[AtMost] = ()
+    ) -> None:
+        """Requires that each index picks one of `count` entries, unless one of the given claims holds."""
+        if indices is None or count is None:
             return
+        lowest = count * -1 if may_be_negative else Sum(0)
         why = "indices within its table"
         if not count.terms:
-            why = f"indices from {-count.constant if may_be_negative else 0} to {count.constant - 1}"
-        # A range whose end lies before its start is empty, and so picks nothing.
-        reads_values = any(reading.kind != "size" for _, reading in found.greatest.terms)
-        unless_empty = [] if reads_values else [(found.greatest + 1, found.least)]
-        self.any_of(why, (found.greatest + 1, count), *unless_empty)
-        self.any_of(why, (count * -1 if may_be_negative else Sum(0), found.least), *unless_empty)
+            why = f"indices from {lowest.constant} to {count.constant - 1}"
+        self.any_of(why, (indices.greatest + 1, count), *unless)
+        self.any_of(why, (lowest, indices.least), *unless)
+
+    def _shortcuts(self, margin: Sum) -> Sequence[Sum | None]:
+        """Returns the shortcut of each condition that a margin needs, and so nothing if the margin always holds.
+
+        A margin holds if all its lower bounds do, so each bound that may fail needs a condition of its own.
+        """
+        bounds = self.trace.lower_bounds(margin)
+        if bounds is None or bounds == [margin]:
+            return [None]
+        doubtful = [bound for bound in bounds if not bound.is_never_negative]
+        return doubtful if all(bound.terms for bound in doubtful) else [None]

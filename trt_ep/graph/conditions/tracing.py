@@ -6,12 +6,11 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from trt_ep.graph.nodes import attribute, constant, made_by, op_of, operands, scalar
-from trt_ep.spec.conditions import Reading, Sum
-
-_INDEX_TYPES = (ir.DataType.INT32, ir.DataType.INT64)
-_REARRANGING = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose")
-_LONGEST_PATH = 32
+from trt_ep.graph.conditions.estimates import REARRANGING, Estimate, Estimator
+from trt_ep.graph.conditions.sizes import InputSizes
+from trt_ep.graph.conditions.steps import INDEX_TYPES, host_steps
+from trt_ep.graph.nodes import attribute, constant, made_by
+from trt_ep.spec.conditions import Computed, HostSteps, Reading, Sum
 
 
 class Extremes(NamedTuple):
@@ -22,92 +21,75 @@ class Extremes(NamedTuple):
 
 
 class Tracer:
-    """Traces values of one model. Each method returns None for what it cannot trace, and never guesses."""
+    """Traces the values of one model. Each method returns None for what it cannot trace, and never guesses."""
 
     def __init__(self, model: ir.Model) -> None:
-        self._positions = {value: at for at, value in enumerate(model.graph.inputs)}
-        # Inference takes a broadcast's size from one operand, which may be the one of size 1.
-        doubtful = {kept for kept, _ in model.meta.get("broadcasts", ())}
-        self._axes: dict[object, Reading] = {}
-        for value, at in self._positions.items():
-            for axis, size in enumerate(value.shape or ()):
-                name = getattr(size, "value", None)
-                if name and name.isidentifier() and name not in doubtful:
-                    self._axes.setdefault(name, Reading("size", at, axis))
+        self._sizes = InputSizes(model)
+        self._estimator = Estimator(self._sizes)
+        self._estimates: dict[HostSteps, Estimate | None] = {}
 
     def size(self, value: ir.Value | None, axis: int) -> Sum | None:
         """Returns the size of one axis."""
-        if value is None or value.shape is None or not -len(value.shape) <= axis < len(value.shape):
+        return self._sizes.of_axis(value, axis)
+
+    def extremes(self, value: ir.Value | None) -> Extremes | None:
+        """Returns the exact range of a tensor of integers or booleans. In a run where it is empty, it has none."""
+        value = _source_of_elements(value)
+        if value is None or value.dtype not in (*INDEX_TYPES, ir.DataType.BOOL):
             return None
-        size = value.shape[axis]
-        if isinstance(size, int) and size >= 0:
-            return Sum(size)
-        if value in self._positions:
-            return _read(Reading("size", self._positions[value], axis % len(value.shape)))
-        reading = self._axes.get(getattr(size, "value", None))
-        return _read(reading) if reading else None
+        contents = constant(value)
+        if contents is not None:
+            return Extremes(Sum(int(contents.min())), Sum(int(contents.max()))) if contents.size else None
+        position = self._sizes.input_positions.get(value)
+        if position is not None and value.dtype in INDEX_TYPES:
+            return Extremes(Sum.of(Reading("least", position)), Sum.of(Reading("greatest", position)))
+        sizes = self._sizes.held_by(value)
+        if sizes is not None and len(sizes) == 1:
+            return Extremes(sizes[0], sizes[0])
+        return self._computed(value, column=None)
 
-    def extremes(self, value: ir.Value | None, steps_left: int = _LONGEST_PATH) -> Extremes | None:
-        """Returns the range of an integer tensor's elements. Both ends occur in it, unless it is empty."""
-        if value is None or value.dtype not in _INDEX_TYPES or not steps_left:
+    def column_extremes(self, tuples: ir.Value, column: int, width: int) -> Extremes | None:
+        """Returns the exact range of one column of a tensor whose last axis has `width` entries."""
+        if width == 1:
+            return self.extremes(tuples)
+        joined = made_by(tuples, "Concat")
+        is_last_axis = joined is not None and attribute(joined, "axis") in (-1, len(tuples.shape or ()) - 1)
+        if joined and is_last_axis and all(self.size(part, -1) == Sum(1) for part in joined.inputs):
+            return self.extremes(joined.inputs[column]) if column < len(joined.inputs) else None
+        contents = constant(tuples)
+        if contents is not None and contents.size and tuples.dtype in INDEX_TYPES:
+            return Extremes(Sum(int(contents[..., column].min())), Sum(int(contents[..., column].max())))
+        return self._computed(tuples, column)
+
+    def lower_bounds(self, total: Sum) -> list[Sum] | None:
+        """Returns sums that need no host steps, the least of which is at most `total`."""
+        bounds = [Sum(total.constant)]
+        for factor, quantity in total.terms:
+            replacements: tuple[Sum, ...] = (Sum.of(quantity),)
+            if isinstance(quantity, Computed):
+                estimate = self._estimates[quantity.steps]
+                if estimate is None:
+                    return None
+                replacements = estimate.lower if factor > 0 else estimate.upper
+            bounds = [bound + replacement * factor for bound in bounds for replacement in replacements]
+        return bounds
+
+    def _computed(self, value: ir.Value, column: int | None) -> Extremes | None:
+        steps = host_steps(value, self._sizes, column)
+        if steps is None:
             return None
-        if (known := constant(value)) is not None:
-            return Extremes(Sum(int(known.min())), Sum(int(known.max()))) if known.size else None
-        if value in self._positions:
-            at = self._positions[value]
-            return Extremes(_read(Reading("least", at)), _read(Reading("greatest", at)))
-        if (size := self._measured_size(value)) is not None:
-            return Extremes(size, size)
+        self._estimates[steps] = self._estimator.estimate(value)
+        return Extremes(Sum.of(Computed("least", steps)), Sum.of(Computed("greatest", steps)))
 
-        node = value.producer()
-        if node is None or not node.inputs:
+
+def _source_of_elements(value: ir.Value | None) -> ir.Value | None:
+    """Returns the earliest value that has the same elements, skipping reshapes and casts that lose nothing."""
+    while value is not None and (node := made_by(value, "Cast", *REARRANGING)):
+        source = node.inputs[0]
+        if source is None:
             return None
-        if op_of(node) == "ReduceSum":
-            return self._row_sums(node)
-        if op_of(node) not in ("Cast", "Expand", "Add", "Sub", "Range", *_REARRANGING):
-            return None
-        first = self.extremes(node.inputs[0], steps_left - 1)
-        if op_of(node) not in ("Add", "Sub", "Range") or first is None:
-            return first
-        second = self.extremes(node.inputs[1], steps_left - 1)
-        return second and _combined(node, first, second)
-
-    def _measured_size(self, value: ir.Value) -> Sum | None:
-        """Returns the size that a value holds, if it is one element of a Shape."""
-        pick = made_by(value, "Gather")
-        shape = made_by(pick.inputs[0] if pick else value, "Shape")
-        measured = shape.inputs[0] if shape else None
-        if shape is None or measured is None or measured.shape is None:
-            return None
-        axes = list(range(len(measured.shape)))[attribute(shape, "start", 0) : attribute(shape, "end")]
-        if pick:
-            position = scalar(pick.inputs[1])
-            axes = [] if position is None else axes[int(position) :][:1]
-        return self.size(measured, axes[0]) if len(axes) == 1 else None
-
-    def _row_sums(self, node: ir.Node) -> Extremes | None:
-        """A decoder counts its tokens by summing each row of its mask."""
-        source, axes = operands(node, 2)
-        while cast := made_by(source, "Cast"):
-            source = cast.inputs[0]
-        if source is None or source not in self._positions or source.dtype not in _INDEX_TYPES:
-            return None
-        if scalar(axes) not in (-1, len(source.shape or ()) - 1):
-            return None
-        at = self._positions[source]
-        return Extremes(_read(Reading("least_row_sum", at)), _read(Reading("greatest_row_sum", at)))
-
-
-def _read(reading: Reading) -> Sum:
-    return Sum(0, ((1, reading),))
-
-
-def _combined(node: ir.Node, first: Extremes, second: Extremes) -> Extremes | None:
-    if node.op_type == "Range":
-        return Extremes(first.least, second.greatest - 1) if scalar(node.inputs[2]) == 1 else None
-    if node.op_type == "Sub":
-        second = Extremes(second.greatest * -1, second.least * -1)
-    # The extremes of two tensors need not meet in one element, unless one of them holds a single number.
-    if first.least != first.greatest and second.least != second.greatest:
-        return None
-    return Extremes(first.least + second.least, first.greatest + second.greatest)
+        is_widened = source.dtype == ir.DataType.INT32 and value.dtype == ir.DataType.INT64
+        if source.dtype != value.dtype and not is_widened:
+            break
+        value = source
+    return value

@@ -16,6 +16,7 @@ import onnx_ir as ir
 from trt_ep.errors import TrtEpError
 from trt_ep.fallback.ort_model import one_off
 from trt_ep.graph import efficient_nms
+from trt_ep.graph.context import ModelContext
 from trt_ep.graph.extract import copy_of
 from trt_ep.graph.io.serialize import for_onnxruntime, graphs_in, is_weight, to_proto
 from trt_ep.graph.nodes import all_values, bodies
@@ -75,7 +76,7 @@ def refine(model: ir.Model, symbols: Collection[str]) -> None:
                 value.type, value.shape = value.type or found.type, ir.Shape(map(formulas.dim, found.shape))
                 if known := found.metadata_props.get(onnx_shape_inference.SYM_DATA_KEY):
                     value.meta["values"] = tuple(map(formulas.dim, json.loads(known)))
-    model.meta["broadcasts"] = tuple(formulas.broadcasts)
+    ModelContext(model).broadcasts = tuple(formulas.broadcasts)
 
 
 def infer_node(node: ir.Node) -> None:
