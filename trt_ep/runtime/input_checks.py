@@ -106,7 +106,7 @@ class _Evaluation:
         for condition in conditions:
             if not any(map(self._may_hold, condition.sums)):
                 quantities = [quantity for each in condition.alternatives for _, quantity in each.terms]
-                facts = dict.fromkeys(map(self._describe, quantities))
+                facts = filter(None, dict.fromkeys(map(self._describe, quantities)))
                 raise InvalidArgument(f"The input {' and '.join(facts)}, but {condition.requirement}")
 
     def _may_hold(self, margin: Sum) -> bool:
@@ -138,11 +138,14 @@ class _Evaluation:
             self._computed[steps] = result if is_integer else None
         return self._computed[steps]
 
-    def _describe(self, quantity: Quantity) -> str:
+    def _describe(self, quantity: Quantity) -> str | None:
+        """Returns what the quantity is in this run, starting with an input's name, or None if it reads no input."""
         if isinstance(quantity, Computed):
             sources = [repr(self._names[at]) for at in quantity.inputs("Input")]
             if not sources:
                 sources = [self._describe_shape(at, "of") for at in quantity.inputs("InputSize")]
+            if not sources:
+                return None
             return f"{' with '.join(dict.fromkeys(sources))} leads to {self._read(quantity)}"
         if quantity.kind == "size":
             return self._describe_shape(quantity.input, "has")

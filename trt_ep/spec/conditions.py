@@ -63,6 +63,12 @@ class Sum:
         return cls(0, ((1, quantity),))
 
     @property
+    def depends_on_inputs(self) -> bool:
+        """Whether it can differ from one run to the next."""
+        quantities = [quantity for _, quantity in self.terms]
+        return any(isinstance(each, Reading) or each.inputs("Input") or each.inputs("InputSize") for each in quantities)
+
+    @property
     def is_never_negative(self) -> bool:
         """Whether it is a constant of 0 or more."""
         return not self.terms and self.constant >= 0

@@ -34,9 +34,11 @@ class Requirements:
             if low is None or high is None or (high - low).is_never_negative:
                 return
             margins.append(high - low)
-        # A margin with no terms always fails. If no other is left, TensorRT or the fallback reports the fault.
-        exact = tuple(margin for margin in margins if margin.terms)
-        if exact and exact not in self._conditions:
+        # A condition that no input affects is a fault of the model, which TensorRT or the fallback reports.
+        if not any(margin.depends_on_inputs for margin in margins):
+            return
+        exact = tuple(margin for margin in margins if margin.terms)  # The others are negative constants.
+        if exact not in self._conditions:
             requirement = f"{self.node_label} needs {why}"
             self._conditions[exact] = [Condition(exact, requirement, each) for each in self._shortcuts(exact[0])]
 

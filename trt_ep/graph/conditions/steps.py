@@ -50,7 +50,7 @@ class _Untranslatable(Exception):
 def host_steps(value: ir.Value, sizes: InputSizes, column: int | None = None) -> HostSteps | None:
     """Returns the steps that compute a value, or one column of its last axis, from the model's inputs.
 
-    Returns None if there are no such steps, or if the value depends on no input. Booleans come out as integers.
+    Returns None if there are no such steps. Booleans come out as integers.
     """
     translator = _Translator(sizes)
     try:
@@ -62,8 +62,6 @@ def host_steps(value: ir.Value, sizes: InputSizes, column: int | None = None) ->
         elif result != len(translator.steps) - 1:
             raise _Untranslatable
     except (_Untranslatable, TypeError, ValueError):  # A malformed attribute raises the last two.
-        return None
-    if not any(step.op in ("Input", "InputSize") for step in translator.steps):
         return None
     return tuple(translator.steps)
 
