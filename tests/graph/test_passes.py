@@ -61,7 +61,7 @@ def test_folding_descends_into_bodies():
 def rules(monkeypatch):
     """Run before all other passes."""
     extra = Rules()
-    monkeypatch.setattr(pipeline, "PASSES", (extra, *pipeline.PASSES))
+    monkeypatch.setattr(pipeline, "PASSES", (pipeline.Pass("extra", extra), *pipeline.PASSES))
     return extra
 
 
@@ -106,7 +106,7 @@ def test_older_nodes_keep_their_meaning_when_a_rule_raises_the_opset(rules, opse
         first=[0],
     )
     feed, result = {"x": floats(1, 2, 4, 4), "grid": floats(1, 4, 3, 2)}, lower(model)
-    assert (result.model.opset_imports[""], result.objections) == (23, {})
+    assert (result.model.opset_imports[""], result.unsupported_reasons) == (23, {})
     assert_same(
         Arithmetic(result.model, None).run([feed[name] for name in result.input_names]),
         reference(model).run(None, feed),
@@ -127,7 +127,7 @@ def test_a_rule_sees_types_and_reaches_into_bodies(rules):
 
 
 @pytest.mark.parametrize("fault", ["declines", "is refused", "breaks"])
-def test_a_rule_is_an_offer_and_the_original_node_goes_to_the_fallback(open_emulated, rules, fault):
+def test_a_rule_is_an_offer_and_the_original_node_goes_to_the_fallback(open_emulated, rules, rule_errors, fault):
     @rules.on("Neg")
     def rule(op, node):
         if fault == "declines":
@@ -138,3 +138,5 @@ def test_a_rule_is_an_offer_and_the_original_node_goes_to_the_fallback(open_emul
     assert_same(session.run(None, {"x": floats(2, 2)}), [-np.abs(floats(2, 2))])
     assert [list(part.op_types) for part in session.explain().partitions] == [["Abs"], ["Neg"]]
     assert fault != "declines" or session.explain().partitions[1].reason == "not today"
+    assert set(map(type, rule_errors)) == ({IndexError} if fault == "breaks" else set())
+    rule_errors.clear()

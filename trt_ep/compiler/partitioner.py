@@ -1,19 +1,21 @@
-"""Decides what runs where, by asking TensorRT."""
+"""Decides which nodes run on TensorRT and which on the fallback, by asking TensorRT's parser."""
 
 from __future__ import annotations
 
 import copy
 import dataclasses
-import itertools
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple
+
+import onnx_ir as ir
 
 from trt_ep.compiler.bisection import Failure, least_failures, quote
 from trt_ep.compiler.builder.messages import Outcome
 from trt_ep.compiler.source import Source
 from trt_ep.errors import BuildError
+from trt_ep.graph.context import ModelContext
 from trt_ep.graph.lowerings.attention.exported import lacks_shapes
 from trt_ep.graph.nodes import label, op_of, walk
 from trt_ep.graph.partition import cost
@@ -25,20 +27,23 @@ from trt_ep.graph.partition.prepared import Nodes, Prepared
 from trt_ep.spec.options import Options
 from trt_ep.spec.partitioning import Constraints, Network, Partition, Partitioning, Target
 
-_DEEPEST_EXPANSION = 3
+_MAX_EXPANSION_DEPTH = 3
+_REFUSES = "TensorRT refuses"
+_DOES_NOT_PAY = "its engine would save less than its transfers cost; min_engine_nodes=1 keeps it"
 
 Query = Callable[[Lowered], Outcome]
+"""Has TensorRT parse a partition. Raises BuildError if the parser refuses it."""
 
 
 class Parsed(NamedTuple):
-    """Nodes that the parser took, and read as ONNX means them."""
+    """Nodes that the parser accepted, and whose network agrees with ONNX's types and shapes."""
 
     lowered: Lowered
     network: Network
 
 
 Test = Callable[[Parsed], object]
-"""Raises BuildError for nodes that parse, and yet are at fault."""
+"""A further test of nodes that parse, such as a build. It raises BuildError if they fail."""
 
 
 class Partitioner:
@@ -47,180 +52,237 @@ class Partitioner:
     def __init__(
         self, source: Source, options: Options, target: Target, query: Query, earlier: Constraints | None = None
     ) -> None:
-        """With `earlier`, it goes on from the constraints of a partitioning that has failed."""
+        """Starts with no constraints, or with the `earlier` ones of a partitioning that has failed."""
         self._source = source
         self._placement = options.placement
-        self._half = bool(options.engine.precision)
+        self._fp16 = bool(options.engine.precision)
         self._target = target
         self._query = query
-        self._refined = earlier is not None
+        self._is_refined = earlier is not None
         self.constraints = copy.deepcopy(earlier) if earlier else Constraints()
-        self.prepared = source.prepared(refined=self._refined).opening(self.constraints.opened)
-        self._answers: dict[object, Parsed | Failure] = {}
-        self._last_lowered: tuple[object, Lowered] | None = None
-        self._asked_alone: set[object] = set()
+        self.prepared = source.prepared(refined=self._is_refined).opening(self.constraints.opened)
+        self._answers: dict[Hashable, Parsed | Failure] = {}
+        self._last_lowered: tuple[Hashable, Lowered] | None = None
+        self._asked_alone: set[ir.Node] = set()
 
     def partition(self) -> Partitioning:
-        """Places every node. Most models stay whole, and are spared the slow symbolic inference that cuts need."""
-        if (
-            not self._refined
-            and self.prepared.nodes
-            and (self._ifs_to_open() or self._excluded() or self._lacks_shapes() or self._trial(self.prepared.nodes))
-        ):
-            self._refined, self.prepared = True, self._source.prepared(refined=True)
-        prepared, kept_off = None, {}
-        while True:
-            self.constraints.opened |= self._ifs_to_open()
-            if prepared is not (opened := self.prepared.opening(self.constraints.opened)):
-                self.prepared = prepared = opened
-                kept_off = self._screened()
-                continue
-            rejected = {node: why for node in prepared.nodes if (why := self.constraints.rejected.get(node.name or ""))}
-            groups, reasons = group_nodes(prepared, rejected | kept_off, self.constraints.cuts)
-            engines = [group.nodes for group in groups if group.on_tensorrt]
-            if refusals := [failure for nodes in engines if (failure := self._trial(nodes))]:
-                for failure in refusals:
-                    self._blame_refusal(failure)
-            elif dropped := {n: why for nodes in engines if (why := self._why_drop(nodes, reasons)) for n in nodes}:
-                kept_off |= dropped
-            else:
-                break
-        parsed = {nodes: answer for nodes in engines if isinstance(answer := self._parse(nodes, self._half), Parsed)}
-        partitioning = describe(prepared, groups, reasons, parsed, self.constraints, self._half, self._refined)
-        on_tensorrt = (each.digests for each in partitioning.partitions if each.backend == "tensorrt")
-        self._source.lowered = dict(zip(on_tensorrt, (each.lowered for each in parsed.values()), strict=True))
+        """Places every node, and returns the partitioning."""
+        if not self._is_refined and self._needs_symbolic_shapes():
+            self._is_refined = True
+            self.prepared = self._source.prepared(refined=True)
+        groups, reasons = self._find_groups()
+
+        parsed = {}
+        for nodes in _engines_in(groups):
+            answer = self._parse(nodes, self._fp16)
+            assert isinstance(answer, Parsed)
+            parsed[nodes] = answer
+        partitioning = describe(self.prepared, groups, reasons, parsed, self.constraints, self._fp16, self._is_refined)
+        digests = [each.digests for each in partitioning.partitions if each.backend == "tensorrt"]
+        self._source.lowered = dict(zip(digests, (each.lowered for each in parsed.values()), strict=True))
         return dataclasses.replace(partitioning, target=self._target)
 
     def blame(self, failure: Failure, verb: str, test: Test | None = None, may_rewrite: bool = True) -> list[Failure]:
-        """Finds the least parts of `failure` that fail too, passes a verdict on each, and returns them."""
-        before, cuts = len(self.constraints), []
-        found = list(least_failures(self.prepared, failure, lambda part: self._trial(part, test)))
-        for least in found:
-            nodes, why = least.nodes, quote(least.message)
-            converted = self._lower(nodes, True).converted if self._half else ()
-            if converted and not self._trial(nodes, test, half=False):
-                self.constraints.in_fp32 |= {node.name or "": f"{verb} it in fp16: {why}" for node in converted}
-            elif len(nodes) == 1:
-                if may_rewrite and is_decided_on_host(nodes[0]):
-                    self.constraints.opened[nodes[0].name or ""] = f"{verb} it whole: {why}"
-                elif not (may_rewrite and self._expands(nodes, test)):
-                    self.constraints.rejected[nodes[0].name or ""] = f"{verb} it: {why}"
-            else:
+        """Finds the smallest parts of `failure` that fail too, adds a constraint for each, and returns them.
+
+        Args:
+            failure: The nodes that failed together.
+            verb: The start of each reason, such as "TensorRT refuses".
+            test: What a part must pass besides parsing.
+            may_rewrite: Whether a single node may be tried in another form before it goes to the fallback.
+        """
+        earlier_count = len(self.constraints)
+        cuts = []
+        smallest = list(least_failures(self.prepared, failure, lambda part: self._trial(part, test)))
+        for part in smallest:
+            nodes = part.nodes
+            why = quote(part.message)
+            converted = self._lower(nodes, fp16=True).converted if self._fp16 else set()
+            if converted and not self._trial(nodes, test, may_use_fp16=False):
+                self.constraints.in_fp32 |= {_name(node): f"{verb} it in fp16: {why}" for node in converted}
+            elif len(nodes) > 1:
                 at = narrowest_cut(self.prepared, nodes)
                 reason = f"{verb} it in one engine with what comes before: {why}"
-                cuts.append((nodes[at - 1].name or "", nodes[at].name or "", reason))
-        if len(self.constraints) == before:  # Otherwise the cuts may be needless, and the next attempt will tell.
+                cuts.append((_name(nodes[at - 1]), _name(nodes[at]), reason))
+            elif may_rewrite and is_decided_on_host(nodes[0]):
+                self.constraints.opened[_name(nodes[0])] = f"{verb} it whole: {why}"
+            elif not (may_rewrite and self._try_function_body(nodes[0], test)):
+                self.constraints.rejected[_name(nodes[0])] = f"{verb} it: {why}"
+        # Any other new constraint may make the cuts needless, so they wait for the next attempt.
+        if len(self.constraints) == earlier_count:
             self.constraints.cuts += cuts
-        return found
+        return smallest
 
-    def _expands(self, alone: Nodes, test: Test | None) -> bool:
-        """Offers ONNX's function body in place of a refused node, and then the bodies of the nodes in that."""
-        name, expanded = alone[0].name or "", self.constraints.expanded
-        for depth in range(expanded.get(name, 0) + 1, _DEEPEST_EXPANSION + 1):
+    def _needs_symbolic_shapes(self) -> bool:
+        """Returns whether the slow symbolic inference must run. Most models parse whole, and do without it."""
+        nodes = self.prepared.nodes
+        if not nodes:
+            return False
+        if self._ifs_to_open() or self._excluded():
+            return True
+        if any(lacks_shapes(node, self._fp16) for node in self.prepared.model.graph.all_nodes()):
+            return True
+        return self._trial(nodes) is not None
+
+    def _find_groups(self) -> tuple[list[Group], Reasons]:
+        """Groups the nodes and adds constraints, until every engine parses and is worth keeping."""
+        self._open_ifs()
+        kept_off = self._known_unsupported()
+        while True:
+            groups, reasons = group_nodes(self.prepared, self._rejected() | kept_off, self.constraints.cuts)
+            engines = _engines_in(groups)
+            refusals = [failure for failure in map(self._trial, engines) if failure]
+            if refusals:
+                for failure in refusals:
+                    self._blame_refusal(failure)
+                if self._open_ifs():
+                    kept_off = self._known_unsupported()
+                continue
+            dropped = self._not_worth_an_engine(engines, reasons)
+            if not dropped:
+                return groups, reasons
+            kept_off |= dropped
+
+    def _open_ifs(self) -> bool:
+        """Opens the Ifs that the host should decide, and then those inside them. Returns whether it opened any."""
+        before = self.prepared
+        while True:
+            self.constraints.opened |= self._ifs_to_open()
+            opened = self.prepared.opening(self.constraints.opened)
+            if opened is self.prepared:
+                return opened is not before
+            self.prepared = opened
+
+    def _try_function_body(self, node: ir.Node, test: Test | None) -> bool:
+        """Tries ONNX's function body in place of a refused node, one level deeper each time.
+
+        Returns whether some depth passed, which then stays in the constraints.
+        """
+        name = _name(node)
+        expanded = self.constraints.expanded
+        for depth in range(expanded.get(name, 0) + 1, _MAX_EXPANSION_DEPTH + 1):
             expanded[name] = depth
-            if self._lower(alone, False).expansion_depth < depth:
+            if self._lower((node,), fp16=False).expansion_depth < depth:
                 break
-            if not self._trial(alone, test):
+            if not self._trial((node,), test):
                 return True
         expanded.pop(name, None)
         return False
 
     def _blame_refusal(self, failure: Failure) -> None:
-        if objections := self._lower(failure.nodes, self._half).objections if not failure.suspects else {}:
-            self.constraints.rejected |= {node.name or "": why for node, why in objections.items()}
+        """Adds constraints for nodes that did not parse."""
+        if not failure.suspects:
+            reasons = self._lower(failure.nodes, self._fp16).unsupported_reasons
+            if reasons:
+                self.constraints.rejected |= {_name(node): reason for node, reason in reasons.items()}
+            else:
+                self.blame(failure, _REFUSES)
             return
-        culprit = failure.suspects[0] if failure.suspects else None
-        self.blame(Failure((culprit,), failure.message) if culprit else failure, "TensorRT refuses")
+        culprit = failure.suspects[0]
+        self.blame(Failure((culprit,), failure.message), _REFUSES)
         # The parser stops at its first error. Asking now about nodes of the same kind, each alone,
         # keeps the number of rounds from growing with the model.
-        for node in failure.nodes if culprit else ():
-            if culprit and node is not culprit and op_of(node) == op_of(culprit) and node not in self._asked_alone:
-                self._asked_alone.add(node)
-                if (alone := self._trial((node,))) and _gist(alone.message) == _gist(failure.message):
-                    self.blame(alone, "TensorRT refuses")
+        for node in failure.nodes:
+            if node is culprit or op_of(node) != op_of(culprit) or node in self._asked_alone:
+                continue
+            self._asked_alone.add(node)
+            alone = self._trial((node,))
+            if alone and _without_numbers(alone.message) == _without_numbers(failure.message):
+                self.blame(alone, _REFUSES)
 
-    def _trial(self, nodes: Nodes, test: Test | None = None, half: bool = True) -> Failure | None:
-        answer = self._parse(nodes, half and self._half)
+    def _trial(self, nodes: Nodes, test: Test | None = None, may_use_fp16: bool = True) -> Failure | None:
+        """Parses the nodes and applies the test. Returns the failure, or None if they pass."""
+        answer = self._parse(nodes, may_use_fp16 and self._fp16)
         if isinstance(answer, Failure):
             return answer
         try:
             if test:
                 test(answer)
         except BuildError as error:
-            return Failure(nodes, str(error), named_in(nodes, str(error)))
+            return _failure(nodes, str(error))
         return None
 
-    def _parse(self, nodes: Nodes, half: bool) -> Parsed | Failure:
-        key = self._key(nodes, half)
+    def _parse(self, nodes: Nodes, fp16: bool) -> Parsed | Failure:
+        """Returns the parser's answer for these nodes, and asks it only once."""
+        key = self._key(nodes, fp16)
         if key not in self._answers:
-            self._answers[key] = self._ask(self._lower(nodes, half))
+            self._answers[key] = self._ask(self._lower(nodes, fp16))
         return self._answers[key]
 
     def _ask(self, lowered: Lowered) -> Parsed | Failure:
-        if known := lowered.objections or bad_crossings(self.prepared, lowered.nodes):
-            return Failure(lowered.nodes, next(iter(known.values())))
+        reasons = lowered.unsupported_reasons or bad_crossings(self.prepared, lowered.nodes)
+        if reasons:
+            return Failure(lowered.nodes, next(iter(reasons.values())))
         try:
             outcome = self._query(lowered)
-            message = lowered.disagreement(outcome.network, outcome.inner_shapes)
         except BuildError as error:
-            message = str(error)
-        return (
-            Failure(lowered.nodes, message, named_in(lowered.nodes, message))
-            if message
-            else Parsed(lowered, lowered.with_saturation(outcome.network))
-        )
+            return _failure(lowered.nodes, str(error))
+        disagreement = lowered.disagreement(outcome.network, outcome.inner_shapes)
+        if disagreement:
+            return _failure(lowered.nodes, disagreement)
+        return Parsed(lowered, lowered.with_saturation(outcome.network))
 
-    def _lower(self, nodes: Nodes, half: bool) -> Lowered:
-        """The last result is kept, since screening and parsing often ask for the same nodes in turn."""
-        key = self._key(nodes, half)
+    def _lower(self, nodes: Nodes, fp16: bool) -> Lowered:
+        """Runs the passes on these nodes. It keeps the last result, since the same nodes are often wanted twice."""
+        key = self._key(nodes, fp16)
         if self._last_lowered is None or self._last_lowered[0] != key:
-            self._last_lowered = key, Lowered(self.prepared, nodes, self.constraints, half, self._target)
+            self._last_lowered = (key, Lowered(self.prepared, nodes, self.constraints, fp16, self._target))
         return self._last_lowered[1]
 
-    def _key(self, nodes: Nodes, half: bool) -> object:
+    def _key(self, nodes: Nodes, fp16: bool) -> Hashable:
         """Returns all that decides what TensorRT gets for these nodes."""
-        in_fp32, expanded = self.constraints.in_fp32, self.constraints.expanded
-        return nodes, *((half and node.name not in in_fp32, expanded.get(node.name or "")) for node in nodes)
-
-    def _lacks_shapes(self) -> bool:
-        return any(lacks_shapes(node, self._half) for node in self.prepared.model.graph.all_nodes())
+        in_fp16 = tuple(fp16 and node.name not in self.constraints.in_fp32 for node in nodes)
+        depths = tuple(self.constraints.expanded.get(_name(node)) for node in nodes)
+        return nodes, in_fp16, depths
 
     def _ifs_to_open(self) -> dict[str, str]:
-        ifs = (
-            node for node in self.prepared.nodes if is_decided_on_host(node) and "If" not in self._placement.exclude_ops
-        )
-        return {
-            node.name or "": "its branches read different tensors" for node in ifs if branches_need_other_shapes(node)
-        }
+        """Returns the name of each If that cannot work inside one engine, with the reason."""
+        if "If" in self._placement.exclude_ops:
+            return {}
+        ifs = [node for node in self.prepared.nodes if is_decided_on_host(node) and branches_need_other_shapes(node)]
+        return {_name(node): "its branches read different tensors" for node in ifs}
 
-    def _screened(self) -> Reasons:
-        """What is known to be amiss without asking. A model that is not refined has already passed whole."""
-        branches = (
-            tuple(nodes) for _, nodes in itertools.groupby(self.prepared.nodes, self.prepared.guards.__getitem__)
-        )
-        objections = (self._lower(nodes, self._half).objections for nodes in branches if self._refined)
-        return {node: why for each in objections for node, why in each.items()} | self._excluded()
+    def _rejected(self) -> Reasons:
+        rejected = self.constraints.rejected
+        return {node: rejected[_name(node)] for node in self.prepared.nodes if rejected.get(_name(node))}
+
+    def _known_unsupported(self) -> Reasons:
+        """Returns the nodes that go to the fallback whatever the parser would say."""
+        reasons: Reasons = {}
+        if self._is_refined:  # Otherwise the whole model has already passed its trial.
+            for nodes in self.prepared.branches():
+                reasons |= self._lower(nodes, self._fp16).unsupported_reasons
+        return reasons | self._excluded()
 
     def _excluded(self) -> Reasons:
+        """Returns the nodes whose operator the user has excluded, or that have such a node in a body."""
         listed = self._placement.exclude_ops
-        inner = ((outer, node) for outer in (self.prepared.nodes if listed else ()) for node in walk(outer))
-        return {
-            outer: f"exclude_ops lists {n.op_type}" for outer, n in inner if n.op_type in listed or op_of(n) in listed
-        }
+        if not listed:
+            return {}
+        reasons = {}
+        for outer in self.prepared.nodes:
+            for node in walk(outer):
+                if node.op_type in listed or op_of(node) in listed:
+                    reasons[outer] = f"exclude_ops lists {node.op_type}"
+        return reasons
 
-    def _why_drop(self, nodes: Nodes, on_fallback: Reasons) -> str | None:
-        least = self._placement.min_engine_nodes
-        if least is not None:
-            return f"its engine would have fewer nodes than min_engine_nodes={least}" if len(nodes) < least else None
-        if on_fallback and not cost.pays(self.prepared, nodes, on_fallback):
-            return "its engine would save less than its transfers cost; min_engine_nodes=1 keeps it"
-        return None
+    def _not_worth_an_engine(self, engines: Sequence[Nodes], on_fallback: Reasons) -> Reasons:
+        """Returns the nodes of those engines that are too small to keep."""
+        min_nodes = self._placement.min_engine_nodes
+        reasons: Reasons = {}
+        for nodes in engines:
+            if min_nodes is not None and len(nodes) < min_nodes:
+                reasons |= dict.fromkeys(nodes, f"its engine would have fewer nodes than min_engine_nodes={min_nodes}")
+            elif min_nodes is None and on_fallback and not cost.pays(self.prepared, nodes, on_fallback):
+                reasons |= dict.fromkeys(nodes, _DOES_NOT_PAY)
+        return reasons
 
 
 def without_tensorrt(prepared: Prepared, reason: str) -> Partitioning:
-    """The whole model as one partition on the fallback."""
+    """Returns the whole model as one partition on the fallback."""
     groups = [Group(False, prepared.nodes)] if prepared.nodes else []
-    return describe(prepared, groups, dict.fromkeys(prepared.nodes, reason), {}, Constraints(), False, False)
+    reasons = dict.fromkeys(prepared.nodes, reason)
+    return describe(prepared, groups, reasons, {}, Constraints(), fp16=False, refined=False)
 
 
 def describe(
@@ -229,39 +291,97 @@ def describe(
     reasons: Reasons,
     parsed: Mapping[Nodes, Parsed],
     constraints: Constraints,
-    half: bool,
+    fp16: bool,
     refined: bool,
 ) -> Partitioning:
-    """The groups as plain data. Outputs that are constants come from a first partition that has no nodes."""
-    partitions: list[Partition] = []
+    """Returns the groups as plain data. Outputs that are constants come from a first partition that has no nodes."""
+    if _constant_outputs(prepared):
+        groups = [Group(False, ()), *groups]
+    cut_reasons = {after: reason for _, after, reason in constraints.cuts}
+    partitions = []
     fallbacks = {}
-    cut_reasons = {after: why for _, after, why in constraints.cuts}
-    constants = [value for value in prepared.model.graph.outputs if value.is_initializer()]
-    for _, nodes in [Group(False, ()), *groups] if constants else groups:
-        inputs, outputs = (
-            tuple(map(prepared.spec, side)) for side in (prepared.boundary(nodes) if nodes else ([], constants))
-        )
-        named: dict[str, list[str]] = {}
-        for node in nodes:
-            if why := reasons.get(node) or (node is nodes[0] and cut_reasons.get(node.name or "")):
-                named.setdefault(why, []).append(label(node))
-        op_types = dict(Counter(node.op_type for node in nodes).most_common())
-        common = (len(nodes), inputs, outputs, op_types, cost.flops(nodes), named)
-        guard = prepared.guards[nodes[0]] if nodes else ()
+    for position, (_, nodes) in enumerate(groups):
+        partition = _on_fallback(prepared, nodes, _labels_by_reason(nodes, reasons, cut_reasons))
         if nodes in parsed:
-            lowered, network = parsed[nodes]
-            not_in_fp16 = lowered.why_not_in_fp16 if half else None
-            digests = lowered.subgraph().digests()
-            engine = (digests, network, lowered.notes, not_in_fp16, guard, lowered.conditions)
-            partitions.append(Partition("tensorrt", *common, *engine))
+            partition = _on_tensorrt(partition, parsed[nodes], fp16)
         else:
-            fallbacks[len(partitions)] = prepared.for_fallback(nodes, inputs, [spec.name for spec in outputs])
-            partitions.append(Partition("fallback", *common, guard=guard))
-    facts = prepared.model.meta.get("broadcasts", ()), caches_of_free_length(prepared.model) if parsed else {}
+            output_names = [spec.name for spec in partition.outputs]
+            fallbacks[position] = prepared.for_fallback(nodes, partition.inputs, output_names)
+        partitions.append(partition)
     return Partitioning(
-        prepared.signature, prepared.symbols, tuple(partitions), constraints, refined, *facts, fallbacks=fallbacks
+        signature=prepared.signature,
+        symbols=prepared.symbols,
+        partitions=tuple(partitions),
+        constraints=constraints,
+        refined=refined,
+        broadcasts=ModelContext(prepared.model).broadcasts,
+        caches=caches_of_free_length(prepared.model) if parsed else {},
+        fallbacks=fallbacks,
     )
 
 
-def _gist(message: str) -> str:
+def _on_fallback(prepared: Prepared, nodes: Nodes, reasons: Mapping[str, list[str]]) -> Partition:
+    """Describes the nodes as a partition on the fallback. With no nodes, it gives the model's constant outputs."""
+    if nodes:
+        inputs, outputs = prepared.boundary(nodes)
+    else:
+        inputs = []
+        outputs = _constant_outputs(prepared)
+    return Partition(
+        backend="fallback",
+        nodes=len(nodes),
+        inputs=tuple(map(prepared.spec, inputs)),
+        outputs=tuple(map(prepared.spec, outputs)),
+        op_types=dict(Counter(node.op_type for node in nodes).most_common()),
+        flops=cost.flops(nodes),
+        reasons=reasons,
+        guard=prepared.guards[nodes[0]] if nodes else (),
+    )
+
+
+def _on_tensorrt(partition: Partition, parsed: Parsed, fp16: bool) -> Partition:
+    """Returns the same partition as an engine."""
+    lowered = parsed.lowered
+    return dataclasses.replace(
+        partition,
+        backend="tensorrt",
+        digests=lowered.subgraph().digests(),
+        network=parsed.network,
+        notes=lowered.notes,
+        not_in_fp16=lowered.why_not_in_fp16 if fp16 else None,
+        conditions=lowered.conditions,
+    )
+
+
+def _labels_by_reason(nodes: Nodes, reasons: Reasons, cut_reasons: Mapping[str, str]) -> dict[str, list[str]]:
+    """Returns why the nodes are on the fallback, or why a cut comes before the first, with the nodes concerned."""
+    labels: dict[str, list[str]] = {}
+    for node in nodes:
+        reason = reasons.get(node)
+        if not reason and node is nodes[0]:
+            reason = cut_reasons.get(_name(node))
+        if reason:
+            labels.setdefault(reason, []).append(label(node))
+    return labels
+
+
+def _constant_outputs(prepared: Prepared) -> list[ir.Value]:
+    return [value for value in prepared.model.graph.outputs if value.is_initializer()]
+
+
+def _engines_in(groups: Sequence[Group]) -> list[Nodes]:
+    return [group.nodes for group in groups if group.on_tensorrt]
+
+
+def _failure(nodes: Nodes, message: str) -> Failure:
+    """Returns a failure whose suspects are the nodes that TensorRT's message names."""
+    return Failure(nodes, message, named_in(nodes, message))
+
+
+def _name(node: ir.Node) -> str:
+    return node.name or ""
+
+
+def _without_numbers(message: str) -> str:
+    """Returns the message without generated names and numbers, so that errors of one kind compare equal."""
     return re.sub(r"(input|output|tensor|node)_\d+|\d+", "", message)

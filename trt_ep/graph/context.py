@@ -107,6 +107,11 @@ class NodeContext(MetaView):
     expansion_level = Fact(0)
     """How many levels of function bodies were written out to make the node."""
 
+    def inherit(self, source: ir.Node) -> None:
+        """Takes from another node each fact that has not been set for this one."""
+        for key, contents in source.meta.items():
+            self.meta.setdefault(key, contents)
+
 
 class ValueContext(MetaView):
     """What is known of a value."""

@@ -12,11 +12,12 @@ import onnx
 import onnx_ir as ir
 
 from trt_ep.errors import InvalidGraph
+from trt_ep.graph.context import Fact, MetaView, ValueContext
 from trt_ep.graph.nodes import attribute, label
 
 OPERATOR = "EfficientNMS_TRT"
 _DOMAIN = "trt.plugins"
-_CANDIDATES = 5000  # The plugin looks at so many of an image's best scores.
+_CANDIDATES = 5000  # The plugin considers only this many of an image's best scores.
 _OLDEST_OPSET = 11
 _DEFAULTS = {"score_threshold": 0.5, "iou_threshold": 0.5, "max_output_boxes": 100, "background_class": -1}
 _NUMBERS: dict[str, object] = {"zero": [0], "one": [1], "two": [2], "four": [4], "image_and_box": [0, 2]}
@@ -63,7 +64,7 @@ _CHOOSE_ANCHORS = """
     prior_first = Slice(prior, zero, two, two)  prior_second = Slice(prior, two, four, two)
 """
 _CENTRES_TO_CORNERS = "reach = Mul(size, half)  first = Sub(centre, reach)  second = Add(centre, reach)"
-# By whether boxes are centres and sizes, and whether there are anchors.
+# The key says whether boxes are given as centres and sizes, and whether there are anchors.
 _DECODE = {
     (False, False): "first = Identity(coded_first)  second = Identity(coded_second)",
     (False, True): """
@@ -99,8 +100,12 @@ _SUPPRESS_AND_PAD = """
 """
 
 
-def adopt_nodes(model: ir.Model) -> None:
-    """Exporters give the plugin any domain or none, and TensorRT goes by its name alone. Here it gets one domain."""
+class _PluginContext(MetaView):
+    is_typed = Fact(False)
+
+
+def normalize_nodes(model: ir.Model) -> None:
+    """Moves each of the plugin's nodes to one domain, since exporters give it any. Raises ValueError for a bad node."""
     for node in _nodes(model):
         if len(list(filter(None, node.inputs))) not in (2, 3) or None in node.inputs[:2] or len(node.outputs) != 4:
             raise ValueError(f"{label(node)} needs boxes, scores and optionally anchors, and has four outputs")
@@ -111,16 +116,20 @@ def adopt_nodes(model: ir.Model) -> None:
 
 
 def type_outputs(model: ir.Model) -> bool:
-    """Types the results of each node whose boxes are typed. Tells whether there were any left to do."""
-    ready = [node for node in _nodes(model) if "typed" not in node.meta and node.inputs[0] and node.inputs[0].dtype]
+    """Types the results of each node whose boxes have a type by now. Returns whether it typed any."""
+    untyped = (node for node in _nodes(model) if not _PluginContext(node).is_typed)
+    ready = [node for node in untyped if node.inputs[0] and node.inputs[0].dtype]
     for node in ready:
-        boxes, most = node.inputs[0], attribute(node, "max_output_boxes", _DEFAULTS["max_output_boxes"])
+        boxes = node.inputs[0]
         assert boxes is not None
         assert boxes.dtype is not None
+        batch = boxes.shape[0] if boxes.shape else None
+        most = attribute(node, "max_output_boxes", _DEFAULTS["max_output_boxes"])
         dtypes = (ir.DataType.INT32, boxes.dtype, boxes.dtype, ir.DataType.INT32)
         for value, dtype, sizes in zip(node.outputs, dtypes, ([1], [most, 4], [most], [most]), strict=True):
-            value.type, value.shape = ir.TensorType(dtype), ir.Shape([boxes.shape[0] if boxes.shape else None, *sizes])
-        node.meta["typed"] = True
+            value.type = ir.TensorType(dtype)
+            value.shape = ir.Shape([batch, *sizes])
+        _PluginContext(node).is_typed = True
     return bool(ready)
 
 
@@ -128,7 +137,8 @@ def functions_for(model: ir.Model) -> list[onnx.FunctionProto]:
     """Gives each node an operator name of its own, and returns the functions that define those."""
     functions = []
     for count, node in enumerate(_nodes(model)):
-        if (opset := model.opset_imports.setdefault("", _OLDEST_OPSET)) < _OLDEST_OPSET:
+        opset = model.opset_imports.setdefault("", _OLDEST_OPSET)
+        if opset < _OLDEST_OPSET:
             raise InvalidGraph(
                 f"{label(node)} needs TensorRT's plugin of that name, which TensorRT-RTX lacks. "
                 f"To run without the plugin, export the model with opset {_OLDEST_OPSET} or later"
@@ -144,7 +154,8 @@ def _nodes(model: ir.Model) -> list[ir.Node]:
 
 
 def _function(node: ir.Node, opset: int) -> onnx.FunctionProto:
-    has_anchors, sigmoid = len(node.inputs) > 2 and node.inputs[2] is not None, attribute(node, "score_activation")
+    has_anchors = len(node.inputs) > 2 and node.inputs[2] is not None
+    sigmoid = attribute(node, "score_activation")
     steps = (
         _CHOOSE_CANDIDATES,
         _CHOOSE_ANCHORS if has_anchors else "",
@@ -168,18 +179,27 @@ def _function(node: ir.Node, opset: int) -> onnx.FunctionProto:
 def _constants(node: ir.Node) -> dict[str, object]:
     least, overlap, most, background = (attribute(node, name, default) for name, default in _DEFAULTS.items())
     if attribute(node, "score_activation"):
-        least = -math.inf if least <= 0 else math.inf if least >= 1 else math.log(least / (1 - least))
+        least = _logit(least)
     # The plugin's two thresholds are inclusive, and those of NonMaxSuppression are not.
     least, overlap = np.nextafter(np.array([least, overlap], np.float32), np.float32(-np.inf))
     counts = {"most": [most], "last": [most - 1], "most_candidates": [_CANDIDATES], "background": background}
     return _NUMBERS | counts | {"least": [least], "overlap": np.clip([overlap], 0, 1)}
 
 
+def _logit(probability: float) -> float:
+    if probability <= 0:
+        return -math.inf
+    if probability >= 1:
+        return math.inf
+    return math.log(probability / (1 - probability))
+
+
 def _float_type(node: ir.Node) -> ir.DataType:
-    """A model that goes to ONNX Runtime whole is not typed, and has only what its file declares."""
-    for value in (*node.inputs[:2], *node.outputs[1:3]):
-        if value is not None and value.dtype:
+    """Returns the type of the boxes and scores. In a model that was not analysed, only the file declares it."""
+    for value in filter(None, (*node.inputs[:2], *node.outputs[1:3])):
+        if value.dtype:
             return value.dtype
-        if value is not None and "declared" in value.meta and (code := value.meta["declared"].tensor_type.elem_type):
-            return ir.DataType(code)
+        declared = ValueContext(value).declared_type
+        if declared is not None and declared.tensor_type.elem_type:
+            return ir.DataType(declared.tensor_type.elem_type)
     return ir.DataType.FLOAT

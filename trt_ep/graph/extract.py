@@ -12,7 +12,10 @@ from trt_ep.graph.nodes import reads
 def copy_of(
     model: ir.Model, nodes: Sequence[ir.Node], inputs: Sequence[ir.Value], outputs: Sequence[ir.Value]
 ) -> ir.Model:
-    """A copy that can be changed freely. It shares the weights, and keeps the names, which errors then speak of."""
+    """Returns the nodes as a new model, which can be changed freely.
+
+    The copy shares its weights with the original. It keeps the names, so that errors refer to the user's own.
+    """
     used = dict.fromkeys([*(value for node in nodes for value in reads(node)), *outputs])
     constants = [value for value in used if value.is_initializer() and value not in inputs]
     view = ir.GraphView(inputs, outputs, nodes=nodes, initializers=constants, opset_imports=model.opset_imports)

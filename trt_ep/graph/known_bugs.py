@@ -1,6 +1,6 @@
 """Known miscompilations: nodes that TensorRT's parser would accept and turn into something else.
 
-Whether an operator is supported is the parser's to say. This is only what it gets wrong.
+The parser itself says which operators it supports. This module lists only what it accepts and gets wrong.
 """
 
 from __future__ import annotations
@@ -8,6 +8,7 @@ from __future__ import annotations
 import onnx
 import onnx_ir as ir
 
+from trt_ep.graph.context import NodeContext
 from trt_ep.graph.nodes import attribute, constant, made_by, op_of, operands
 from trt_ep.graph.types import spec_of, static_sizes
 from trt_ep.spec import dtypes
@@ -18,19 +19,22 @@ _MAX_BOXES = 5000
 _MATRIX_PRODUCTS = ("MatMul", "Gemm", "LSTM", "GRU", "RNN")
 _NOT_ON_TURING = (ir.DataType.BFLOAT16, ir.DataType.INT4, ir.DataType.FLOAT8E4M3FN, ir.DataType.FLOAT4E2M1)
 _PLUGIN_DOMAINS = ("trt.plugins", "trt")
-# Usable inside an engine, but not as its input or output.
+# An engine can use these types inside, but not as its inputs or outputs.
 _INNER_TYPES = {"tensor(float8e4m3fn)", "tensor(float8e8m0)", "tensor(float4e2m1)", "tensor(int4)"}
 
 
-def objection(node: ir.Node, target: Target) -> str | None:
-    """Why TensorRT must not get a node that has been through all the passes."""
-    checks = (_foreign, ignored_input, _loop, _pooling, _recurrent, _seeded, _suppression, _types)
-    found = node.meta.get("objection") or next(filter(None, (check(node) for check in checks)), None)
-    return found or (_on_turing(node) if target.is_turing else None)
+def unsupported_reason(node: ir.Node, target: Target) -> str | None:
+    """Returns why TensorRT must not get a node that has been through all the passes, or None if it may."""
+    reason = NodeContext(node).unsupported_reason
+    for check in (_foreign, ignored_input, _loop, _pooling, _recurrent, _seeded, _suppression, _types):
+        reason = reason or check(node)
+    if target.is_turing:
+        reason = reason or _on_turing(node)
+    return reason
 
 
-def crossing_objection(value: ir.Value, entering: bool) -> str | None:
-    """Why a tensor cannot enter or leave an engine."""
+def why_cannot_cross(value: ir.Value, entering: bool) -> str | None:
+    """Returns why a tensor cannot enter or leave an engine, or None if it can."""
     spec = spec_of(value)
     if not dtypes.tensorrt_name(spec.type):
         return f"a {spec.type or 'tensor of unknown type'} cannot enter or leave an engine"
@@ -51,7 +55,7 @@ def _types(node: ir.Node) -> str | None:
 
 
 def _on_turing(node: ir.Node) -> str | None:
-    """The parser takes these, and each would cost a failed build to find."""
+    """Finds what RTX 20 cards lack. The parser accepts it, so each case would otherwise cost a failed build."""
     for value in (*node.inputs, *node.outputs):
         if value is not None and value.dtype in _NOT_ON_TURING:
             return f"TensorRT-RTX has no {spec_of(value).type} on RTX 20 cards"
@@ -59,7 +63,7 @@ def _on_turing(node: ir.Node) -> str | None:
     is_3d_convolution = op_of(node) == "Conv" and len(getattr(node.inputs[1], "shape", None) or ()) == 5
     if not (is_product or is_3d_convolution) or node.inputs[0] is None or node.inputs[0].dtype != ir.DataType.FLOAT:
         return None
-    if node.meta.get("half"):
+    if NodeContext(node).wants_fp16:
         return "TensorRT-RTX has no float32 matrix products on RTX 20 cards, and this one is not safe in fp16"
     return 'TensorRT-RTX has no float32 matrix products on RTX 20 cards; precision="fp16" puts them on the GPU'
 
@@ -71,8 +75,8 @@ def _foreign(node: ir.Node) -> str | None:
 
 
 def ignored_input(node: ir.Node) -> str | None:
-    """The objection to a node with an input that TensorRT ignores. It is first offered as its function body."""
-    if op_of(node) == "Attention" and operands(node, 7)[6] is not None and not node.meta.get("has_lengths"):
+    """Returns the reason if TensorRT would ignore one of the node's inputs. Its function body is then tried first."""
+    if op_of(node) == "Attention" and operands(node, 7)[6] is not None and not NodeContext(node).has_lengths:
         return "TensorRT ignores its input nonpad_kv_seqlen"
     return None
 
@@ -91,6 +95,7 @@ def _loop(node: ir.Node) -> str | None:
 
 
 def _keeps_going(body: ir.Graph) -> bool:
+    """Returns whether a loop's body never asks to stop."""
     value: ir.Value | None = body.outputs[0]
     while copy := made_by(value, "Identity"):
         value = copy.inputs[0]
@@ -109,7 +114,8 @@ def _pooling(node: ir.Node) -> str | None:
         return None
     kernel = attribute(node, "kernel_shape", [])
     rank = len(kernel)
-    strides, dilations = (attribute(node, name, [1] * rank) for name in ("strides", "dilations"))
+    strides = attribute(node, "strides", [1] * rank)
+    dilations = attribute(node, "dilations", [1] * rank)
     pads = attribute(node, "pads", [0] * 2 * rank)
     sizes = ((node.inputs[0] and static_sizes(node.inputs[0])) or [None] * (rank + 2))[2:]
     for size, width, stride, dilation, before, after in zip(
@@ -119,7 +125,8 @@ def _pooling(node: ir.Node) -> str | None:
         if size is None or stride < 1:
             in_padding = after + stride > reach
         else:
-            in_padding = -((reach - size - before - after) // stride) * stride >= size + before
+            last_window = -((reach - size - before - after) // stride)  # This division rounds up.
+            in_padding = last_window * stride >= size + before
         if in_padding:
             return "with ceil_mode the last window can start in the padding, where TensorRT adds an element"
     return None
@@ -141,10 +148,9 @@ def _suppression(node: ir.Node) -> str | None:
     if node.op_type != "NonMaxSuppression":
         return None
     boxes, scores = ((value and static_sizes(value)) or [None] * 3 for value in operands(node, 2))
-    if (
-        len(boxes) == len(scores) == 3
-        and (count := scores[2] or boxes[1])
-        and 0 < (scores[1] or 0) * count <= _MAX_BOXES
-    ):
-        return None
+    if len(boxes) == len(scores) == 3:
+        class_count = scores[1] or 0
+        box_count = scores[2] or boxes[1] or 0
+        if 0 < class_count * box_count <= _MAX_BOXES:
+            return None
     return f"it may get more than {_MAX_BOXES:,} boxes over all classes, and TensorRT would drop the rest"

@@ -7,31 +7,32 @@ from typing import Any
 
 import onnx_ir as ir
 
+from trt_ep.graph.context import ModelContext
 from trt_ep.spec.dtypes import Array
 
 
 def op_of(node: ir.Node) -> str:
-    """The operator with its domain, so that a foreign one never passes for the standard one of that name."""
+    """Returns the operator with its domain, so that a custom operator is never taken for a standard one."""
     return f"{node.domain}.{node.op_type}" if node.domain else node.op_type
 
 
 def label(node: ir.Node) -> str:
-    """The node as messages name it."""
+    """Returns the name by which messages refer to the node."""
     return f"{node.name} ({node.op_type})"
 
 
 def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
-    """An attribute's value."""
+    """Returns an attribute's value, or `default` if the node lacks it. The operator's schema decides its type."""
     return node.attributes[name].value if name in node.attributes else default
 
 
 def operands(node: ir.Node, count: int) -> list[ir.Value | None]:
-    """The first `count` inputs, with None for each that is left out."""
+    """Returns the first `count` inputs, with None for each that is left out."""
     return [*node.inputs, *[None] * count][:count]
 
 
 def required(node: ir.Node, count: int) -> list[ir.Value]:
-    """The first `count` inputs. Raises ValueError if one is left out."""
+    """Returns the first `count` inputs. Raises ValueError if one is left out."""
     given = [value for value in node.inputs[:count] if value is not None]
     if len(given) < count:
         raise ValueError(f"it needs its first {count} inputs")
@@ -39,7 +40,7 @@ def required(node: ir.Node, count: int) -> list[ir.Value]:
 
 
 def bodies(node: ir.Node) -> Iterator[ir.Graph]:
-    """The graphs in a node's attributes."""
+    """Yields the graphs in a node's attributes."""
     for each in node.attributes.values():
         if each.type == ir.AttributeType.GRAPH:
             yield each.value
@@ -48,14 +49,14 @@ def bodies(node: ir.Node) -> Iterator[ir.Graph]:
 
 
 def walk(node: ir.Node) -> Iterator[ir.Node]:
-    """The node, then all nodes in its bodies."""
+    """Yields the node, and then all nodes in its bodies."""
     yield node
     for body in bodies(node):
         yield from body.all_nodes()
 
 
 def all_values(graph: ir.Graph) -> Iterator[ir.Value]:
-    """Every named value: the graph's own, and then those of its bodies."""
+    """Yields every named value: the graph's own, and then those of its bodies."""
     for each in (graph, *graph.subgraphs()):
         yield from each.inputs
         yield from each.initializers.values()
@@ -63,47 +64,65 @@ def all_values(graph: ir.Graph) -> Iterator[ir.Value]:
 
 
 def reads(node: ir.Node) -> list[ir.Value]:
-    """The node's inputs, and the values that its bodies capture."""
-    inside = [each for body in bodies(node) for each in (body, *body.subgraphs())]
-    found = [value for each in walk(node) for value in each.inputs] + [v for body in inside for v in body.outputs]
-    return [value for value in dict.fromkeys(found) if value is not None and value.graph not in inside]
+    """Returns the node's inputs, and the values that its bodies capture from outside."""
+    inner_graphs = [graph for body in bodies(node) for graph in (body, *body.subgraphs())]
+    found = [value for inner in walk(node) for value in inner.inputs]
+    found += [value for graph in inner_graphs for value in graph.outputs]
+    return [value for value in dict.fromkeys(found) if value is not None and value.graph not in inner_graphs]
 
 
 def is_used(value: ir.Value) -> bool:
-    """Whether a node reads it, or it is an output."""
+    """Returns whether a node reads the value, or a graph has it as an output."""
     return bool(value.uses()) or value.is_graph_output()
 
 
+def is_quantizer(node: ir.Node) -> bool:
+    """Returns whether the node is a QuantizeLinear, a DequantizeLinear or a DynamicQuantizeLinear."""
+    return node.op_type.endswith(("QuantizeLinear", "DequantizeLinear"))
+
+
 def constant(value: ir.Value | None) -> Array | None:
-    """The contents of a constant, or None for any other value."""
+    """Returns the contents of a constant, or None for any other value."""
     return None if value is None or value.const_value is None else value.const_value.numpy()
 
 
 def scalar(value: ir.Value | None) -> float | None:
-    """The number in a constant that has one element, or None for any other value."""
-    tensor = None if value is None else value.const_value
-    return float(tensor.numpy().item()) if tensor is not None and tensor.size == 1 else None
+    """Returns the number in a constant that has one element, or None for any other value."""
+    if value is None or value.const_value is None or value.const_value.size != 1:
+        return None
+    return float(value.const_value.numpy().item())
 
 
 def made_by(value: ir.Value | None, *ops: str) -> ir.Node | None:
-    """The node that produces the value, if it is one of these operators."""
-    node = value.producer() if value is not None else None
-    return node if node is not None and op_of(node) in ops else None
+    """Returns the node that produces the value if it is one of these operators, and otherwise None."""
+    node = None if value is None else value.producer()
+    if node is None or op_of(node) not in ops:
+        return None
+    return node
 
 
 def add_constant(model: ir.Model, tensor: ir.TensorProtocol) -> ir.Value:
-    """Constants are initializers of the main graph, also those that bodies read."""
-    count = model.meta["constants"] = model.meta.get("constants", 0) + 1
-    value = ir.Value(
-        name=f"trt_ep/constant_{count}", type=ir.TensorType(tensor.dtype), shape=ir.Shape(tensor.shape.numpy())
-    )
-    value.const_value = tensor
+    """Adds the tensor as an initializer of the main graph, where bodies can read it too, and returns its value."""
+    context = ModelContext(model)
+    context.constant_count += 1
+    value = ir.Value(name=f"trt_ep/constant_{context.constant_count}", const_value=tensor)
+    type_from_contents(value)
     model.graph.register_initializer(value)
     return value
 
 
+def type_from_contents(value: ir.Value) -> None:
+    """Gives a constant the type and the shape of its tensor."""
+    assert value.const_value is not None
+    value.type = ir.TensorType(value.const_value.dtype)
+    value.shape = ir.Shape(value.const_value.shape.numpy())
+
+
 def prune(graph: ir.Graph) -> None:
-    """Drops the nodes and constants that no output needs."""
+    """Drops the nodes and constants that no output needs.
+
+    onnx_ir's RemoveUnusedNodesPass also changes the nodes that stay, and keeps whatever a dropped body captured.
+    """
     for node in reversed(graph):
         needed = any(map(is_used, node.outputs))
         for body in bodies(node):

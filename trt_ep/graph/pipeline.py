@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from trt_ep.graph.context import ModelContext
 from trt_ep.graph.lowerings import (
     activations,
     add_zeros,
@@ -32,46 +35,63 @@ from trt_ep.graph.nodes import op_of
 from trt_ep.graph.passes import expand, float_sizes, fold, fp16, opset
 from trt_ep.graph.rewrite import Rules
 
-PASSES: tuple[Callable[[ir.Model], None], ...] = (
-    unused_outputs.rules,
-    standard.rules,
-    expand.expand_functions,
-    loops.rules,
-    sequences.rules,
-    add_zeros.rules,
-    activations.rules,
-    fused_products.rules,
-    exported.rules,
-    group_query_attention.rules,
-    multi_head_attention.rules,
-    rotary.rules,
-    normalization.rules,
-    quantization.weight_only_rules,
-    quantization.int8_rules,
-    tensor_scatter.rules,
-    einsum.rules,
-    feature_scaling.rules,
-    log_sum_exp.rules,
-    pooling.rules,
-    resize.rules,
-    narrow_integers.rules,
-    clip.rules,
-    vectors.rules,
-    slices.rules,
-    fold.fold_constants,
-    float_sizes.keep_on_host,
-    opset.raise_opset,
-    fp16.to_fp16,
+log = logging.getLogger("trt_ep")
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One named step, which changes a model in place."""
+
+    name: str
+    run: Callable[[ir.Model], None]
+
+    def __call__(self, model: ir.Model) -> None:
+        """Runs the step, unless it is a set of rules for operators that the model lacks."""
+        context = ModelContext(model)
+        if isinstance(self.run, Rules):
+            if context.operators is None:
+                context.operators = frozenset(map(op_of, model.graph.all_nodes()))
+            if not self.run.concerns(context.operators):
+                return
+        self.run(model)
+        context.operators = None
+        log.debug("After the pass %r, the graph has %d nodes", self.name, len(model.graph))
+
+
+PASSES = (
+    Pass("unused outputs", unused_outputs.rules),
+    Pass("standard attention", standard.rules),
+    Pass("function bodies", expand.expand_functions),
+    Pass("loops", loops.rules),
+    Pass("sequences", sequences.rules),
+    Pass("added zeros", add_zeros.rules),
+    Pass("activations", activations.rules),
+    Pass("fused products", fused_products.rules),
+    Pass("exported attention", exported.rules),
+    Pass("group query attention", group_query_attention.rules),
+    Pass("multi-head attention", multi_head_attention.rules),
+    Pass("rotary embeddings", rotary.rules),
+    Pass("normalization", normalization.rules),
+    Pass("quantized weights", quantization.weight_only_rules),
+    Pass("int8", quantization.int8_rules),
+    Pass("tensor scatter", tensor_scatter.rules),
+    Pass("einsum", einsum.rules),
+    Pass("feature scaling", feature_scaling.rules),
+    Pass("log-sum-exp", log_sum_exp.rules),
+    Pass("pooling", pooling.rules),
+    Pass("resize", resize.rules),
+    Pass("narrow integers", narrow_integers.rules),
+    Pass("clip", clip.rules),
+    Pass("vectors", vectors.rules),
+    Pass("slices", slices.rules),
+    Pass("constant folding", fold.fold_constants),
+    Pass("sizes from floats", float_sizes.keep_on_host),
+    Pass("opset", opset.raise_opset),
+    Pass("fp16", fp16.to_fp16),
 )
 
 
 def run_passes(model: ir.Model) -> None:
-    """Applies each pass in turn, but spares the graph a walk for each set of rules that has nothing to do in it."""
-    ops: set[str] = set()
+    """Applies each pass to the model in turn."""
     for each in PASSES:
-        if isinstance(each, Rules):
-            ops = ops or set(map(op_of, model.graph.all_nodes()))
-            if not each.concerns(ops):
-                continue
         each(model)
-        ops = set()

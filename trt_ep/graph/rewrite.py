@@ -13,34 +13,40 @@ onnxscript's rewriter is not used: importing it takes longer than the whole of a
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
-from trt_ep.graph.nodes import add_constant, bodies, is_used, op_of, prune, walk
+from trt_ep.graph.context import ModelContext, NodeContext
+from trt_ep.graph.nodes import add_constant, bodies, is_used, label, op_of, prune, walk
 from trt_ep.graph.shapes.infer import infer_node
 from trt_ep.spec.partitioning import Target
 
-log = logging.getLogger("trt_ep")
+log = logging.getLogger(__name__)
 
 OPSET = 23
-"""What rules write in. The last pass raises the other nodes to match."""
-_OLDEST_OPSET = 7  # Before it, broadcasting followed other rules.
+"""The opset in which rules write their nodes. A later pass raises the other nodes to match."""
+_TYPES_AFTER_OPSET = ("INT2", "UINT2")  # No operator of that opset takes these.
+_OLDEST_OPSET = 7  # Older opsets broadcast by other rules, so their models are left alone.
 
 Results = ir.Value | Sequence[ir.Value | None] | None
-"""What replaces a node's outputs, in their order. None in place of them all leaves the node as it is."""
+"""The values that replace a node's outputs, in their order. A rule returns None to leave the node as it is."""
 Rule = Callable[["Writer", ir.Node], Results]
 
 
 class Unsupported(Exception):
-    """A rule cannot be exact for this node, which then goes to the fallback. The message says why."""
+    """Raised by a rule that cannot be exact for a node, which then goes to the fallback. The message says why."""
 
 
 class Writer:
-    """`op.Add(x, 1)` makes a typed node and gives its output. A literal takes the type that the schema ties it to."""
+    """Writes the nodes that replace one node.
+
+    `op.Add(x, 1)` makes a typed node and returns its output. A literal gets the type that the operator's schema
+    requires of it, which here is the type of `x`.
+    """
 
     def __init__(self, model: ir.Model, replaced: ir.Node) -> None:
         self.model = model
@@ -55,21 +61,24 @@ class Writer:
         return lambda *inputs, **attributes: self.node(op_type, inputs, attributes).outputs[0]
 
     def node(
-        self, op_type: str, inputs: Sequence[Any], attributes: dict[str, Any], outputs: int = 1, version: int = OPSET
+        self,
+        op_type: str,
+        inputs: Sequence[object],
+        attributes: Mapping[str, Any],
+        outputs: int = 1,
+        version: int = OPSET,
     ) -> ir.Node:
-        """For a node with several outputs, or of another opset. An attribute that is None is left out."""
-        formal = onnx.defs.get_schema(op_type, version).inputs
-        kinds = [formal[min(at, len(formal) - 1)].type_str for at in range(len(inputs))]
-        bound = {kind: given.dtype for kind, given in zip(kinds, inputs, strict=True) if isinstance(given, ir.Value)}
-        values = [
-            given if given is None or isinstance(given, ir.Value) else self.constant(given, bound.get(kind))
-            for kind, given in zip(kinds, inputs, strict=True)
-        ]
-        while values and values[-1] is None:
-            values.pop()
+        """Writes a node and returns it. Use this for a node with several outputs, or of another opset.
+
+        Each input is a value, a literal or None. An attribute that is None is left out.
+        """
+        values = self._as_values(onnx.defs.get_schema(op_type, version), inputs)
+        for dtype in (value.dtype for value in values if value is not None):
+            if dtype is not None and dtype.name in _TYPES_AFTER_OPSET:
+                raise Unsupported(f"TensorRT has no type for tensor({dtype.name.lower()})")
         node = ir.node(op_type, values, attributes, num_outputs=outputs, version=version)
         for inner in walk(node):
-            inner.meta.update({**self._replaced.meta, **inner.meta})
+            NodeContext(inner).inherit(self._replaced)
         for value in node.outputs:
             value.name = self.fresh_name()
         if not any(bodies(node)) and all(value is None or value.type is not None for value in values):
@@ -77,39 +86,57 @@ class Writer:
         self.nodes.append(node)
         return node
 
-    def constant(self, contents: Any, dtype: ir.DataType | None = None) -> ir.Value:
-        """From a tensor, an array or a literal. Python's floats are float32 unless `dtype` says otherwise."""
-        if not isinstance(contents, ir.TensorProtocol):
-            array = np.asarray(contents, dtype.numpy() if dtype else None)
-            contents = ir.Tensor(array.astype(np.float32) if array.dtype == float and not dtype else array)
-        return add_constant(self.model, contents)
+    def constant(self, contents: object, dtype: ir.DataType | None = None) -> ir.Value:
+        """Adds a tensor, an array or a literal as a constant. Python's floats become float32, unless `dtype` is set."""
+        if isinstance(contents, ir.TensorProtocol):
+            return add_constant(self.model, contents)
+        array = np.asarray(contents, dtype.numpy() if dtype else None)
+        if array.dtype == float and not dtype:
+            array = array.astype(np.float32)
+        return add_constant(self.model, ir.Tensor(array))
 
     def lazy(self, make: Callable[[], ir.TensorProtocol], dtype: ir.DataType, shape: Sequence[int]) -> ir.Value:
-        """A weight that is computed only for a build, and not for each question to the parser."""
+        """Adds a weight that `make` computes only for a build, since a query to the parser needs no weights."""
         return add_constant(self.model, ir.LazyTensor(make, dtype, ir.Shape(shape)))
 
     def cast(self, value: ir.Value, dtype: ir.DataType | None) -> ir.Value:
-        """A Cast, unless the value already has that type."""
+        """Returns the value in this type, and writes a Cast only if it has another."""
         return value if value.dtype == dtype else self.Cast(value, to=dtype)
 
     @property
     def target(self) -> Target:
         """What the engine is built for."""
-        target: Target = self.model.meta["target"]
-        return target
+        return ModelContext(self.model).target
 
     def note_unchanged(self, note: str) -> None:
         """Has `explain()` say this of a node that the rule leaves as it is."""
-        self.model.meta["notes"].setdefault(note, set()).add(self._replaced.meta["origin"])
+        ModelContext(self.model).add_note(note, self._replaced)
 
     def fresh_name(self) -> str:
-        """A name that no other value in the model has."""
-        count = self.model.meta["names"] = self.model.meta.get("names", 0) + 1
-        return f"trt_ep/value_{count}"
+        """Returns a name that no other value in the model has."""
+        context = ModelContext(self.model)
+        context.value_count += 1
+        return f"trt_ep/value_{context.value_count}"
+
+    def _as_values(self, schema: onnx.defs.OpSchema, inputs: Sequence[object]) -> list[ir.Value | None]:
+        """Turns each literal into a constant, and drops the inputs at the end that are left out."""
+        formal = schema.inputs
+        last = len(formal) - 1  # The last formal input may be variadic.
+        pairs = [(formal[min(position, last)].type_str, given) for position, given in enumerate(inputs)]
+        types = {variable: given.dtype for variable, given in pairs if isinstance(given, ir.Value)}
+        values: list[ir.Value | None] = []
+        for variable, given in pairs:
+            if given is None or isinstance(given, ir.Value):
+                values.append(given)
+            else:
+                values.append(self.constant(given, types.get(variable)))
+        while values and values[-1] is None:
+            values.pop()
+        return values
 
 
 class Rules:
-    """A pass that offers each node, in bodies too, to the rules for its operator until one takes it."""
+    """A pass that offers each node, in bodies too, to the rules for its operator until one replaces it."""
 
     def __init__(self) -> None:
         self._by_op: dict[str, list[Rule]] = {}
@@ -124,54 +151,73 @@ class Rules:
 
         return register
 
-    def concerns(self, ops: set[str]) -> bool:
-        """Whether it has a rule for any of these operators."""
+    def concerns(self, ops: Set[str]) -> bool:
+        """Returns whether it has a rule for any of these operators."""
         return "*" in self._by_op or not ops.isdisjoint(self._by_op)
 
     def __call__(self, model: ir.Model) -> None:
-        tried = False
-        for node in list(model.graph.all_nodes()) if model.opset_imports.get("", OPSET) >= _OLDEST_OPSET else ():
+        if model.opset_imports.get("", OPSET) < _OLDEST_OPSET:
+            return
+        has_tried = False
+        for node in list(model.graph.all_nodes()):
             for rule in self._by_op.get(op_of(node)) or self._by_op.get("*", []):
-                tried = True
-                if "objection" in node.meta or _apply(rule, model, node):
+                has_tried = True
+                if NodeContext(node).unsupported_reason is not None or _apply(rule, model, node):
                     break
-        if tried:
+        if has_tried:
             prune(model.graph)
 
 
 def _apply(rule: Rule, model: ir.Model, node: ir.Node) -> bool:
-    writer, replaced = Writer(model, node), False
+    """Offers a node to a rule, and returns whether the rule replaced it."""
+    writer = Writer(model, node)
     try:
-        if (results := rule(writer, node)) is not None:
+        results = rule(writer, node)
+        if results is not None:
             _replace(node, [results] if isinstance(results, ir.Value) else results, writer)
-            replaced = True
+            return True
     except Unsupported as reason:
-        node.meta["objection"] = str(reason)
-    except Exception as error:  # A malformed node can break a rule in any way. The fallback says what is wrong with it.
-        log.debug("%s was not rewritten", node.name, exc_info=True)
-        node.meta["objection"] = f"it could not be rewritten: {type(error).__name__}: {error}"
-    for unused in () if replaced else (inner for outer in writer.nodes for inner in walk(outer)):
-        for position in range(len(unused.inputs)):
-            unused.replace_input_with(position, None)
-    return replaced
+        NodeContext(node).unsupported_reason = str(reason)
+    except Exception as error:
+        # Either the node is malformed, or the rule has a bug. The fallback can still report the first or run the
+        # node, so this is logged and not raised.
+        with_traceback = log.isEnabledFor(logging.DEBUG)
+        log.error("Rewriting %r failed, so it goes to the fallback: %r", label(node), error, exc_info=with_traceback)
+        NodeContext(node).unsupported_reason = f"it could not be rewritten: {type(error).__name__}: {error}"
+    _disconnect(writer.nodes)
+    return False
+
+
+def _disconnect(discarded: Sequence[ir.Node]) -> None:
+    """Clears the inputs of nodes that never entered the graph, which would otherwise count as uses of its values."""
+    for outer in discarded:
+        for node in walk(outer):
+            for position in range(len(node.inputs)):
+                node.replace_input_with(position, None)
 
 
 def _replace(node: ir.Node, results: Sequence[ir.Value | None], writer: Writer) -> None:
-    pairs: list[tuple[ir.Value, ir.Value]] = []
+    """Inserts the written nodes, and makes the readers of the node's outputs read the results."""
+    replacements: dict[ir.Value, ir.Value] = {}
     for position, old in enumerate(node.outputs):
+        if not is_used(old):
+            continue
         new = results[position] if position < len(results) else None
-        if is_used(old):
-            if new is None:
-                raise Unsupported(f"TensorRT has nothing that gives its output {position}")
-            if old.dtype and new.dtype and old.dtype != new.dtype:
-                raise TypeError(f"the result is {new.dtype}, not {old.dtype}")
-            is_own = new.producer() in writer.nodes and all(new is not other for _, other in pairs)
-            pairs.append((old, new if is_own or not old.is_graph_output() else writer.Identity(new)))
+        if new is None:
+            raise Unsupported(f"TensorRT has nothing that gives its output {position}")
+        if old.dtype and new.dtype and old.dtype != new.dtype:
+            raise TypeError(f"the result is {new.dtype}, not {old.dtype}")
+        is_fresh = new.producer() in writer.nodes and new not in replacements.values()
+        if old.is_graph_output() and not is_fresh:  # Each output of a graph must be a value of its own.
+            new = writer.Identity(new)
+        replacements[old] = new
     assert node.graph is not None
     node.graph.insert_before(node, writer.nodes)
-    for old, new in pairs:
+    for old, new in replacements.items():
         if new.producer() in writer.nodes:
-            new.type, new.shape = old.type or new.type, new.shape if old.shape is None else old.shape
+            new.type = old.type or new.type
+            if old.shape is not None:
+                new.shape = old.shape
         old.replace_all_uses_with(new, replace_graph_outputs=True)
     for note in writer.notes:
-        writer.model.meta["notes"].setdefault(note, set()).add(node.meta["origin"])
+        ModelContext(writer.model).add_note(note, node)

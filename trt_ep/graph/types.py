@@ -1,43 +1,50 @@
-"""Types and shapes, between onnx_ir, protobuf and `TensorSpec`. onnx_ir has no maps, so those ride in `meta`."""
+"""Converts types and shapes between onnx_ir, protobuf and `TensorSpec`."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import onnx
 import onnx_ir as ir
 
+from trt_ep.graph.context import ValueContext
 from trt_ep.spec.partitioning import Dim, TensorSpec
 
 
 def type_name(proto: onnx.TypeProto) -> str:
-    """The type as ONNX Runtime writes it, or empty if any part is unknown."""
+    """Returns the type as ONNX Runtime writes it, or an empty string if any part of it is unknown."""
     match proto.WhichOneof("value"):
         case "tensor_type":
-            form, inner = "tensor({})", element_name(proto.tensor_type.elem_type)
+            return _wrapped("tensor(", element_name(proto.tensor_type.elem_type))
         case "sparse_tensor_type":
-            form, inner = "sparse_tensor({})", element_name(proto.sparse_tensor_type.elem_type)
+            return _wrapped("sparse_tensor(", element_name(proto.sparse_tensor_type.elem_type))
         case "sequence_type":
-            form, inner = "seq({})", type_name(proto.sequence_type.elem_type)
+            return _wrapped("seq(", type_name(proto.sequence_type.elem_type))
         case "optional_type":
-            form, inner = "optional({})", type_name(proto.optional_type.elem_type)
+            return _wrapped("optional(", type_name(proto.optional_type.elem_type))
         case "map_type":
-            form, inner = f"map({element_name(proto.map_type.key_type)},{{}})", type_name(proto.map_type.value_type)
-        case _:
-            return ""
-    return inner and form.format(inner)
+            return _wrapped(f"map({element_name(proto.map_type.key_type)},", type_name(proto.map_type.value_type))
+    return ""
+
+
+def _wrapped(opening: str, inner: str) -> str:
+    return f"{opening}{inner})" if inner else ""
 
 
 def element_name(code: int) -> str:
-    """ONNX's element type in lower case, or empty if it has none of that number."""
-    return onnx.TensorProto.DataType.Name(code).lower() if code and code in onnx.TensorProto.DataType.values() else ""
+    """Returns the name of an ONNX element type in lower case, or an empty string for an unknown number."""
+    if not code or code not in onnx.TensorProto.DataType.values():
+        return ""
+    return onnx.TensorProto.DataType.Name(code).lower()
 
 
 def type_proto(value: ir.Value, with_shape: bool = True) -> onnx.TypeProto:
-    """The value's type, which is empty if unknown."""
+    """Returns the value's type as a protobuf message, which is empty if the type is unknown."""
     proto = onnx.TypeProto()
-    if "type" in value.meta:
-        proto.CopyFrom(value.meta["type"])
+    protobuf_type = ValueContext(value).protobuf_type
+    if protobuf_type is not None:
+        proto.CopyFrom(protobuf_type)
     elif value.type is not None:
         ir.serde.serialize_type_into(proto, value.type)
         if with_shape and value.shape is not None:
@@ -49,31 +56,38 @@ def set_type(value: ir.Value, proto: onnx.TypeProto) -> None:
     """Gives the value this type and shape, unless the type is incomplete."""
     name = type_name(proto)
     if "map(" in name or "sparse_tensor(" in name:
-        value.meta["type"] = proto
+        ValueContext(value).protobuf_type = proto
     elif name:
         value.type = ir.serde.deserialize_type_proto_for_type(proto)
         value.shape = ir.serde.deserialize_type_proto_for_shape(proto)
 
 
 def spec_of(value: ir.Value) -> TensorSpec:
-    """What is known of the value, as plain data."""
+    """Returns what is known of the value, as plain data."""
     if not isinstance(value.type, ir.TensorType):
         return TensorSpec(value.name or "", type_name(type_proto(value)))
-    shape = None if value.shape is None else tuple(s if isinstance(s, int) else s.value for s in value.shape)
-    return TensorSpec(value.name or "", f"tensor({value.type.dtype.name.lower()})", shape, value.meta.get("values"))
+    shape = None
+    if value.shape is not None:
+        shape = tuple(size if isinstance(size, int) else size.value for size in value.shape)
+    name = f"tensor({value.type.dtype.name.lower()})"
+    return TensorSpec(value.name or "", name, shape, ValueContext(value).element_formulas)
 
 
 def declared_spec(info: onnx.ValueInfoProto) -> TensorSpec:
-    """An input or output as the file declares it."""
+    """Returns an input or output as the file declares it."""
     if not info.type.tensor_type.HasField("shape"):
         return TensorSpec(info.name, type_name(info.type))
-    dims = info.type.tensor_type.shape.dim
-    shape = tuple(d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or None for d in dims)
-    return TensorSpec(info.name, type_name(info.type), shape)
+    return TensorSpec(info.name, type_name(info.type), tuple(map(_declared_dim, info.type.tensor_type.shape.dim)))
+
+
+def _declared_dim(dim: onnx.TensorShapeProto.Dimension) -> Dim:
+    if dim.HasField("dim_value") and dim.dim_value >= 0:
+        return dim.dim_value
+    return dim.dim_param or None
 
 
 def value_info(spec: TensorSpec) -> onnx.ValueInfoProto:
-    """The reverse of `declared_spec`."""
+    """Returns the declaration of an input or output. This is the reverse of `declared_spec`."""
     proto = _type_named(spec.type, spec.shape)
     return onnx.ValueInfoProto(name=spec.name, type=proto if proto.ByteSize() else None)
 
@@ -96,5 +110,15 @@ def _type_named(name: str, shape: Sequence[Dim] | None = None) -> onnx.TypeProto
 
 
 def static_sizes(value: ir.Value) -> list[int | None] | None:
-    """The value's shape with None for each free dimension, or None if its rank is unknown."""
-    return None if value.shape is None else [s if isinstance(s, int) and s >= 0 else None for s in value.shape]
+    """Returns the value's shape with None for each free dimension, or None if its rank is unknown."""
+    if value.shape is None:
+        return None
+    return [size if isinstance(size, int) and size >= 0 else None for size in value.shape]
+
+
+def element_count(value: ir.Value) -> int | None:
+    """Returns the number of elements in the value, or None unless all its sizes are fixed."""
+    sizes = static_sizes(value)
+    if sizes is None or None in sizes:
+        return None
+    return math.prod(size for size in sizes if size is not None)

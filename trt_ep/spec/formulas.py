@@ -1,4 +1,4 @@
-"""The ranges of dimensions that are formulas of others, such as `floor(height/2) + 1`, by interval arithmetic.
+"""Computes by interval arithmetic the range of a dimension that is a formula, such as `floor(height/2) + 1`.
 
 `UpTo(n)` stands for a size that the data decides, from 0 to n.
 """
@@ -12,20 +12,21 @@ import re
 from collections.abc import Callable, Mapping
 from fractions import Fraction
 from itertools import product
-from typing import Any
+from typing import NamedTuple
 
 from trt_ep.spec.profiles import LARGEST_SIZE, Span
 
-_Interval = tuple[Fraction, Fraction, Fraction]  # Least, usual and greatest.
-_LONGEST = 4000
+_MAX_LENGTH = 4000
+_MAX_OPERANDS = 8  # Each operand doubles the corners to try.
 # Each of these rises or falls steadily with each operand, so its extremes lie at the operands' extremes.
-_MONOTONIC: dict[object, Callable[..., Any]] = {
+_MONOTONIC: dict[object, Callable[..., Fraction | int]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
     ast.Mult: operator.mul,
     ast.USub: operator.neg,
     ast.Div: operator.truediv,
     ast.FloorDiv: operator.floordiv,
+    ast.Pow: lambda *factors: math.prod(factors),
     "floor": math.floor,
     "ceiling": math.ceil,
     "ceil": math.ceil,
@@ -36,47 +37,60 @@ _MONOTONIC: dict[object, Callable[..., Any]] = {
 }
 
 
+class _Interval(NamedTuple):
+    least: Fraction
+    usual: Fraction
+    greatest: Fraction
+
+
 def variables(formula: str) -> list[str]:
-    """The names in a formula, functions aside."""
+    """Returns the names in a formula, other than those of functions."""
     return list(dict.fromkeys(re.findall(r"[A-Za-z_]\w*\b(?!\()", formula)))
 
 
 def span_of(formula: str, spans: Mapping[str, Span]) -> Span | None:
-    """A range that holds every value that the formula can take, or None if that cannot be said."""
+    """Returns a range that holds every value that the formula can take, or None if none can be found."""
+    if len(formula) > _MAX_LENGTH:
+        return None
     try:
-        least, usual, most = _evaluate(ast.parse(formula[:_LONGEST].strip(), mode="eval").body, spans)
+        least, usual, greatest = _evaluate(ast.parse(formula.strip(), mode="eval").body, spans)
     except (SyntaxError, ValueError, LookupError, TypeError, ArithmeticError, RecursionError, MemoryError):
         return None
-    if len(formula) > _LONGEST or abs(usual) > LARGEST_SIZE:
+    if abs(usual) > LARGEST_SIZE:
         return None
-    return Span(max(math.floor(least), -LARGEST_SIZE), math.floor(usual), min(math.ceil(most), LARGEST_SIZE))
+    return Span(max(math.floor(least), -LARGEST_SIZE), math.floor(usual), min(math.ceil(greatest), LARGEST_SIZE))
 
 
 def _evaluate(node: ast.expr, spans: Mapping[str, Span]) -> _Interval:
-    kind: object
     match node:
         case ast.Constant(value=int() | float() as number):
-            return Fraction(number), Fraction(number), Fraction(number)
+            return _Interval(Fraction(number), Fraction(number), Fraction(number))
         case ast.Name(id=name):
-            return Fraction(spans[name].min), Fraction(spans[name].opt), Fraction(spans[name].max)
-        case ast.BinOp(left=left, op=ast.Pow(), right=ast.Constant(value=int() as power)) if 1 <= power <= 8:
-            kind, parts = lambda *factors: math.prod(factors), [left] * power
-        case ast.BinOp(left=left, op=op, right=right):
-            kind, parts = type(op), [left, right]
+            return _Interval(Fraction(spans[name].min), Fraction(spans[name].opt), Fraction(spans[name].max))
+        case ast.BinOp(left=left, op=ast.Pow(), right=ast.Constant(value=int() as n)) if 1 <= n <= _MAX_OPERANDS:
+            return _apply(ast.Pow, [_evaluate(left, spans)] * n)
+        case ast.BinOp(left=left, op=op, right=right) if not isinstance(op, ast.Pow):
+            return _apply(type(op), [_evaluate(left, spans), _evaluate(right, spans)])
         case ast.UnaryOp(op=sign, operand=operand):
-            kind, parts = type(sign), [operand]
-        case ast.Call(func=ast.Name(id=name), args=arguments) if len(arguments) <= 8:
-            kind, parts = name, arguments
-        case _:
-            raise ValueError("not a formula")
-    operands = [_evaluate(part, spans) for part in parts]
-    if kind in (ast.Div, ast.FloorDiv, ast.Mod, "Mod") and operands[1][0] <= 0:
+            return _apply(type(sign), [_evaluate(operand, spans)])
+        case ast.Call(func=ast.Name(id=name), args=arguments) if len(arguments) <= _MAX_OPERANDS:
+            return _apply(name, [_evaluate(argument, spans) for argument in arguments])
+    raise ValueError("not a formula")
+
+
+def _apply(operation: type[ast.AST] | str, operands: list[_Interval]) -> _Interval:
+    """Returns the interval of an operator's or a named function's result."""
+    if operation in (ast.Div, ast.FloorDiv, ast.Mod, "Mod") and operands[1].least <= 0:
         raise ZeroDivisionError
-    if kind == "UpTo":
-        return Fraction(0), Fraction(math.ceil(operands[0][1] / 2)), operands[0][2]
-    if kind in (ast.Mod, "Mod"):
-        usual, are_fixed = operands[0][1] % operands[1][1], all(each[0] == each[2] for each in operands)
-        return (usual, usual, usual) if are_fixed else (Fraction(0), usual, operands[1][2] - 1)
-    function = kind if callable(kind) and not isinstance(kind, type) else _MONOTONIC[kind]
-    corners = [Fraction(function(*corner)) for corner in product(*((each[0], each[2]) for each in operands))]
-    return min(corners), Fraction(function(*(each[1] for each in operands))), max(corners)
+    if operation == "UpTo":
+        return _Interval(Fraction(0), Fraction(math.ceil(operands[0].usual / 2)), operands[0].greatest)
+    if operation in (ast.Mod, "Mod"):
+        usual = operands[0].usual % operands[1].usual
+        if all(each.least == each.greatest for each in operands):
+            return _Interval(usual, usual, usual)
+        return _Interval(Fraction(0), usual, operands[1].greatest - 1)
+    function = _MONOTONIC[operation]
+    corners = product(*((each.least, each.greatest) for each in operands))
+    extremes = [Fraction(function(*corner)) for corner in corners]
+    usual = Fraction(function(*(each.usual for each in operands)))
+    return _Interval(min(extremes), usual, max(extremes))

@@ -128,7 +128,7 @@ def test_the_node_reaches_the_plugin_registry_with_its_attributes(tmp_path):
     trt.OnnxParser(network := builder.create_network(0), logger).parse_from_file(sys.argv[1])
     """
     lowered = lower(detector())
-    assert lowered.objections == {}
+    assert lowered.unsupported_reasons == {}
     assert [value.dtype.name for value in lowered.model.graph.outputs] == ["INT32", "FLOAT", "FLOAT", "INT32"]
     (tmp_path / "engine.onnx").write_bytes(lowered.subgraph().model)
     assert run_python(code, tmp_path / "engine.onnx", CUDA_VISIBLE_DEVICES="") == "max_output_boxes 6"
@@ -148,5 +148,5 @@ def test_what_cannot_run_says_why(open_emulated):
 )
 def test_nonmaxsuppression_with_more_boxes_than_tensorrt_sees_is_kept_off(classes, boxes, kept_off):
     graph = f"(float[B,{boxes},4] b, float[B,{classes},{boxes}] s) => (y) {{ y = NonMaxSuppression(b, s, most) }}"
-    reasons = lower(make_model(graph, most=[9])).objections.values()
+    reasons = lower(make_model(graph, most=[9])).unsupported_reasons.values()
     assert ["more than 5,000 boxes" in reason for reason in reasons] == [True] * kept_off

@@ -118,7 +118,7 @@ def test_a_product_in_bfloat16_is_not_converted_to_float16():
     x = graph.input(floats(2, 64).astype(dtype))
     graph.output(add_nbits(graph, np.random.default_rng(0), x, 64, 8, zeros="packed", dtype=dtype), dtype)
     lowered = lower(graph.model(), half=True)
-    assert (lowered.objections, lowered.converted) == ({}, set())
+    assert (lowered.unsupported_reasons, lowered.converted) == ({}, set())
 
 
 def test_scales_that_do_not_fit_their_weights_are_left_to_the_fallback():
@@ -131,7 +131,7 @@ def test_scales_that_do_not_fit_their_weights_are_left_to_the_fallback():
         integers(rng, np.uint8, 8, 2),
     )
     graph.output(graph.add("com.microsoft.MatMulNBits", *operands, K=96, N=8, bits=8, block_size=32), np.float32)
-    assert "do not fit" in next(iter(lower(graph.model()).objections.values()))
+    assert "do not fit" in next(iter(lower(graph.model()).unsupported_reasons.values()))
 
 
 def test_packed_zero_points_count_with_g_idx_too(open_session):
@@ -210,7 +210,7 @@ def tied_model(dtype=np.float32, zeros=None):
 
 
 def test_symmetric_weights_stay_in_4_bits_and_a_tied_table_adds_nothing(tmp_path, monkeypatch):
-    monkeypatch.setattr("trt_ep.graph.passes.fold._LARGEST_OPERAND_BYTES", 1 << 16)  # As for a large vocabulary.
+    monkeypatch.setattr("trt_ep.graph.passes.fold._MAX_OPERAND_BYTES", 1 << 16)  # As for a large vocabulary.
     model, feed = tied_model(np.float16)
     widest = [dict.fromkeys(feed, ((0, 0), (1, 3), (8, 1 << 15)))]
     assert_one_engine(model, feed, tolerance=1e-2)

@@ -1,8 +1,8 @@
-"""From onnx_ir to the bytes that TensorRT and ONNX Runtime read, with no copy of the weights that can be spared."""
+"""Serializes onnx_ir models for TensorRT and ONNX Runtime, and avoids copying the weights where it can."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -20,7 +20,7 @@ PROTOBUF_LIMIT = 1_800_000_000
 
 
 def is_weight(value: ir.Value) -> bool:
-    """Whether it is a constant so large that its contents decide nothing about the graph's structure."""
+    """Returns whether the value is a constant so large that its contents decide nothing about the graph's structure."""
     tensor = value.const_value
     return tensor is not None and tensor.dtype != ir.DataType.STRING and tensor.nbytes >= WEIGHT_BYTES
 
@@ -28,9 +28,9 @@ def is_weight(value: ir.Value) -> bool:
 def to_proto(
     model: ir.Model, apart: Callable[[ir.Value], bool] = is_weight
 ) -> tuple[onnx.ModelProto, dict[str, ir.TensorProtocol]]:
-    """The model with only references to the constants that `apart` picks, and those constants.
+    """Returns the model as a message, and separately the constants that `apart` picks, to which the message refers.
 
-    Only inputs keep their shapes: an inferred one that was asserted would turn a flaw in inference into an error.
+    Only inputs keep their shapes. If inferred shapes were declared, a flaw in inference would become an error.
     """
     proto = onnx.ModelProto(ir_version=max(model.ir_version, 4))
     weights: dict[str, ir.TensorProtocol] = {}
@@ -39,7 +39,8 @@ def to_proto(
     for value in model.graph.inputs:
         proto.graph.input.add(name=value.name, type=type_proto(value))
     for value in model.graph.outputs:
-        proto.graph.output.add(name=value.name, type=t if (t := type_proto(value, False)).ByteSize() else None)
+        output_type = type_proto(value, with_shape=False)
+        proto.graph.output.add(name=value.name, type=output_type if output_type.ByteSize() else None)
     for node in model.graph:
         ir.serde.serialize_node_into(proto.graph.node.add(), node)
     for body in graphs_in(proto.graph)[1:]:
@@ -60,9 +61,13 @@ def to_proto(
 
 
 def for_onnxruntime(model: ir.Model) -> Subgraph:
-    """One message, unless that would pass protobuf's limit. It renames the model's plugin nodes, so give it a copy."""
+    """Serializes the model as one message, or with its weights apart if they would pass protobuf's limit.
+
+    It renames the model's plugin nodes, so give it a copy.
+    """
     functions = efficient_nms.functions_for(model)
-    proto, weights = to_proto(model, is_weight if is_too_large(model) else lambda _: False)
+    needs_weights_apart = is_too_large(model)
+    proto, weights = to_proto(model, lambda value: needs_weights_apart and is_weight(value))
     if functions:
         proto.functions.extend(functions)
         proto.ir_version = max(proto.ir_version, 8)
@@ -70,13 +75,13 @@ def for_onnxruntime(model: ir.Model) -> Subgraph:
 
 
 def is_too_large(model: ir.Model) -> bool:
-    """Whether its weights would not fit in one protobuf message."""
+    """Returns whether the model's weights would not fit in one protobuf message."""
     weights = (value.const_value for value in model.graph.initializers.values() if is_weight(value))
     return sum(tensor.nbytes for tensor in weights if tensor) > PROTOBUF_LIMIT
 
 
 def raw_bytes(tensor: ir.TensorProtocol) -> Bytes:
-    """A tensor's contents as ONNX lays them out, in place where they already lie so."""
+    """Returns a tensor's contents in ONNX's layout. It copies them only if they are not in that layout already."""
     if isinstance(tensor, ir.PackedTensor):
         return np.ascontiguousarray(tensor.numpy_packed()).reshape(-1).data
     if tensor.dtype.bitwidth < 8:
@@ -84,20 +89,32 @@ def raw_bytes(tensor: ir.TensorProtocol) -> Bytes:
     return np.ascontiguousarray(tensor.numpy()).reshape(-1).view(np.uint8).data
 
 
-def graphs_in(graph: onnx.GraphProto | onnx.FunctionProto) -> list[onnx.GraphProto]:
-    """A graph in protobuf, and then all the bodies inside it."""
-    inner = (g for node in graph.node for a in node.attribute for g in ([a.g] if a.HasField("g") else a.graphs))
-    return [*([graph] if isinstance(graph, onnx.GraphProto) else []), *(each for g in inner for each in graphs_in(g))]
+def bodies_of(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+    """Yields the graphs in the attributes of a protobuf node."""
+    for attribute in node.attribute:
+        if attribute.HasField("g"):
+            yield attribute.g
+        else:
+            yield from attribute.graphs
+
+
+def graphs_in(owner: onnx.GraphProto | onnx.FunctionProto) -> list[onnx.GraphProto]:
+    """Returns a protobuf graph and then all the bodies inside it, or just the bodies inside a function."""
+    graphs = [owner] if isinstance(owner, onnx.GraphProto) else []
+    for node in owner.node:
+        for body in bodies_of(node):
+            graphs += graphs_in(body)
+    return graphs
 
 
 def trivial_subgraph() -> Subgraph:
-    """One Relu, which any working builder takes."""
+    """Returns a model of one Relu, which any working builder accepts."""
     graph = "g (float[1] input_0) => (float[1] output_0) { output_0 = Relu(input_0) }"
     return Subgraph(onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> {graph}').SerializeToString())
 
 
 def from_subgraph(subgraph: Subgraph) -> ir.Model:
-    """The model again, with every type that ONNX's inference can give."""
+    """Reads a serialized subgraph back as a model, with every type that ONNX's inference can give."""
     proto = onnx.load_model_from_string(subgraph.model)
     with suppress(onnx.shape_inference.InferenceError):
         proto = onnx.shape_inference.infer_shapes(proto)
@@ -110,7 +127,7 @@ def from_subgraph(subgraph: Subgraph) -> ir.Model:
 
 
 def tensor_from_bytes(data: Bytes, dtype: ir.DataType, shape: Sequence[int]) -> ir.TensorProtocol:
-    """The reverse of `raw_bytes`, with no copy."""
+    """Returns a tensor that shares these bytes. This is the reverse of `raw_bytes`."""
     if dtype.bitwidth < 8:
         return ir.PackedTensor(np.frombuffer(data, np.uint8), dtype, shape=shape)
     return ir.Tensor(np.frombuffer(data, dtype.numpy()).reshape(shape), dtype)

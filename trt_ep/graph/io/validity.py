@@ -1,4 +1,4 @@
-"""The rules of ONNX that the rest of trt_ep relies on. Whoever runs a node judges the others."""
+"""Checks those rules of ONNX that trt_ep relies on. TensorRT or ONNX Runtime reports a breach of the others."""
 
 from __future__ import annotations
 
@@ -6,10 +6,11 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import Any
 
 import onnx
 import onnx_ir as ir
+from google.protobuf.descriptor import Descriptor
+from google.protobuf.message import Message
 
 from trt_ep.errors import InvalidGraph, TrtEpError
 from trt_ep.graph.nodes import bodies, label
@@ -20,7 +21,7 @@ _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticErro
 
 @contextmanager
 def blaming_model(model_label: str) -> Iterator[None]:
-    """Turns what onnx and onnx_ir raise for a malformed model into one error, with its first cause."""
+    """Turns what onnx and onnx_ir raise for a malformed model into InvalidGraph, with the text of its root cause."""
     try:
         yield
     except TrtEpError:
@@ -32,20 +33,26 @@ def blaming_model(model_label: str) -> Iterator[None]:
         raise InvalidGraph(f"{model_label} is not a valid model: {str(cause)[:300] or repr(cause)}") from None
 
 
-def mend_text(message: Any) -> None:
+def escape_bad_text(message: Message) -> None:
     """Escapes the bytes of a protobuf message's text that are not UTF-8. Protobuf gives such a field as `bytes`."""
-    texts, parts = _fields(message.DESCRIPTOR)
-    for name in texts:
-        if isinstance(value := getattr(message, name), bytes):
-            setattr(message, name, value.decode(errors="backslashreplace"))
+    text_fields, message_fields = _field_names(message.DESCRIPTOR)
+    for name in text_fields:
+        value = getattr(message, name)
+        if isinstance(value, bytes):
+            setattr(message, name, _escaped(value))
         elif not isinstance(value, str) and bytes in map(type, value):
-            value[:] = [each.decode(errors="backslashreplace") if isinstance(each, bytes) else each for each in value]
-    for name in parts:
-        if hasattr(value := getattr(message, name), "add"):
+            value[:] = list(map(_escaped, value))
+    for name in message_fields:
+        value = getattr(message, name)
+        if not isinstance(value, Message):  # The field is repeated.
             for part in value:
-                mend_text(part)
+                escape_bad_text(part)
         elif message.HasField(name):
-            mend_text(value)
+            escape_bad_text(value)
+
+
+def _escaped(text: str | bytes) -> str:
+    return text if isinstance(text, str) else text.decode(errors="backslashreplace")
 
 
 def check_inputs(graph: onnx.GraphProto) -> None:
@@ -70,16 +77,20 @@ def check_graph(graph: ir.Graph, outer: tuple[ir.Graph, ...] = ()) -> None:
 
 
 def _fault_of(node: ir.Node) -> str | None:
+    """Returns what is wrong with the node, as the rest of a sentence about it, or None."""
     for each in node.attributes.values():
         if each.type == ir.AttributeType.UNDEFINED or each.is_ref():
             return f"has no value for its attribute {each.name!r}"
-    least = 0 if node.domain else _least_inputs(node.op_type, node.version or 0)
+    if node.domain:
+        return None
+    least = _least_inputs(node.op_type, node.version or 0)
     if len(node.inputs) < least:
         return f"needs {least} or more inputs, and has {len(node.inputs)}"
     if least and node.inputs[0] is None and node.op_type not in ("Loop", "Scan"):
         return "lacks its first input"
-    for name in () if node.domain else _BODIES.get(node.op_type, ()):
-        if (body := node.attributes.get(name)) is None or body.type != ir.AttributeType.GRAPH:
+    for name in _BODIES.get(node.op_type, ()):
+        body = node.attributes.get(name)
+        if body is None or body.type != ir.AttributeType.GRAPH:
             return f"has no graph as its {name}"
         if node.op_type == "If" and (body.value.inputs or len(body.value.outputs) != len(node.outputs)):
             return f"needs a {name} with no inputs and as many outputs as itself"
@@ -90,12 +101,13 @@ def _fault_of(node: ir.Node) -> str | None:
 def _least_inputs(op_type: str, version: int) -> int:
     try:
         return onnx.defs.get_schema(op_type, min(version, onnx.defs.onnx_opset_version())).min_input
-    except (onnx.defs.SchemaError, TypeError):  # The second: a version that is no C integer.
+    except (onnx.defs.SchemaError, TypeError):  # A version that fits no C integer raises TypeError.
         return 0
 
 
 @cache
-def _fields(descriptor: Any) -> tuple[list[str], list[str]]:
-    """The names of a message's fields of text, and of those that hold messages."""
-    texts = [field.name for field in descriptor.fields if field.type == field.TYPE_STRING]
-    return texts, [field.name for field in descriptor.fields if field.message_type]
+def _field_names(descriptor: Descriptor) -> tuple[list[str], list[str]]:
+    """Returns the names of a message's text fields, and the names of its fields that hold messages."""
+    fields = descriptor.fields
+    texts = [field.name for field in fields if field.type == field.TYPE_STRING]
+    return texts, [field.name for field in fields if field.message_type]

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
+from trt_ep.graph.context import NodeContext
 from trt_ep.graph.nodes import attribute
 from trt_ep.graph.passes.positions import is_narrow
 from trt_ep.graph.rewrite import OPSET, Results, Rules, Unsupported, Writer
@@ -50,7 +51,7 @@ def _exact_matmul(op: Writer, node: ir.Node) -> Results:
 def _must_be_exact(product: ir.Node) -> bool:
     dtype = product.inputs[0].dtype if product.inputs[0] else None
     if dtype == ir.DataType.FLOAT:
-        return bool(product.meta.get("computes_positions")) and is_narrow(product)
+        return NodeContext(product).computes_positions and is_narrow(product)
     if product.op_type == "MatMul":
         return dtype in (ir.DataType.INT32, ir.DataType.INT64)
     return dtype is not None and dtype.is_integer()

@@ -6,12 +6,13 @@ weights. Each result is cast back to its own type. Its readers look through that
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
 
-from trt_ep.graph.nodes import attribute
+from trt_ep.graph.context import Fact, MetaView, ModelContext
+from trt_ep.graph.nodes import attribute, is_quantizer
 from trt_ep.graph.rewrite import OPSET, Results, Rules, Unsupported, Writer
 
 _INT32, _FLOAT, _BOOL = ir.DataType.INT32, ir.DataType.FLOAT, ir.DataType.BOOL
@@ -25,6 +26,11 @@ _STAYING_IN_RANGE = (
 _WRAPPING = ("Add", "Sub", "Mul", "Div", "Neg", "Abs", "ScatterElements", "ScatterND")
 
 rules = Rules()
+
+
+class _NarrowContext(MetaView):
+    wide = Fact[ir.Value | None](None)
+    """The same numbers in int32, if a rule has already computed them."""
 
 
 @rules.on(*_STAYING_IN_RANGE, *_WRAPPING)
@@ -84,7 +90,8 @@ def _cast(op: Writer, node: ir.Node) -> Results:
 @rules.on("Shape", "Size")
 def _measure(op: Writer, node: ir.Node) -> Results:
     (x,) = node.inputs
-    return _again(op, node, [x.meta["wide"]]) if x and "wide" in x.meta else None
+    wide = _NarrowContext(x).wide if x else None
+    return _again(op, node, [wide]) if wide else None
 
 
 @rules.on("ConstantOfShape")
@@ -127,34 +134,37 @@ def _narrow_type(op: Writer, *values: ir.Value | None) -> ir.DataType | None:
     """Beside quantization nodes int8 stays, since TensorRT picks its int8 kernels by it."""
     dtype = next((v.dtype for v in values if v and isinstance(v.type, ir.TensorType) and v.dtype in _NARROW), None)
     if dtype == ir.DataType.INT8:
-        if "quantized" not in op.model.meta:
-            op.model.meta["quantized"] = any(n.op_type.endswith("uantizeLinear") for n in op.model.graph.all_nodes())
-        return None if op.model.meta["quantized"] else dtype
+        context = ModelContext(op.model)
+        if context.has_quantizers is None:
+            context.has_quantizers = any(map(is_quantizer, op.model.graph.all_nodes()))
+        if context.has_quantizers:
+            return None
     return dtype
 
 
-def _again(op: Writer, node: ir.Node, inputs: list[Any]) -> list[ir.Value]:
+def _again(op: Writer, node: ir.Node, inputs: Sequence[object]) -> list[ir.Value]:
     return list(op.node(node.op_type, inputs, dict(node.attributes), len(node.outputs), node.version or OPSET).outputs)
 
 
 def _widened(op: Writer, value: ir.Value) -> ir.Value:
-    if isinstance(wide := value.meta.get("wide"), ir.Value):
+    if wide := _NarrowContext(value).wide:
         return wide
     if (tensor := value.const_value) is not None:
         return op.lazy(lambda: ir.Tensor(tensor.numpy().astype(np.int32)), _INT32, tensor.shape.numpy())
-    first, graph = len(op.nodes), op.model.graph
+    first = len(op.nodes)
+    graph = op.model.graph
     wide = op.Cast(_by_way_of_float(op, value, value.dtype), to=_INT32)
     if value in graph.inputs:  # An input is cast once, at the edge, since not even a branch may capture uint8.
         graph.insert_before(graph[0], op.nodes[first:])
         del op.nodes[first:]
-        value.meta["wide"] = wide
+        _NarrowContext(value).wide = wide
     return wide
 
 
 def _narrowed(op: Writer, wide: ir.Value, dtype: ir.DataType) -> ir.Value:
-    """`wide` is within the range of `dtype`."""
+    """Casts to `dtype` a value that is within its range, and remembers the value for later rules."""
     result = op.Cast(_by_way_of_float(op, wide, dtype), to=dtype)
-    result.meta["wide"] = wide
+    _NarrowContext(result).wide = wide
     return result
 
 

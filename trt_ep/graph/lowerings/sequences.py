@@ -1,6 +1,6 @@
 """TensorRT has no sequences, so whatever reads one reads the tensors that it was made from.
 
-The nodes that make a sequence only note its parts, in `meta["parts"]`, and are dropped once nothing reads them.
+The nodes that make a sequence only note its parts, in a `_SequenceContext`, and are dropped once nothing reads them.
 """
 
 from __future__ import annotations
@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from trt_ep.graph.nodes import attribute, constant, operands
+from trt_ep.graph.context import Fact, MetaView
+from trt_ep.graph.nodes import attribute, constant, operands, required
 from trt_ep.graph.rewrite import Results, Rules, Writer
 from trt_ep.graph.types import static_sizes
 
@@ -39,7 +40,8 @@ class _Split(NamedTuple):
     def length(self, op: Writer) -> ir.Value:
         if self.known_count is not None:
             return op.constant(self.known_count, ir.DataType.INT64)
-        size, step = op.Gather(op.Shape(self.whole), self.axis), self._step(op)
+        size = op.Gather(op.Shape(self.whole), self.axis)
+        step = self._step(op)
         return op.Div(op.Add(size, op.Sub(step, 1)), step)
 
     def element(self, op: Writer, position: ir.Value) -> ir.Value | None:
@@ -85,9 +87,14 @@ class _Piece(NamedTuple):
 _Part = ir.Value | _Piece | _Split
 
 
+class _SequenceContext(MetaView):
+    parts = Fact[list[_Part] | None](None)
+    """What the sequence was made from, or None if that is unknown."""
+
+
 @rules.on("SequenceEmpty", "SequenceConstruct")
 def _construct(op: Writer, node: ir.Node) -> None:
-    node.outputs[0].meta["parts"] = list(node.inputs)
+    _set_parts(node, required(node, len(node.inputs)))
 
 
 @rules.on("SplitToSequence")
@@ -95,46 +102,60 @@ def _split(op: Writer, node: ir.Node) -> None:
     whole, split = operands(node, 2)
     if whole is None or whole.shape is None or (split is not None and split.shape is None):
         return
-    rank, squeezed = len(whole.shape), not attribute(node, "keepdims", 1)
+    rank = len(whole.shape)
+    squeezed = not attribute(node, "keepdims", 1)
     axis = range(rank)[attribute(node, "axis", 0)]
     if split is None:
-        node.outputs[0].meta["parts"] = [_Split(whole, rank, axis, 1, None, squeezed)]
+        _set_parts(node, [_Split(whole, rank, axis, 1, None, squeezed)])
     elif split.shape:
         if split.shape.is_static():
-            node.outputs[0].meta["parts"] = [_Split(whole, rank, axis, None, split, False)]
+            _set_parts(node, [_Split(whole, rank, axis, None, split, False)])
     elif not squeezed:  # ONNX ignores keepdims beside a given length, and ONNX Runtime does not.
-        step = split if (known := constant(split)) is None else int(known)
-        node.outputs[0].meta["parts"] = [_Split(whole, rank, axis, step, None, False)]
+        known = constant(split)
+        step = split if known is None else int(known)
+        _set_parts(node, [_Split(whole, rank, axis, step, None, False)])
 
 
 @rules.on("Identity")
 def _copy(op: Writer, node: ir.Node) -> None:
-    if (parts := _parts(node)) is not None:
-        node.outputs[0].meta["parts"] = parts
+    parts = _parts(node)
+    if parts is not None:
+        _set_parts(node, parts)
 
 
 @rules.on("SequenceInsert")
 def _insert(op: Writer, node: ir.Node) -> None:
-    (_, tensor, position), parts = operands(node, 3), _parts(node)
+    _, tensor, position = operands(node, 3)
+    parts = _parts(node)
+    if parts is None or tensor is None:
+        return
     at = constant(position)
-    if parts is not None and (position is None or at == 0):
-        node.outputs[0].meta["parts"] = [*parts, tensor] if position is None else [tensor, *parts]
-    elif (listed := _listed(parts)) is not None and at is not None and abs(at.item()) <= len(listed):
-        node.outputs[0].meta["parts"] = [*listed[: at.item()], tensor, *listed[at.item() :]]
+    if position is None:
+        _set_parts(node, [*parts, tensor])
+    elif at == 0:
+        _set_parts(node, [tensor, *parts])
+    elif at is not None and (listed := _listed(parts)) is not None and abs(at.item()) <= len(listed):
+        listed.insert(at.item(), tensor)
+        _set_parts(node, listed)
 
 
 @rules.on("SequenceErase")
 def _erase(op: Writer, node: ir.Node) -> None:
-    position, listed = operands(node, 2)[1], _listed(_parts(node))
-    if listed and (position is None or position.const_value is not None):
-        del listed[-1 if (at := constant(position)) is None else at.item()]
-        node.outputs[0].meta["parts"] = listed
+    _, position = operands(node, 2)
+    listed = _listed(_parts(node))
+    at = constant(position)
+    if listed and (position is None or at is not None):
+        del listed[-1 if at is None else at.item()]
+        _set_parts(node, listed)
 
 
 @rules.on("SequenceAt")
 def _at(op: Writer, node: ir.Node) -> Results:
-    position, parts = node.inputs[1], _parts(node)
-    if (listed := _listed(parts)) is not None and (at := constant(position)) is not None:
+    position = node.inputs[1]
+    parts = _parts(node)
+    listed = _listed(parts)
+    at = constant(position)
+    if listed is not None and at is not None:
         return _tensor(op, listed[at.item()])
     if position is not None and parts and len(parts) == 1 and isinstance(parts[0], _Split):
         return parts[0].element(op, position)
@@ -153,7 +174,9 @@ def _length(op: Writer, node: ir.Node) -> Results:
 
 @rules.on("ConcatFromSequence")
 def _concatenate(op: Writer, node: ir.Node) -> Results:
-    axis, new_axis, tensors = attribute(node, "axis"), bool(attribute(node, "new_axis")), []
+    axis = attribute(node, "axis")
+    new_axis = bool(attribute(node, "new_axis"))
+    tensors = []
     for part in _parts(node) or ():
         if isinstance(part, _Split) and (joined := part.joined(op, axis, new_axis)):
             tensors.append(joined)
@@ -165,12 +188,17 @@ def _concatenate(op: Writer, node: ir.Node) -> Results:
 
 
 def _parts(node: ir.Node) -> list[_Part] | None:
-    """Those of the sequence that the node reads."""
-    return node.inputs[0].meta.get("parts") if node.inputs[0] else None
+    """Returns the parts of the sequence that the node reads, or None if they are unknown."""
+    return _SequenceContext(node.inputs[0]).parts if node.inputs[0] else None
+
+
+def _set_parts(node: ir.Node, parts: Sequence[_Part]) -> None:
+    """Records the parts of the sequence that the node makes."""
+    _SequenceContext(node.outputs[0]).parts = list(parts)
 
 
 def _listed(parts: Sequence[_Part] | None) -> list[ir.Value | _Piece] | None:
-    """One entry for each element, if their number is known."""
+    """Returns one entry for each element, or None if their number is unknown."""
     listed: list[ir.Value | _Piece] = []
     for part in parts or ():
         if not isinstance(part, _Split):

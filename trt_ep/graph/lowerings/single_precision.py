@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
+from trt_ep.graph.context import NodeContext
 from trt_ep.graph.rewrite import Writer
 
 _NARROW = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
@@ -18,7 +19,7 @@ def in_fp32(result: ir.Value) -> ir.Value:
     """Keeps precision="fp16" from the node that makes this, and so from the arithmetic that follows it."""
     node = result.producer()
     if node is not None:
-        node.meta["half"] = False
+        NodeContext(node).wants_fp16 = False
     return result
 
 
@@ -34,4 +35,4 @@ def wide_sum(op: Writer, first: ir.Value, *others: ir.Value | None) -> ir.Value:
 def spare_bfloat16(node: ir.Node) -> None:
     """Keeps precision="fp16" from what replaces a bfloat16 product, whose values may be beyond float16's range."""
     if any(value is not None and value.dtype == ir.DataType.BFLOAT16 for value in node.inputs):
-        node.meta["half"] = False
+        NodeContext(node).wants_fp16 = False

@@ -1,4 +1,4 @@
-"""Rough costs: enough to rank partitions, and to tell an engine that pays from one that does not."""
+"""Estimates costs roughly, to rank partitions and to tell whether an engine is worth its transfers."""
 
 from __future__ import annotations
 
@@ -13,34 +13,39 @@ from trt_ep.graph.shapes.contrib import matmul_axes
 from trt_ep.graph.types import static_sizes
 
 FREE_DIMENSION = 64
-# In operations of the fallback: what one node costs it however small, and what an engine's launch and transfers cost.
-NODE_COST = 20_000
-LAUNCH_COST = 1_000_000
-TRANSFER_COST = 16
+# These costs are counted in arithmetic operations of the fallback.
+NODE_COST = 20_000  # The fallback spends this on a node, however small it is.
+LAUNCH_COST = 1_000_000  # Each run of an engine costs this.
+TRANSFER_COST = 16  # Each element that moves to or from the host costs this.
 
 _MOVES_ONLY = {"Shape", "Size", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity"}
 _WEIGHT_OPERAND = {"Conv": 1, "ConvInteger": 1, "QLinearConv": 3, "FusedConv": 1, "NhwcConv": 1, "NhwcFusedConv": 1}
-_PROJECTING_ATTENTIONS = {"Attention", "QAttention", "PackedAttention"}  # In ONNX Runtime's domain.
+_PROJECTING_ATTENTIONS = {"Attention", "QAttention", "PackedAttention"}  # These are in ONNX Runtime's domain.
 _PAST_KEY_OPERAND = {"Attention": 4, "GroupQueryAttention": 3, "MultiHeadAttention": 6}
 
 
 def flops(nodes: Iterable[ir.Node]) -> float:
-    """The nodes' operations, with every free dimension taken as FREE_DIMENSION and every body run once."""
+    """Returns the nodes' operations, with every free dimension taken as FREE_DIMENSION and every body run once."""
     return float(sum(_flops(inner) for node in nodes for inner in walk(node)))
 
 
 def pays(prepared: Prepared, nodes: Nodes, on_fallback: Collection[ir.Node]) -> bool:
-    """Whether an engine saves more than it costs to launch it and to move tensors to and from the host."""
+    """Returns whether an engine saves more than it costs to launch it and to move tensors to and from the host."""
     inputs, outputs = prepared.boundary(nodes)
     moved = [value for value in inputs if value.producer() is None or value.producer() in on_fallback]
-    moved += [v for v in outputs if v.is_graph_output() or any(node in on_fallback for node in prepared.readers[v])]
+    for value in outputs:
+        if value.is_graph_output() or any(node in on_fallback for node in prepared.readers[value]):
+            moved.append(value)
     cost = LAUNCH_COST + TRANSFER_COST * sum(math.prod(_shape(value)) for value in moved)
     return flops(nodes) + NODE_COST * len(nodes) >= cost
 
 
 def _shape(value: ir.Value | None) -> list[int]:
+    """Returns a typical shape for the value, with at least one axis."""
     sizes = None if value is None else static_sizes(value)
-    return [FREE_DIMENSION if size is None else size for size in ([None] if sizes is None else sizes)] or [1]
+    if sizes is None:
+        return [FREE_DIMENSION]
+    return [FREE_DIMENSION if size is None else size for size in sizes] or [1]
 
 
 def _flops(node: ir.Node) -> int:
@@ -59,7 +64,8 @@ def _flops(node: ir.Node) -> int:
         return 2 * math.prod(shapes[0][:2]) * (math.prod(shapes[1]) + math.prod(shapes[2]))
     if op.endswith("Attention"):
         return _attention_flops(node, shapes, results)
-    return max([results, *(math.prod(_shape(value)) for value in node.inputs if value and not value.is_initializer())])
+    input_sizes = [math.prod(_shape(value)) for value in node.inputs if value and not value.is_initializer()]
+    return max([results, *input_sizes])
 
 
 def _product_flops(node: ir.Node, shapes: list[list[int]], results: int) -> int:
@@ -72,12 +78,16 @@ def _product_flops(node: ir.Node, shapes: list[list[int]], results: int) -> int:
 
 
 def _attention_flops(node: ir.Node, shapes: list[list[int]], results: int) -> int:
-    """Two products between each query and each key, and for some operators the projection before them."""
+    """Counts two products between each query and each key, and for some operators the projection before them."""
     query, key = shapes[:2]
     projects = bool(node.domain) and node.op_type in _PROJECTING_ATTENTIONS
-    holder = query if projects or operands(node, 2)[1] is None else key
-    keys = holder[2] if len(holder) == 4 else holder[:2][-1]
+    has_own_keys = not projects and operands(node, 2)[1] is not None
+    key_shape = key if has_own_keys else query
+    key_count = key_shape[2] if len(key_shape) == 4 else key_shape[:2][-1]
     position = _PAST_KEY_OPERAND.get(node.op_type)
     if position and (past := operands(node, position + 1)[position]):
-        keys += _shape(past)[-2:][0]
-    return 4 * results * keys + (2 * math.prod(query[:-1]) * math.prod(key) if projects else 0)
+        key_count += _shape(past)[-2:][0]
+    total = 4 * results * key_count
+    if projects:
+        total += 2 * math.prod(query[:-1]) * math.prod(key)  # The second input is then the projection's weight.
+    return total

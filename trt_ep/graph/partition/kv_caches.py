@@ -1,4 +1,4 @@
-"""Key-value caches: inputs that a node turns into outputs in a way that TensorRT can do in place."""
+"""Finds KV caches: the inputs that a node updates and gives out, in a way that TensorRT can do in place."""
 
 from __future__ import annotations
 
@@ -10,10 +10,15 @@ from trt_ep.graph.nodes import attribute, op_of, operands
 from trt_ep.graph.types import static_sizes
 
 _ATTENTION = "com.microsoft.GroupQueryAttention"
+# For each operator, this has the positions of each cache among its inputs and among its outputs.
+_CACHE_POSITIONS = {_ATTENTION: ((3, 1), (4, 2)), "TensorScatter": ((0, 0),)}
 
 
 def caches_of_free_length(model: ir.Model) -> dict[str, str]:
-    """Each cache input of free length, with its output. Only an engine built for its length updates it in place."""
+    """Returns the output's name for each cache input of free length.
+
+    An engine updates such a cache in place only if it was built for the cache's length.
+    """
     return {
         old.name or "": new.name or ""
         for node, old, new in _updates(model)
@@ -24,22 +29,31 @@ def caches_of_free_length(model: ir.Model) -> dict[str, str]:
 def fix_head_dimensions(model: ir.Model) -> None:
     """Fixes each cache's head count and size where an exporter left them free, so that users need not know them."""
     for node, old, _ in _updates(model):
+        if op_of(node) != _ATTENTION or old.shape is None or len(old.shape) != 4:
+            continue
         query, key = operands(node, 2)
-        heads, kv_heads = attribute(node, "num_heads", 0), attribute(node, "kv_num_heads", 0)
-        width = (static_sizes(query) or [None])[-1] if query is not None and query.dtype == old.dtype else None
-        if op_of(node) == _ATTENTION and width and heads > 0 and kv_heads > 0 and len(old.shape or ()) == 4:
-            assert old.shape is not None
-            head = width // (heads if key is not None else heads + 2 * kv_heads)
-            fixed = (None, kv_heads, None, head)
-            old.shape = ir.Shape(
-                [s if isinstance(s, int) or n is None else n for s, n in zip(old.shape, fixed, strict=True)]
-            )
+        if query is None or query.dtype != old.dtype:  # A quantized cache may pack several numbers in one element.
+            continue
+        width = (static_sizes(query) or [None])[-1]
+        heads = attribute(node, "num_heads", 0)
+        kv_heads = attribute(node, "kv_num_heads", 0)
+        if not width or heads <= 0 or kv_heads <= 0:
+            continue
+        heads_in_query = heads if key is not None else heads + 2 * kv_heads
+        dims = list(old.shape)
+        for axis, size in ((1, kv_heads), (3, width // heads_in_query)):
+            if not isinstance(dims[axis], int):
+                dims[axis] = size
+        old.shape = ir.Shape(dims)
 
 
 def _updates(model: ir.Model) -> Iterator[tuple[ir.Node, ir.Value, ir.Value]]:
+    """Yields each node that updates a cache, with the model's input and output for that cache."""
     for node in model.graph:
-        first = {_ATTENTION: (3, 1), "TensorScatter": (0, 0)}.get(op_of(node))
-        count = 2 if op_of(node) == _ATTENTION else 1
-        for old, new in zip(node.inputs[first[0] :][:count], node.outputs[first[1] :], strict=False) if first else ():
+        for input_position, output_position in _CACHE_POSITIONS.get(op_of(node), ()):
+            if input_position >= len(node.inputs) or output_position >= len(node.outputs):
+                continue
+            old = node.inputs[input_position]
+            new = node.outputs[output_position]
             if old is not None and old.is_graph_input() and new.is_graph_output():
                 yield node, old, new

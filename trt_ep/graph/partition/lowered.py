@@ -1,19 +1,21 @@
-"""A partition as TensorRT gets it: through every pass, and under names that depend on nothing else in the model."""
+"""A partition as TensorRT gets it: after every pass, and with names that depend on nothing else in the model."""
 
 from __future__ import annotations
 
 import dataclasses
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 import onnx_ir as ir
 
 from trt_ep.graph.conditions.operators import conditions_of
+from trt_ep.graph.context import ModelContext, NodeContext
 from trt_ep.graph.extract import copy_of
 from trt_ep.graph.io.serialize import is_weight, raw_bytes, to_proto
-from trt_ep.graph.known_bugs import objection
-from trt_ep.graph.nodes import all_values, label, walk
+from trt_ep.graph.known_bugs import unsupported_reason
+from trt_ep.graph.nodes import all_values, is_quantizer, label, walk
 from trt_ep.graph.partition.prepared import Nodes, Prepared
 from trt_ep.graph.passes.positions import PRODUCTS
 from trt_ep.graph.pipeline import run_passes
@@ -27,46 +29,43 @@ _NODE_NAME = re.compile(r"node_(\d+)_")
 
 
 class Lowered:
-    """A partition after every pass. Each node has, in `meta["origin"]`, the position of the one that it stands for."""
+    """A copy of a partition's nodes that has been through every pass.
 
-    def __init__(self, prepared: Prepared, nodes: Nodes, constraints: Constraints, half: bool, target: Target) -> None:
-        self.nodes = nodes
+    Each node of `model` has as its `origin` the position in `nodes` of the user's node that it stands for.
+    """
+
+    def __init__(self, prepared: Prepared, nodes: Nodes, constraints: Constraints, fp16: bool, target: Target) -> None:
         inputs, outputs = prepared.boundary(nodes)
-        self.model = model = copy_of(prepared.model, nodes, inputs, outputs)
+        self.nodes = nodes
         self.input_names = tuple(map(prepared.name_of, inputs))
-        model.meta["notes"] = {}
-        model.meta["target"] = target
-        for position, outer in enumerate(model.graph):
-            for node in walk(outer):
-                node.meta.update(origin=position, half=half and outer.name not in constraints.in_fp32)
-                node.meta["expand"] = constraints.expanded.get(outer.name or "", 0)
-                if node.name in prepared.position_nodes:
-                    node.meta.update(half=False, computes_positions=True)
-                    if half and node.op_type in PRODUCTS:
-                        model.meta["notes"].setdefault(_COMPUTES_POSITIONS, set()).add(position)
-            if half and (why := constraints.in_fp32.get(outer.name or "")):
-                model.meta["notes"].setdefault(f"kept in fp32: {why}", set()).add(position)
-        self.conditions = conditions_of(model)
-        run_passes(model)
+        self.model = copy_of(prepared.model, nodes, inputs, outputs)
+        self._context = ModelContext(self.model)
+        self._context.notes = {}
+        self._context.target = target
+        self._set_node_contexts(prepared, constraints, fp16)
+        self.conditions = conditions_of(self.model)
+        run_passes(self.model)
         self._rename()
 
     @property
-    def objections(self) -> dict[ir.Node, str]:
+    def unsupported_reasons(self) -> dict[ir.Node, str]:
         """The partition's nodes that TensorRT must not get, each with the reason."""
-        found = (
-            (node, objection(node, self.model.meta["target"])) for node in reversed(list(self.model.graph.all_nodes()))
-        )
-        return {self.nodes[node.meta["origin"]]: why for node, why in found if why}
+        reasons = {}
+        for node in reversed(list(self.model.graph.all_nodes())):  # In reverse, so that a node's first reason wins.
+            reason = unsupported_reason(node, self._context.target)
+            if reason:
+                reasons[self._original(node)] = reason
+        return reasons
 
     @property
     def converted(self) -> set[ir.Node]:
         """The partition's nodes that are at least partly in fp16 here, and not in the model."""
-        return {self.nodes[node.meta["origin"]] for node in self.model.graph.all_nodes() if "converted" in node.meta}
+        return {self._original(node) for node in self.model.graph.all_nodes() if NodeContext(node).is_converted}
 
     @property
     def expansion_depth(self) -> int:
         """How many levels of function bodies have been written out."""
-        return max((node.meta.get("expanded", 0) for node in self.model.graph.all_nodes()), default=0)
+        return max((NodeContext(node).expansion_level for node in self.model.graph.all_nodes()), default=0)
 
     @property
     def why_not_in_fp16(self) -> str | None:
@@ -78,7 +77,8 @@ class Lowered:
     @property
     def notes(self) -> dict[str, list[str]]:
         """What the passes have to tell the user, each with the nodes that it concerns."""
-        return {note: [label(self.nodes[at]) for at in sorted(ats)] for note, ats in self.model.meta["notes"].items()}
+        notes = self._context.notes
+        return {note: [label(self.nodes[origin]) for origin in sorted(origins)] for note, origins in notes.items()}
 
     def with_saturation(self, network: Network) -> Network:
         """Returns the network with a mark on each shape tensor that only bounds slices, as in `x[start:]`."""
@@ -89,19 +89,22 @@ class Lowered:
         return dataclasses.replace(network, inputs=tuple(ports))
 
     def outline(self) -> tuple[bytes, dict[str, int]]:
-        """The serialized graph and the size of each weight, which is all that the parser needs."""
+        """Returns the serialized graph and the size of each weight, which is all that the parser needs."""
         model, weights = self._serialized
         return model, {name: tensor.nbytes for name, tensor in weights.items()}
 
     def subgraph(self) -> Subgraph:
-        """What a build needs."""
+        """Returns the serialized graph and its weights, which a build needs."""
         model, weights = self._serialized
         return Subgraph(model, {name: raw_bytes(tensor) for name, tensor in weights.items()})
 
     def disagreement(self, network: Network, inner_shapes: Mapping[str, tuple[int, ...]]) -> str | None:
-        """Where the network that the parser made differs from what ONNX says, in the form of a parser's error."""
-        inputs, outputs = self.model.graph.inputs, self.model.graph.outputs
-        if (len(network.inputs), len(network.outputs)) != (len(inputs), len(outputs)):
+        """Returns how the parser's network differs from ONNX's types and shapes, or None if they agree.
+
+        The text names a node as the parser's own errors do.
+        """
+        inputs = self.model.graph.inputs
+        if len(network.inputs) != len(inputs) or len(network.outputs) != len(self.model.graph.outputs):
             return "it merges or drops an input or an output"
         for port, spec in zip(network.inputs, map(spec_of, inputs), strict=True):
             if port.dtype != dtypes.tensorrt_name(spec.type) or len(port.shape) != len(spec.shape or ()):
@@ -111,49 +114,76 @@ class Lowered:
         ports = {port.name: port for port in network.outputs}
         for node in self.model.graph:
             for spec in map(spec_of, node.outputs):
-                shape = ports[spec.name].shape if spec.name in ports else inner_shapes.get(spec.name)
-                if spec.name in ports and ports[spec.name].dtype != dtypes.tensorrt_name(spec.type):
-                    return f"{node.name}: it computes {ports[spec.name].dtype} where ONNX has {spec.type}"
+                output = ports.get(spec.name)
+                if output and output.dtype != dtypes.tensorrt_name(spec.type):
+                    return f"{node.name}: it computes {output.dtype} where ONNX has {spec.type}"
+                shape = output.shape if output else inner_shapes.get(spec.name)
                 if shape is not None and spec.shape is not None and not _agree(shape, spec.shape):
                     return f"{node.name}: it computes shape {shape} where ONNX has {spec.shape}"
         return None
 
     @cached_property
     def _serialized(self) -> tuple[bytes, dict[str, ir.TensorProtocol]]:
-        # A query is sent no weights, but the parser checks the values of scales and zero points.
-        quantizers = (node for node in self.model.graph.all_nodes() if node.op_type.endswith("uantizeLinear"))
+        # A query carries no weights, but the parser checks scales and zero points, so those stay in the message.
+        quantizers = filter(is_quantizer, self.model.graph.all_nodes())
         checked = {value for node in quantizers for value in node.inputs[1:]}
         proto, weights = to_proto(self.model, lambda value: is_weight(value) and value not in checked)
         return proto.SerializeToString(deterministic=True), weights
 
+    def _original(self, node: ir.Node) -> ir.Node:
+        return self.nodes[NodeContext(node).origin]
+
+    def _set_node_contexts(self, prepared: Prepared, constraints: Constraints, fp16: bool) -> None:
+        """Tells the passes where each node comes from, whether it may be in fp16, and whether to expand it."""
+        for origin, outer in enumerate(self.model.graph):
+            name = outer.name or ""
+            for node in walk(outer):
+                context = NodeContext(node)
+                context.origin = origin
+                context.levels_to_expand = constraints.expanded.get(name, 0)
+                context.computes_positions = node.name in prepared.position_nodes
+                context.wants_fp16 = fp16 and name not in constraints.in_fp32 and not context.computes_positions
+                if fp16 and context.computes_positions and node.op_type in PRODUCTS:
+                    self._context.add_note(_COMPUTES_POSITIONS, node)
+            if fp16 and constraints.in_fp32.get(name):
+                self._context.add_note(f"kept in fp32: {constraints.in_fp32[name]}", outer)
+
     def _rename(self) -> None:
-        """Free dimensions lose their names: TensorRT holds two of one name to be equal, and ONNX Runtime does not."""
+        """Names values and nodes by their positions, so that equal partitions get equal digests.
+
+        Free dimensions lose their names: TensorRT requires two of one name to be equal, and ONNX Runtime does not.
+        """
         graph = self.model.graph
         names = {value: f"tensor_{count}" for count, value in enumerate(all_values(graph))}
         names |= {value: f"input_{count}" for count, value in enumerate(graph.inputs)}
         names |= {value: f"output_{count}" for count, value in enumerate(graph.outputs)}
         ir.convenience.rename_values(list(names), list(names.values()))
         for each in (graph, *graph.subgraphs()):
-            each.name, each.doc_string = "body", None
+            each.name = "body"
+            each.doc_string = None
             for value in (*each.inputs, *each.outputs):
-                value.shape = None if (sizes := static_sizes(value)) is None else ir.Shape(sizes)
+                sizes = static_sizes(value)
+                value.shape = None if sizes is None else ir.Shape(sizes)
                 value.metadata_props.clear()
-        counts: dict[int, int] = {}
+        counts = Counter[int]()
         for node in graph.all_nodes():
-            counts[node.meta["origin"]] = count = counts.get(node.meta["origin"], -1) + 1
-            node.name, node.doc_string = f"node_{node.meta['origin']}_{count}", None
+            context = NodeContext(node)
+            node.name = f"node_{context.origin}_{counts[context.origin]}"
+            counts[context.origin] += 1
+            node.doc_string = None
             node.metadata_props.clear()
-            if node.op_type == "Attention" and node.meta.get("has_lengths") and (lengths := node.inputs[6]):
-                lengths.name = lengths_name(node.name)
+            if node.op_type == "Attention" and context.has_lengths and (lengths := node.inputs[6]):
+                lengths.name = lengths_name(node.name)  # The builder finds the lengths by this name.
 
 
 def named_in(nodes: Nodes, message: str) -> Nodes:
-    """Those of a partition's nodes that a message from TensorRT names."""
+    """Returns those of a partition's nodes that a message from TensorRT names."""
     positions = dict.fromkeys(map(int, _NODE_NAME.findall(message)))
     return tuple(nodes[position] for position in positions if position < len(nodes))
 
 
 def _only_bounds_slices(value: ir.Value) -> bool:
+    """Returns whether the value ends up only as the starts, ends or steps of Slice nodes."""
     for node, position in value.uses():
         passes_on = node.op_type == "Concat" or (node.op_type in _REARRANGING and position == 0)
         is_bound = node.op_type == "Slice" and position in (1, 2, 4)
@@ -163,6 +193,8 @@ def _only_bounds_slices(value: ir.Value) -> bool:
 
 
 def _agree(parsed: Sequence[int], inferred: Sequence[object]) -> bool:
-    return len(parsed) == len(inferred) and all(
-        ours == theirs or theirs < 0 or not isinstance(ours, int) for theirs, ours in zip(parsed, inferred, strict=True)
-    )
+    """Returns whether two shapes have the same rank, and the same size wherever both know it."""
+    if len(parsed) != len(inferred):
+        return False
+    pairs = zip(parsed, inferred, strict=True)
+    return all(theirs == ours for theirs, ours in pairs if theirs >= 0 and isinstance(ours, int))

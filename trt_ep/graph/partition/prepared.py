@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
 
 import onnx_ir as ir
 
+from trt_ep.graph.context import ValueContext
 from trt_ep.graph.extract import copy_of
 from trt_ep.graph.io.load import load, name_dimensions
 from trt_ep.graph.io.model_file import ModelFile
@@ -24,11 +26,14 @@ from trt_ep.spec.partitioning import Guard, Signature, Subgraph, TensorSpec
 
 Nodes = tuple[ir.Node, ...]
 
+_BRANCHES = {True: "then_branch", False: "else_branch"}
+
 
 class Prepared:
-    """A loaded model and questions about its parts. It never changes: passes work on copies.
+    """A loaded model, which answers questions about its parts. It never changes, since passes work on copies.
 
-    In `nodes`, each If that is `opened` gives way to the nodes of its branches, whose results go by the If's names.
+    An If that is `opened` is decided on the host. In `nodes` it is replaced by the nodes of its branches, and the
+    results of those take the names of the If's outputs.
     """
 
     def __init__(
@@ -38,11 +43,11 @@ class Prepared:
         self.signature = signature
         self.symbols = symbols
         self.opened = frozenset(opened)
-        self.guards: dict[ir.Node, Guard] = {}
+        self.guards: dict[ir.Node, Guard] = {}  # The conditions of the opened Ifs around each node.
         self.readers: dict[ir.Value, list[ir.Node]] = {}
-        self._stands_for: dict[ir.Value, ir.Value] = {}
+        self._stands_for: dict[ir.Value, ir.Value] = {}  # The If's output for each result of an opened branch.
         self.nodes: Nodes = tuple(self._flatten(model.graph, ()))
-        # Constants aside, and with what bodies capture, which onnx_ir lists as uses by the nodes inside them.
+        # Unlike onnx_ir's inputs and uses, `reads` and `readers` omit constants, and include what a body captures.
         self.reads = {node: [value for value in reads(node) if not value.is_initializer()] for node in self.nodes}
         for node, values in self.reads.items():
             for value in values:
@@ -54,23 +59,14 @@ class Prepared:
     ) -> Prepared:
         """Loads a model. Without `analyse` nothing is folded or inferred, which suits ONNX Runtime running it whole."""
         model, signature = load(file, variant.overridden, fixed)
-        symbols, in_place = name_dimensions(model.graph.inputs), dict(variant.in_place)
+        symbols = name_dimensions(model.graph.inputs)
         if analyse:
-            for value in (value for value in model.graph.inputs if value.name in in_place):
-                batch = value.shape[0] if value.shape else None
-                value.shape, value.meta["in_place"] = ir.Shape([batch, *in_place[value.name or ""]]), True
+            _mark_in_place(model, variant)
             fold_constants(model, outputs_too=True)
             infer(model, symbols, session_options)
             fix_head_dimensions(model)
-        found = {value.name: spec_of(value) for value in model.graph.outputs}
-        outputs = tuple(
-            dataclasses.replace(
-                spec,
-                type=spec.type or found[spec.name].type,
-                shape=found[spec.name].shape if spec.shape is None else spec.shape,
-            )
-            for spec in signature.outputs
-        )
+        inferred = {value.name: spec_of(value) for value in model.graph.outputs}
+        outputs = tuple(_completed(spec, inferred[spec.name]) for spec in signature.outputs)
         return cls(model, dataclasses.replace(signature, outputs=outputs), symbols)
 
     @cached_property
@@ -86,58 +82,72 @@ class Prepared:
         return frozenset(node.name for node in position_nodes(self.model.graph))
 
     def opening(self, names: Collection[str]) -> Prepared:
-        """The same model with just these Ifs opened."""
-        return self if self.opened == set(names) else Prepared(self.model, self.signature, self.symbols, names)
+        """Returns the same model with just these Ifs opened."""
+        if self.opened == set(names):
+            return self
+        return Prepared(self.model, self.signature, self.symbols, names)
+
+    def branches(self) -> list[Nodes]:
+        """Returns the nodes in order, split wherever a branch of an opened If starts or ends."""
+        return [tuple(nodes) for _, nodes in itertools.groupby(self.nodes, lambda node: self.guards[node])]
 
     def spec(self, value: ir.Value) -> TensorSpec:
-        """What is known of a value, under the name by which partitions know it."""
+        """Returns what is known of a value, under the name by which partitions know it."""
         return dataclasses.replace(spec_of(value), name=self.name_of(value))
 
     def spec_named(self, name: str) -> TensorSpec:
-        """As `spec`, by name. Raises KeyError for an unknown name."""
+        """Returns what is known of the value of this name. Raises KeyError for an unknown name."""
         return self.spec(self._values[name])
 
     def name_of(self, value: ir.Value) -> str:
-        """The name by which partitions know a value. A branch's result has the name of the If's output."""
+        """Returns the name by which partitions know a value. A branch's result has the name of the If's output."""
         while value in self._stands_for:
             value = self._stands_for[value]
         return value.name or ""
 
     def boundary(self, nodes: Nodes) -> tuple[list[ir.Value], list[ir.Value]]:
-        """The values that enter and leave a set of nodes, constants aside."""
+        """Returns the values that enter a set of nodes, other than constants, and the values that leave it."""
         inside = set(nodes)
         read = dict.fromkeys(value for node in nodes for value in self.reads[node])
-        made = (value for node in nodes for value in node.outputs)
-        outputs = [v for v in made if v.is_graph_output() or not inside.issuperset(self.readers.get(v, ()))]
-        return [value for value in read if value.producer() not in inside], outputs
+        inputs = [value for value in read if value.producer() not in inside]
+        outputs = []
+        for value in (value for node in nodes for value in node.outputs):
+            if value.is_graph_output() or not inside.issuperset(self.readers.get(value, ())):
+                outputs.append(value)
+        return inputs, outputs
 
     def between(self, inputs: Collection[str], outputs: Sequence[str], guard: Guard) -> Nodes:
-        """The nodes that compute `outputs` from `inputs`, in run order. Raises KeyError for an unknown name."""
-        found, wanted, given = set(), [self._result(name, guard) for name in outputs], set(inputs)
-        while wanted:
-            value = wanted.pop()
-            if self.name_of(value) not in given and (node := value.producer()) is not None and node not in found:
+        """Returns the nodes that compute `outputs` from `inputs`, in run order. Raises KeyError for an unknown name."""
+        given = set(inputs)
+        found = set()
+        pending = [self._result(name, guard) for name in outputs]
+        while pending:
+            value = pending.pop()
+            node = value.producer()
+            if node is not None and node not in found and self.name_of(value) not in given:
                 found.add(node)
-                wanted += self.reads[node]
+                pending += self.reads[node]
         return tuple(sorted(found, key=self._positions.__getitem__))
 
     def cut_out(self, nodes: Nodes, inputs: Sequence[TensorSpec], outputs: Sequence[str]) -> ir.Model:
-        """The nodes as a model for ONNX Runtime. Only the model's own inputs keep their shapes."""
+        """Returns the nodes as a model for ONNX Runtime. Only the whole model's own inputs keep their shapes."""
         read = {self.name_of(value): value for node in nodes for value in self.reads[node]}
         given = [read.get(spec.name) or self._values[spec.name] for spec in inputs]
-        results = [self._result(name, self.guards[nodes[0]] if nodes else ()) for name in outputs]
+        guard = self.guards[nodes[0]] if nodes else ()
+        results = [self._result(name, guard) for name in outputs]
         model = copy_of(self.model, nodes, given, results)
         for spec, original, value in zip(inputs, given, model.graph.inputs, strict=True):
             if not original.is_graph_input():
-                known = dtypes.BY_NAME.get(spec.type)
-                value.type, value.shape = ir.TensorType(ir.DataType(known.onnx)) if known else value.type, None
+                value.shape = None
+                if spec.type in dtypes.BY_NAME:
+                    value.type = ir.TensorType(ir.DataType(dtypes.BY_NAME[spec.type].onnx))
         copies = (*model.graph.inputs, *model.graph.outputs)
         for original, value in zip((*given, *results), copies, strict=True):
             value.name = self.name_of(original)
         return model
 
     def for_fallback(self, nodes: Nodes, inputs: Sequence[TensorSpec], outputs: Sequence[str]) -> Subgraph:
-        """What `cut_out` gives, serialized."""
+        """Returns the model that `cut_out` gives, serialized for ONNX Runtime."""
         return for_onnxruntime(self.cut_out(nodes, inputs, outputs))
 
     @cached_property
@@ -146,23 +156,48 @@ class Prepared:
 
     @cached_property
     def _values(self) -> dict[str | None, ir.Value]:
-        graph, computed = self.model.graph, (value for node in self.guards for value in node.outputs)
+        graph = self.model.graph
+        computed = (value for node in self.guards for value in node.outputs)
         return {value.name: value for value in (*graph.inputs, *graph.outputs, *computed)}
 
     def _result(self, name: str, guard: Guard) -> ir.Value:
+        """Returns the value of this name. For an opened If's output, that is the result of the branch in `guard`."""
         value = self._values[name]
-        while (node := value.producer()) is not None and node.name in self.opened and node.op_type == "If":
-            branch = "then_branch" if guard[len(self.guards[node])][1] else "else_branch"
-            value = attribute(node, branch).outputs[value.index()]
+        while (node := value.producer()) is not None and self._is_opened(node):
+            depth = len(self.guards[node])
+            _, is_true = guard[depth]
+            value = attribute(node, _BRANCHES[is_true]).outputs[value.index()]
         return value
 
+    def _is_opened(self, node: ir.Node) -> bool:
+        return node.op_type == "If" and node.name in self.opened
+
     def _flatten(self, graph: ir.Graph, guard: Guard) -> Iterator[ir.Node]:
+        """Yields the graph's nodes with each opened If replaced by its branches, and records each node's guard."""
         for node in graph:
             self.guards[node] = guard
-            if node.name not in self.opened or node.op_type != "If" or (condition := node.inputs[0]) is None:
+            condition = node.inputs[0] if self._is_opened(node) else None
+            if condition is None:
                 yield node
                 continue
             self.readers.setdefault(condition, []).append(node)
-            for wanted, body in ((True, attribute(node, "then_branch")), (False, attribute(node, "else_branch"))):
+            for is_true, name in _BRANCHES.items():
+                body = attribute(node, name)
                 self._stands_for |= zip(body.outputs, node.outputs, strict=True)
-                yield from self._flatten(body, (*guard, (self.name_of(condition), wanted)))
+                yield from self._flatten(body, (*guard, (self.name_of(condition), is_true)))
+
+
+def _mark_in_place(model: ir.Model, variant: Variant) -> None:
+    """Marks the KV caches that this variant updates in place, and fixes all their sizes but the batch."""
+    sizes = dict(variant.in_place)
+    for value in model.graph.inputs:
+        if value.name in sizes:
+            batch = value.shape[0] if value.shape else None
+            value.shape = ir.Shape([batch, *sizes[value.name]])
+            ValueContext(value).is_updated_in_place = True
+
+
+def _completed(declared: TensorSpec, inferred: TensorSpec) -> TensorSpec:
+    """Returns a declared output, with the inferred type or shape wherever the file gives none."""
+    shape = inferred.shape if declared.shape is None else declared.shape
+    return dataclasses.replace(declared, type=declared.type or inferred.type, shape=shape)

@@ -1,23 +1,22 @@
 """Keeps on the host the arithmetic that turns a float input into a size.
 
 TensorRT computes sizes before a run, from inputs that must be integers. It would refuse the whole path, and with it the
-Resize or Reshape at its end. Cut off at its last cast, the path gives that node an integer input.
+Resize or Reshape at its end. If the path runs on the fallback up to its last cast, that node gets an integer input.
 """
 
 from __future__ import annotations
 
-import math
-
 import onnx_ir as ir
 
+from trt_ep.graph.context import NodeContext
 from trt_ep.graph.nodes import reads
-from trt_ep.graph.types import static_sizes
+from trt_ep.graph.types import element_count
 
 _LONGEST_SHAPE_TENSOR = 64
 _REASON = "it computes a size from a float input, and TensorRT takes sizes only as integers"
-# After these, TensorRT takes a size as one that the data decides, and has no need of the host.
+# TensorRT treats a size that passes through one of these as data-dependent, and computes it during the run.
 _ONLY_IN_A_RUN = {"Softmax", "LogSoftmax", "Hardmax", "ArgMax", "ArgMin", "TopK", "CumSum"}
-# The operands whose values decide the shape of a result.
+# These are the operands whose values decide the shape of a result.
 _SIZING_OPERANDS = {
     **dict.fromkeys(("ConstantOfShape", "Loop"), slice(0, 1)),
     **dict.fromkeys(("Reshape", "Expand", "Tile", "Pad", "TopK", "Split", "OneHot"), slice(1, 2)),
@@ -28,33 +27,46 @@ _SIZING_OPERANDS = {
 
 
 def keep_on_host(model: ir.Model) -> None:
-    """Objects to each node on such a path that reads floats."""
-    from_floats = {value for value in model.graph.inputs if _is_small(value) and _is_float(value)}
+    """Marks as unsupported each node that reads floats on a path from a float input to a size."""
+    from_floats = _computed_early_from_floats(model.graph)
     if not from_floats:
         return
-    before_the_run = {value for value in model.graph.inputs if _is_small(value)}
-    for node in model.graph:
+    pending: list[ir.Value] = []
+    for node in model.graph.all_nodes():
+        sizing = node.inputs[_SIZING_OPERANDS.get(node.op_type, slice(0))]
+        pending += [value for value in sizing if value and not _is_float(value)]
+    while pending:
+        value = pending.pop()
+        producer = value.producer()
+        if value not in from_floats or producer is None:
+            continue
+        from_floats.remove(value)
+        pending += reads(producer)
+        if any(map(_is_float, reads(producer))):
+            context = NodeContext(producer)
+            context.unsupported_reason = context.unsupported_reason or _REASON
+
+
+def _computed_early_from_floats(graph: ir.Graph) -> set[ir.Value]:
+    """Returns the values that depend on a small float input, and that TensorRT would compute before a run."""
+    early = set(filter(_is_small, graph.inputs))
+    from_floats = set(filter(_is_float, early))
+    if not from_floats:
+        return from_floats
+    for node in graph:
         read = [value for value in reads(node) if not value.is_initializer()]
         if node.op_type in ("Shape", "Size"):
-            before_the_run.update(node.outputs)
-        elif (
-            node.op_type not in _ONLY_IN_A_RUN and before_the_run.issuperset(read) and all(map(_is_small, node.outputs))
-        ):
-            before_the_run.update(node.outputs)
-            from_floats.update(() if from_floats.isdisjoint(read) else node.outputs)
-    sizing = (node.inputs[_SIZING_OPERANDS.get(node.op_type, slice(0))] for node in model.graph.all_nodes())
-    wanted = [value for values in sizing for value in values if value and not _is_float(value)]
-    while wanted:
-        if (value := wanted.pop()) in from_floats and (producer := value.producer()):
-            from_floats.remove(value)
-            wanted += (read := reads(producer))
-            if any(map(_is_float, read)):
-                producer.meta.setdefault("objection", _REASON)
+            early.update(node.outputs)
+        elif node.op_type not in _ONLY_IN_A_RUN and early.issuperset(read) and all(map(_is_small, node.outputs)):
+            early.update(node.outputs)
+            if not from_floats.isdisjoint(read):
+                from_floats.update(node.outputs)
+    return from_floats
 
 
 def _is_small(value: ir.Value) -> bool:
-    sizes = static_sizes(value)
-    return sizes is not None and None not in sizes and math.prod(size or 0 for size in sizes) <= _LONGEST_SHAPE_TENSOR
+    count = element_count(value)
+    return count is not None and count <= _LONGEST_SHAPE_TENSOR
 
 
 def _is_float(value: ir.Value) -> bool:

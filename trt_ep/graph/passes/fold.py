@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import math
 
 import onnx_ir as ir
 
@@ -12,18 +11,19 @@ from trt_ep.graph.extract import copy_of
 from trt_ep.graph.io.serialize import for_onnxruntime, is_weight
 from trt_ep.graph.nodes import add_constant, bodies, is_used, op_of, prune
 from trt_ep.graph.shapes.infer import infer_node
-from trt_ep.graph.types import static_sizes
+from trt_ep.graph.types import element_count
 from trt_ep.spec import dtypes
 
 log = logging.getLogger("trt_ep")
 
-_LARGEST_EXPANSION = 1 << 20  # Elements. A larger result is folded only if an operand is as large.
-_LARGEST_OPERAND_BYTES = 1 << 26
+_MAX_RESULT_ELEMENTS = 1 << 20  # A result with more elements is folded only if an operand is as large.
+_MAX_REMEMBERED_ELEMENTS = 1024
+_MAX_OPERAND_BYTES = 1 << 26
 _MAX_ADDED_BYTES = 1 << 28
 RANDOM = {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial"}
 # TensorRT reads precision from quantization nodes, so they stay even on weights.
 _KEPT = RANDOM | {"Dropout", "QuantizeLinear", "DequantizeLinear"}
-# The data sizes these results, but none has more elements than its input has coordinates.
+# The data decides the size of these results, but none has more elements than its input has coordinates.
 _SELECTING = {"NonZero", "Unique", "Compress"}
 _PLAIN_TYPES = frozenset(
     dtypes.BY_NAME[name].onnx for name in dtypes.BY_NAME.keys() - dtypes.NOT_IN_NUMPY - {dtypes.STRING}
@@ -31,25 +31,40 @@ _PLAIN_TYPES = frozenset(
 
 
 def fold_constants(model: ir.Model, outputs_too: bool = False) -> None:
-    """Folds node by node, so that one which fails spares the rest. An engine's or a body's outputs stay computed."""
-    folder, added = Folder(model), 0
+    """Replaces with constants the nodes that read only constants. A node that fails to fold stays, and others go on.
+
+    An engine's or a body's outputs must come from nodes, so they stay. `outputs_too` folds those of the main graph.
+    """
+    folder = Folder(model)
+    added_bytes = 0
     for node in list(model.graph.all_nodes()):
-        needs_node = any(map(ir.Value.is_graph_output, node.outputs)) and not (
-            outputs_too and node.graph is model.graph
-        )
-        if not needs_node and added < _MAX_ADDED_BYTES and (results := folder.evaluate(node)):
-            for old, tensor in zip((value for value in node.outputs if value.name), results, strict=True):
-                new = add_constant(model, tensor)
-                old.replace_all_uses_with(new, replace_graph_outputs=True)
-                new.name = old.name
-                added += tensor.nbytes
-            operands = {value for value in node.inputs if value is not None}
-            assert node.graph is not None
-            node.graph.remove(node, safe=True)
-            for value in (value for value in operands if not is_used(value) and value.const_value):
-                added -= value.const_value.nbytes  # type: ignore[union-attr]
-                model.graph.initializers.pop(value.name or "").const_value = None
+        may_fold_outputs = outputs_too and node.graph is model.graph
+        gives_output = any(value.is_graph_output() for value in node.outputs)
+        if (gives_output and not may_fold_outputs) or added_bytes >= _MAX_ADDED_BYTES:
+            continue
+        results = folder.evaluate(node)
+        if results:
+            added_bytes += _replace_with_constants(model, node, results)
     prune(model.graph)
+
+
+def _replace_with_constants(model: ir.Model, node: ir.Node, results: list[ir.TensorProtocol]) -> int:
+    """Removes the node, and frees the operands that only it read. Returns by how many bytes the constants grew."""
+    growth = 0
+    for old, tensor in zip((value for value in node.outputs if value.name), results, strict=True):
+        new = add_constant(model, tensor)
+        old.replace_all_uses_with(new, replace_graph_outputs=True)
+        new.name = old.name
+        growth += tensor.nbytes
+    operands = {value for value in node.inputs if value is not None}
+    assert node.graph is not None
+    node.graph.remove(node, safe=True)
+    for value in operands:
+        if value.const_value is not None and not is_used(value):
+            growth -= value.const_value.nbytes
+            del model.graph.initializers[value.name or ""]
+            value.const_value = None
+    return growth
 
 
 class Folder:
@@ -57,24 +72,22 @@ class Folder:
 
     def __init__(self, model: ir.Model) -> None:
         self._model = model
-        self._results: dict[object, list[ir.TensorProtocol] | None] = {}
+        self._results: dict[tuple[object, ...], list[ir.TensorProtocol] | None] = {}
 
     def evaluate(self, node: ir.Node) -> list[ir.TensorProtocol] | None:
-        """The results of the node's named outputs, or None if it is not to be folded."""
+        """Returns the results of the node's named outputs, or None if it is not to be folded."""
         if node.domain or op_of(node) in _KEPT or not node.inputs or any(bodies(node)):
             return None
-        tensors = [value.const_value for value in node.inputs if value is not None]
-        if not all(t is not None and t.dtype in _PLAIN_TYPES and t.nbytes <= _LARGEST_OPERAND_BYTES for t in tensors):
+        given = [value for value in node.inputs if value is not None]
+        if not all(map(_is_foldable_operand, given)):
             return None
-        if any(value and is_weight(value) for value in node.inputs):
+        if any(map(is_weight, given)):
             return self._compute(node)
-        contents = [
-            v and v.const_value and (v.dtype, v.const_value.shape.numpy(), v.const_value.tobytes()) for v in node.inputs
-        ]
-        attributes = [ir.serde.serialize_attribute(each).SerializeToString() for each in node.attributes.values()]
-        key = (node.op_type, node.version, *contents, *attributes, *(bool(value.name) for value in node.outputs))
-        results = self._results[key] if key in self._results else self._compute(node)
-        if not results or all(tensor.size <= 1024 for tensor in results):
+        key = _key(node)
+        if key in self._results:
+            return self._results[key]
+        results = self._compute(node)
+        if not results or all(tensor.size <= _MAX_REMEMBERED_ELEMENTS for tensor in results):
             self._results[key] = results
         return results
 
@@ -92,11 +105,25 @@ class Folder:
             return None
 
 
+def _is_foldable_operand(value: ir.Value) -> bool:
+    tensor = value.const_value
+    return tensor is not None and tensor.dtype in _PLAIN_TYPES and tensor.nbytes <= _MAX_OPERAND_BYTES
+
+
+def _key(node: ir.Node) -> tuple[object, ...]:
+    """Returns a key that is equal for two nodes that give the same results."""
+    tensors = [value and value.const_value for value in node.inputs]
+    contents = [tensor and (tensor.dtype, tensor.shape.numpy(), tensor.tobytes()) for tensor in tensors]
+    attributes = [ir.serde.serialize_attribute(each).SerializeToString() for each in node.attributes.values()]
+    named_outputs = [bool(value.name) for value in node.outputs]
+    return (node.op_type, node.version, *contents, *attributes, *named_outputs)
+
+
 def _stays_small(node: ir.Node, result: ir.Value) -> bool:
     operands = [value.const_value for value in node.inputs if value is not None and value.const_value is not None]
     if node.op_type in _SELECTING:
-        return operands[0].size * len(operands[0].shape) <= _LARGEST_EXPANSION
-    sizes = static_sizes(result)
-    if sizes is None or None in sizes or not isinstance(result.type, ir.TensorType):
+        return operands[0].size * len(operands[0].shape) <= _MAX_RESULT_ELEMENTS
+    count = element_count(result)
+    if count is None or not isinstance(result.type, ir.TensorType):
         return False
-    return math.prod(size or 0 for size in sizes) <= max(_LARGEST_EXPANSION, *(tensor.size for tensor in operands))
+    return count <= max(_MAX_RESULT_ELEMENTS, *(tensor.size for tensor in operands))

@@ -8,11 +8,11 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from trt_ep.graph.nodes import attribute, is_used
+from trt_ep.graph.nodes import attribute, is_used, operands
 from trt_ep.graph.rewrite import OPSET, Results, Rules, Unsupported, Writer
 
 _REDUCTIONS = ("Mean", "Max", "Min", "Prod", "L1", "L2", "LogSum", "LogSumExp", "SumSquare")
-# The opset in which attributes became inputs, and the inputs after the first, from then on.
+# For each operator, this has the opset in which attributes became inputs, and those attributes in the inputs' order.
 _ATTRIBUTES_TO_INPUTS = {
     "Slice": (10, ("starts", "ends", "axes")),
     "TopK": (10, ("k",)),
@@ -24,6 +24,7 @@ _ATTRIBUTES_TO_INPUTS = {
     **{f"Reduce{kind}": (18, ("axes",)) for kind in _REDUCTIONS},
 }
 _GRID_MODES = {"bilinear": "linear", "bicubic": "cubic"}
+_NO_EQUAL = "has no equal in the opset that the engine's other nodes need"
 
 _rules = Rules()
 
@@ -39,7 +40,9 @@ def raise_opset(model: ir.Model, always: bool = False) -> None:
 
 @_rules.on("*")
 def _restate(op: Writer, node: ir.Node) -> Results:
-    kind, version = node.op_type, node.version or OPSET
+    """Rewrites a node of an older opset whose inputs, attributes or defaults have changed since."""
+    kind = node.op_type
+    version = node.version or OPSET
     if node.domain or version >= OPSET:
         return None
     inputs: list[object] = list(node.inputs)
@@ -51,23 +54,27 @@ def _restate(op: Writer, node: ir.Node) -> Results:
         return _old_resize(op, node, scales)
     if kind in _ATTRIBUTES_TO_INPUTS and version < _ATTRIBUTES_TO_INPUTS[kind][0]:
         moved = [attributes.pop(name, None) for name in _ATTRIBUTES_TO_INPUTS[kind][1]]
-        inputs[1:] = [moved] if kind == "TopK" else [None if each in ((), []) else each for each in moved]
+        if kind == "TopK":
+            inputs[1:] = [moved]  # Its count became a vector of one element.
+        else:
+            inputs[1:] = [None if each in ((), []) else each for each in moved]
     elif kind == "DFT" and version < 20:
-        inputs = [*inputs, None][:2] + [attributes.pop("axis", 1)]  # noqa: RUF005
+        inputs = [*operands(node, 2), attributes.pop("axis", 1)]
     elif kind == "GridSample" and version < 20:
-        attributes["mode"] = _GRID_MODES.get(mode := attributes.get("mode", "linear"), mode)
+        mode = attributes.get("mode", "linear")
+        attributes["mode"] = _GRID_MODES.get(mode, mode)
     elif kind == "RoiAlign" and version < 16:
         attributes["coordinate_transformation_mode"] = "output_half_pixel"
     elif kind == "BatchNormalization" and version < 14:
         if not attributes.pop("spatial", 1) or any(map(is_used, node.outputs[1:])):
-            raise Unsupported("this form of it has no equal in the opset that the engine's other nodes need")
+            raise Unsupported(f"this form of it {_NO_EQUAL}")
         return op.BatchNormalization(*inputs, **attributes)
     elif kind == "Scatter":
         kind = "ScatterElements"
-    elif (kind, version < 21) == ("GroupNormalization", True) or (kind, version < 9) == ("Scan", True):
-        raise Unsupported("this form of it has no equal in the opset that the engine's other nodes need")
+    elif (kind == "GroupNormalization" and version < 21) or (kind == "Scan" and version < 9):
+        raise Unsupported(f"this form of it {_NO_EQUAL}")
     elif kind == "Resize" and attributes.get("coordinate_transformation_mode") == "tf_half_pixel_for_nn":
-        raise Unsupported("tf_half_pixel_for_nn has no equal in the opset that the engine's other nodes need")
+        raise Unsupported(f"tf_half_pixel_for_nn {_NO_EQUAL}")
     elif kind != "Split" or version >= 18:
         return None
     if kind == "Split" and not any(each is not None for each in inputs[1:]):
@@ -76,8 +83,9 @@ def _restate(op: Writer, node: ir.Node) -> Results:
 
 
 def _over_trailing_axes(op: Writer, node: ir.Node) -> ir.Value:
-    """Before opset 13 these flattened all axes from `axis` on."""
-    (x,), axis = node.inputs, attribute(node, "axis", 1)
+    """Restates a softmax from before opset 13, which treated all axes from `axis` on as one."""
+    (x,) = node.inputs
+    axis = attribute(node, "axis", 1)
     if axis == -1 or (x is not None and x.shape is not None and axis == len(x.shape) - 1):
         return op.node(node.op_type, [x], {"axis": -1}).outputs[0]
     flat = op.node(node.op_type, [op.Flatten(x, axis=axis)], {"axis": -1}).outputs[0]

@@ -1,7 +1,7 @@
-"""Types and shapes of the results of those of ONNX Runtime's own operators that lowerings take, or that feed them.
+"""Infers types and shapes for ONNX Runtime's own operators, as far as the lowerings need them.
 
-A file gives only ranks that can be trusted, and the libraries that know these operators misjudge the length of a cache.
-The lowerings need head sizes, so what weights and attributes fix is worked out here. No rule guesses.
+Only the ranks in a file can be trusted, and the libraries that know these operators misjudge the length of a KV cache.
+The lowerings need head sizes, so the sizes that weights and attributes fix are worked out here. No rule guesses.
 """
 
 from __future__ import annotations
@@ -23,11 +23,11 @@ _Rule = Callable[[ir.Node], Sequence[_Result]]
 CONV_ATTRIBUTES = ("auto_pad", "dilations", "group", "kernel_shape", "pads", "strides")
 GEMM_ATTRIBUTES = ("alpha", "beta", "transA", "transB")
 _RULES: dict[str, _Rule] = {}
-_SINGLE = ir.DataType.FLOAT
+_FLOAT = ir.DataType.FLOAT
 
 
 def has_shape_rule(node: ir.Node) -> bool:
-    """Whether `infer_contrib` knows the operator."""
+    """Returns whether `infer_contrib` knows the operator."""
     return op_of(node) in _RULES and not (op_of(node) == "LayerNormalization" and (node.version or 0) >= 17)
 
 
@@ -36,11 +36,13 @@ def infer_contrib(node: ir.Node) -> None:
     with suppress(TypeError, ValueError, LookupError, ZeroDivisionError):  # Whoever runs a malformed node reports it.
         for value, (dtype, dims) in zip(node.outputs, _RULES[op_of(node)](node), strict=False):
             if value.name and dtype is not None:
-                value.type, value.shape = ir.TensorType(dtype), value.shape if dims is None else ir.Shape(dims)
+                value.type = ir.TensorType(dtype)
+                if dims is not None:
+                    value.shape = ir.Shape(dims)
 
 
 def matmul_axes(node: ir.Node, side: str, rank: int) -> list[int]:
-    """The order in which FusedMatMul reads the axes of its input "A" or "B"."""
+    """Returns the order in which FusedMatMul reads the axes of its input "A" or "B"."""
     axes = list(range(rank))
     if rank > 2 and attribute(node, f"transBatch{side}"):
         axes = [*axes[1:-1], 0, axes[-1]]
@@ -77,7 +79,7 @@ def _ending_in(dims: _Dims, last: Dim) -> _Dims:
 
 
 def _widened_by(node: ir.Node, weight: int) -> _Dims:
-    """The first input's dimensions, of which a weight may fix the last."""
+    """Returns the first input's dimensions, with the last one taken from a weight if that has a fixed width."""
     width = _dim(node, weight, -1)
     return _ending_in(_dims(node), width) if isinstance(width, int) else _dims(node)
 
@@ -87,10 +89,10 @@ def _scaled(size: Dim, times: int = 1, over: int = 1) -> int | None:
 
 
 def _as_standard(node: ir.Node, op_type: str, attributes: Sequence[str], *inputs: _Dims) -> _Dims:
-    """What ONNX infers for a standard operator that has these of the node's attributes."""
+    """Returns the shape that ONNX infers for a standard operator with these inputs and attributes of the node."""
     if None in inputs:
         return None
-    types = {str(at): onnx.helper.make_tensor_type_proto(_SINGLE, dims) for at, dims in enumerate(inputs)}
+    types = {str(at): onnx.helper.make_tensor_type_proto(_FLOAT, dims) for at, dims in enumerate(inputs)}
     settings = {name: attribute(node, name) for name in attributes}
     standard = onnx.helper.make_node(op_type, list(types), ["result"], **settings)
     try:
@@ -142,15 +144,18 @@ def _with_bias(node: ir.Node) -> list[_Result]:
 @_on("SimplifiedLayerNormalization")
 @_on("SimplifiedLayerNormalization", "LayerNormalization", domain="")
 def _normalization(node: ir.Node) -> list[_Result]:
-    """The optimizer also writes LayerNormalization into opsets that lack it."""
-    dims, axis = _dims(node), attribute(node, "axis", -1)
+    """Covers LayerNormalization too, since ONNX Runtime's optimizer writes it into opsets that lack it."""
+    dims = _dims(node)
+    axis = attribute(node, "axis", -1)
     reduced = dims and [*dims[:axis], *[1] * len(dims[axis:])]
-    return [(_type(node, 1), dims), *[(ir.DataType(attribute(node, "stash_type", _SINGLE)), reduced)] * 2]
+    statistic = (ir.DataType(attribute(node, "stash_type", _FLOAT)), reduced)
+    return [(_type(node, 1), dims), statistic, statistic]
 
 
 @_on("SkipLayerNormalization", "SkipSimplifiedLayerNormalization")
 def _skip_normalization(node: ir.Node) -> list[_Result]:
-    whole, reduced = (_type(node), _widened_by(node, 2)), (_SINGLE, _ending_in(_dims(node), 1))
+    whole = (_type(node), _widened_by(node, 2))
+    reduced = (_FLOAT, _ending_in(_dims(node), 1))
     return [whole, reduced, reduced, whole]
 
 
@@ -163,7 +168,8 @@ def _embedding(node: ir.Node) -> list[_Result]:
 
 @_on("Attention", "QAttention")
 def _attention(node: ir.Node) -> list[_Result]:
-    dtype, heads = _type(node, 2 if node.op_type == "QAttention" else 0), attribute(node, "num_heads")
+    dtype = _type(node, 2 if node.op_type == "QAttention" else 0)
+    heads = attribute(node, "num_heads")
     width = attribute(node, "qkv_hidden_sizes", [_scaled(_dim(node, 1, 1), over=3)])[-1]
     present = [2, _dim(node, 0, 0), heads, None, _scaled(width, over=heads)]
     return [(dtype, [_dim(node, 0, 0), _dim(node, 0, 1), width]), (dtype, present)]
@@ -171,25 +177,35 @@ def _attention(node: ir.Node) -> list[_Result]:
 
 @_on("MultiHeadAttention")
 def _multi_head_attention(node: ir.Node) -> list[_Result]:
-    heads, batch, length = attribute(node, "num_heads"), _dim(node, 0, 0), _dim(node, 0, 1)
+    heads = attribute(node, "num_heads")
+    batch = _dim(node, 0, 0)
+    length = _dim(node, 0, 1)
 
     def head_size(position: int) -> int | None:
-        return _scaled(_dim(node, position, -1), over=heads if len(_dims(node, position) or ()) == 3 else 1)
+        has_joined_heads = len(_dims(node, position) or ()) == 3
+        return _scaled(_dim(node, position, -1), over=heads if has_joined_heads else 1)
 
     value_size = head_size(2 if operands(node, 3)[2] else 0)
-    shapes = [[batch, heads, None, head_size(0)], [batch, heads, None, value_size], [batch, heads, length, None]]
-    return [(_type(node), dims) for dims in ([batch, length, _scaled(value_size, heads)], *shapes)]
+    result = [batch, length, _scaled(value_size, heads)]
+    keys = [batch, heads, None, head_size(0)]
+    values = [batch, heads, None, value_size]
+    scores = [batch, heads, length, None]
+    return [(_type(node), dims) for dims in (result, keys, values, scores)]
 
 
 @_on("GroupQueryAttention")
 def _group_query_attention(node: ir.Node) -> list[_Result]:
-    heads, kv_heads = attribute(node, "num_heads"), attribute(node, "kv_num_heads")
-    batch, length = _dim(node, 0, 0), _dim(node, 0, 1)
-    head_size = _scaled(_dim(node, 0, 2), over=heads if operands(node, 2)[1] else heads + 2 * kv_heads)
+    heads = attribute(node, "num_heads")
+    kv_heads = attribute(node, "kv_num_heads")
+    batch = _dim(node, 0, 0)
+    length = _dim(node, 0, 1)
+    is_packed = operands(node, 2)[1] is None  # The first input then holds the keys and values too.
+    head_size = _scaled(_dim(node, 0, 2), over=heads + 2 * kv_heads if is_packed else heads)
     is_quantized = attribute(node, "k_quant_type", "NONE") != "NONE"
     cache = [batch, kv_heads, None, None if is_quantized else head_size]
     cache_types = [_type(node, position if operands(node, 5)[position] else 0) for position in (3, 4)]
-    result, scores = [batch, length, _scaled(head_size, heads)], [batch, heads, length, None]
+    result = [batch, length, _scaled(head_size, heads)]
+    scores = [batch, heads, length, None]
     return [(_type(node), result), (cache_types[0], cache), (cache_types[1], cache), (_type(node), scores)]
 
 
@@ -200,7 +216,8 @@ def _quantized_product(node: ir.Node) -> list[_Result]:
 
 @_on("GatherBlockQuantized")
 def _quantized_gather(node: ir.Node) -> list[_Result]:
-    table, indices = _dims(node), _dims(node, 1)
+    table = _dims(node)
+    indices = _dims(node, 1)
     if table is None or indices is None:
         return [(_type(node, 2), None)]
     if _type(node) == ir.DataType.UINT8:

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from trt_ep.graph.context import NodeContext
 from trt_ep.graph.lowerings.quantization.grid import (
     IN_FLOAT,
     Grid,
@@ -90,7 +91,7 @@ def _integer_product(op: Writer, node: ir.Node) -> Results:
         return as_integers(op, Levels(op.Round(_sums(op, node, multiply, a, b))), _INT32)
     sizes = static_sizes(b.value) or [None, None]
     depth = math.prod(size or math.inf for size in (sizes[1:] if is_conv else sizes[-2:][:1]))
-    node.meta["half"] = False  # A result that stays in integers must be exact.
+    NodeContext(node).wants_fp16 = False  # A result that stays in integers must be exact.
     if depth * 255 * 255 <= _EXACT_SUM:
         return op.Cast(op.Round(_sums(op, node, multiply, a, b)), to=_INT32)
     if depth * 255 * 16 > _EXACT_SUM:
@@ -148,7 +149,7 @@ def _sums(op: Writer, node: ir.Node, multiply: Multiply, a: _Operand, b: _Operan
     if a.grid.is_int8 and b.grid.is_int8:
         return multiply(*(dequantize(op, value, grid._replace(scale=_ONE)) for value, grid in (a, b)))
     op.notes.append(IN_FLOAT)
-    if not node.meta.get("half"):
+    if not NodeContext(node).wants_fp16:
         return _times(op, node, multiply, _whole(op, a), b)
     # Operands of at most 1 are still exact in float16, and their sums stay in its range.
     return in_fp32(op.Mul(_times(op, node, multiply, _whole(op, a, 2**-8), b, 2**-8), 2**16))

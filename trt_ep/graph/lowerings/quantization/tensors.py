@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from trt_ep.graph.context import Fact, MetaView
 from trt_ep.graph.lowerings.quantization.weights import as_floats, middle, weight_of
 from trt_ep.graph.nodes import constant
 from trt_ep.graph.rewrite import Rules, Writer
@@ -33,9 +34,14 @@ class Levels(NamedTuple):
     """The same as int8, where a QuantizeLinear that TensorRT takes has made it."""
 
 
+class _IntegerContext(MetaView):
+    levels = Fact[Levels | None](None)
+    """The floats that a rule made this tensor of integers from."""
+
+
 def recorded(value: ir.Value | None) -> Levels | None:
-    """What an earlier rule made the value from."""
-    return None if value is None else value.meta.get("levels")
+    """Returns the levels that an earlier rule made the value from, if one did."""
+    return None if value is None else _IntegerContext(value).levels
 
 
 def has_axes(value: ir.Value) -> bool:
@@ -68,7 +74,7 @@ def as_integers(op: Writer, levels: Levels, dtype: ir.DataType) -> ir.Value:
     whole = op.Add(levels.floats, levels.zero) if levels.zero else levels.floats
     is_pair = dtype == INT8 and has_axes(whole)
     result = op.QuantizeLinear(whole, 1.0, np.int8(0)) if is_pair else op.Cast(whole, to=dtype)
-    result.meta["levels"] = levels
+    _IntegerContext(result).levels = levels
     return result
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from trt_ep.graph.context import NodeContext
 from trt_ep.graph.lowerings.quantization.carriers import SELECTING
 from trt_ep.graph.lowerings.quantization.tensors import FLOAT, INT8, rules
 from trt_ep.graph.lowerings.quantization.weights import is_for_turing
@@ -39,14 +40,14 @@ def matrix_product(op: Writer, node: ir.Node, kind: str, *operands: ir.Value, **
     left, left_factor = _unscaled(op, left, None)
     right, right_factor = _unscaled(op, right, -2 if settings.get("transB") else -1)
     product = op.node(kind, [left, right], settings)
-    product.meta["converted"] = True
+    NodeContext(product).is_converted = True
     result = in_fp32(op.Mul(op.Cast(product.outputs[0], to=FLOAT), alpha * left_factor * right_factor))
     return op.Add(result, op.Mul(bias[0], beta)) if bias else result
 
 
 def _needs_fp16(op: Writer, node: ir.Node, operands: list[ir.Value]) -> bool:
     """The conversion to float16 leaves a product of dequantized activations alone, so it is done here."""
-    if not is_for_turing(op) or not node.meta.get("half") or operands[0].dtype != FLOAT:
+    if not is_for_turing(op) or not NodeContext(node).wants_fp16 or operands[0].dtype != FLOAT:
         return False
     return any(map(_is_dequantized_activation, operands))
 

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from trt_ep.graph.context import NodeContext
 from trt_ep.graph.rewrite import Writer
 from trt_ep.spec.dtypes import Array
 
@@ -56,9 +57,9 @@ def shifted(integers: Array, shift: int) -> Array:
 
 def as_offered(op: Writer, node: ir.Node, weight: Weight) -> Weight:
     """The weight, scaled apart on a node's second offer: the full edition refuses negative scales."""
-    if not node.meta.get("expand"):
+    if not NodeContext(node).levels_to_expand:
         return weight
-    node.meta["expanded"] = 1
+    NodeContext(node).expansion_level = 1
     op.notes.append("its weights are scaled in a step of their own, since this TensorRT refuses their blocks")
     return weight._replace(is_scaled_apart=True)
 
