@@ -83,10 +83,11 @@ def edit_message(message, choices):
             {field.TYPE_STRING: texts, field.TYPE_BYTES: (b"", b"\xff", bytes(8))}.get(field.type, NUMBERS)
         )
         try:
-            if not hasattr(value, "append"):
-                part.ClearField(field.name) if field.message_type or not choices.below(4) else setattr(
-                    part, field.name, new
-                )
+            is_repeated = hasattr(value, "append")
+            if not is_repeated and (field.message_type or not choices.below(4)):
+                part.ClearField(field.name)
+            elif not is_repeated:
+                setattr(part, field.name, new)
             elif value and choices.below(2):
                 del value[choices.below(len(value))]
             elif field.message_type:

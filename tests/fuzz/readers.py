@@ -1,4 +1,6 @@
-"""One function for each reader that trt_ep has. It takes any bytes, and raises unless the reader behaves.
+"""One function for each reader that trt_ep has.
+
+Each takes any bytes, raises unless the reader behaves, and returns a word for what became of the input.
 
 test_readers.py gives each a few seeded inputs. For a long search, install atheris and run:
 
@@ -56,14 +58,19 @@ BUILDER = Worker("tensorrt_rtx", Options(placement=PlacementOptions(build_timeou
 
 
 def works_or_is_refused(model, **keywords):
+    """Returns "refused", "opened" or "worked", for how far the model got."""
+    outcome = "refused"
     with suppress(trt_ep.TrtEpError), ToolSession(model, **KEYWORDS | keywords) as session:
+        outcome = "opened"
         sizes = [[n for n in arg.shape if isinstance(n, int)] for arg in session.get_inputs()]
         if all(len(each) < 6 and math.prod(each) < 10_000 for each in sizes):
             with suppress(trt_ep.TrtEpError):
                 session.run(None, session.sample_feed({}, {"N": (2,)} if "N" in str(session.get_inputs()) else {}))
+                outcome = "worked"
         explanation = session.explain()
         assert (str(explanation) + explanation.to_dot()).replace("\n", "").isprintable()
         json.loads(explanation.to_json()), session.get_modelmeta(), session.get_outputs()
+    return outcome
 
 
 def command_ends_cleanly(*words):
@@ -88,7 +95,7 @@ def model(data):
     seed = choices.pick((ASSORTED, TWO_ENGINES))
     edited = edit_message(seed, choices) if choices.below(4) else edit_bytes(seed.SerializeToString(), choices)
     with mock.patch.object(Compiler, "_start_worker", return_value=BUILDER):  # A real one, started only once.
-        works_or_is_refused(edited, cache=False)
+        return works_or_is_refused(edited, cache=False)
 
 
 def compiled_file(data):
@@ -104,7 +111,7 @@ def compiled_file(data):
     edited = edit_bytes(edited, choices) if kind == 5 else edited
     if kind != 3 and choices.below(8) < 7:
         edited = edited[:-CHECKSUM_BYTES] + digest(edited[:-CHECKSUM_BYTES]).encode()
-    works_or_is_refused(edited, device=Emulator(source=TWO_ENGINES), cache=False)
+    return works_or_is_refused(edited, device=Emulator(source=TWO_ENGINES), cache=False)
 
 
 def cache_entry(data):
@@ -127,7 +134,7 @@ def cache_entry(data):
             Path(folder, "v1", each).write_bytes(contents)
         assert command_ends_cleanly("cache", "list", "--cache-dir", folder)
         assert command_ends_cleanly("cache", "show", name[:12], "--cache-dir", folder)
-        works_or_is_refused(TWO_ENGINES, cache_dir=folder, profiles=PROFILES, build=False)
+        return works_or_is_refused(TWO_ENGINES, cache_dir=folder, profiles=PROFILES, build=False)
 
 
 def bundle(data):
@@ -137,6 +144,7 @@ def bundle(data):
         Path(folder, "bundle").write_bytes(whole[:start] + edit_bytes(whole[start:], choices))
         imported = command_ends_cleanly("cache", "import", f"{folder}/bundle", "--cache-dir", folder)
         assert {path.name: path.read_bytes() for path in Path(folder).glob("v1/*")} == (stored if imported else {})
+    return "worked" if imported else "refused"
 
 
 def http_request(data):
@@ -154,11 +162,17 @@ def http_request(data):
         body = text + binary if is_json else edit_bytes(text + binary, choices)
         request = protocol.read_request(body, choices.pick((str(len(text)),) * 8 + (None, "-5", "9" * 30)))
         json.loads(protocol.write_response("m", request, request.feeds)[0], parse_constant=sys.exit)
+        return "worked"
+    return "refused"
 
 
 if __name__ == "__main__":
     if sys.argv[1] == "http_request":
         with atheris.instrument_imports(include=["trt_ep"]):
             import trt_ep.serve
-    atheris.Setup([sys.argv[0], "-max_len=64", "-len_control=0", *sys.argv[2:]], globals()[sys.argv[1]])
+
+    def fuzz_one(data):
+        globals()[sys.argv[1]](data)
+
+    atheris.Setup([sys.argv[0], "-max_len=64", "-len_control=0", *sys.argv[2:]], fuzz_one)
     atheris.Fuzz()
