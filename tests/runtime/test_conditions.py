@@ -107,7 +107,7 @@ CASES = {
         "(float[B,S] x) => (y) { s = Shape(x) n = Gather(s, one) r = Range(zero, n, one) y = Gather(places, r) }",
         {"x": floats(1, 6)},
         {"x": floats(1, 7)},
-        r"'x' of shape \[1, 7\] leads to 6",
+        r"'x' has shape \[1, 7\], which leads to 6",
     ),
     "a scatter": (
         "(float[4] x, int64[N,1] i, float[N] u) => (y) { y = ScatterND(x, i, u) }",

@@ -141,17 +141,18 @@ class _Evaluation:
     def _describe(self, quantity: Quantity) -> str | None:
         """Returns what the quantity is in this run, starting with an input's name, or None if it reads no input."""
         if isinstance(quantity, Computed):
-            sources = [repr(self._names[at]) for at in quantity.inputs("Input")]
-            if not sources:
-                sources = [self._describe_shape(at, "of") for at in quantity.inputs("InputSize")]
-            if not sources:
-                return None
-            return f"{' with '.join(dict.fromkeys(sources))} leads to {self._read(quantity)}"
+            names = dict.fromkeys(repr(self._names[at]) for at in quantity.inputs("Input"))
+            shapes = dict.fromkeys(map(self._describe_shape, quantity.inputs("InputSize")))
+            if names:
+                return f"{' with '.join(names)} leads to {self._read(quantity)}"
+            if shapes:
+                return f"{' and '.join(shapes)}, which leads to {self._read(quantity)}"
+            return None
         if quantity.kind == "size":
-            return self._describe_shape(quantity.input, "has")
+            return self._describe_shape(quantity.input)
         verb = "has a row that sums to" if quantity.kind.endswith("row_sum") else "holds"
         return f"{self._names[quantity.input]!r} {verb} {self._read(quantity)}"
 
-    def _describe_shape(self, position: int, word: str) -> str:
+    def _describe_shape(self, position: int) -> str:
         name = self._names[position]
-        return f"{name!r} {word} shape {list(self._values[name].shape)}"
+        return f"{name!r} has shape {list(self._values[name].shape)}"
