@@ -19,7 +19,7 @@ def _gelu(op: Writer, node: ir.Node) -> Results:
 
 
 def biased_gelu(op: Writer, x: ir.Value, bias: ir.Value | None, approximate: str | None) -> ir.Value:
-    """In 16 bits the sum could overflow to -inf, whose Gelu is NaN."""
+    """Adds the bias in float32. In 16 bits the sum could overflow to -inf, whose Gelu is NaN."""
     if bias is None:
         return op.Gelu(x, approximate=approximate)
     return op.cast(op.Gelu(wide_sum(op, x, bias), approximate=approximate), x.dtype)
@@ -27,7 +27,8 @@ def biased_gelu(op: Writer, x: ir.Value, bias: ir.Value | None, approximate: str
 
 @rules.on("com.microsoft.QuickGelu")
 def _quick_gelu(op: Writer, node: ir.Node) -> Results:
-    (x,), alpha = required(node, 1), attribute(node, "alpha", 1.702)
+    (x,) = required(node, 1)
+    alpha = attribute(node, "alpha", 1.702)
     return op.Mul(x, op.Sigmoid(x if alpha == 1 else op.Mul(x, alpha)))
 
 

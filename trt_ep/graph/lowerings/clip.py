@@ -14,7 +14,7 @@ rules = Rules()
 
 @rules.on("Clip")
 def _without_infinite_bounds(op: Writer, node: ir.Node) -> Results:
-    """Clip keeps a value that equals its bound. Max and Min may give the bound, whose zero can have the other sign."""
+    """Writes a one-sided Clip as a Where. Max or Min could turn a zero that equals the bound into its other sign."""
     x, low, high = operands(node, 3)
     if x is None or x.dtype is None or not x.dtype.is_floating_point():
         return None

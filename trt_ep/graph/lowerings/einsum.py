@@ -44,7 +44,8 @@ def _exact_matmul(op: Writer, node: ir.Node) -> Results:
     a, b = node.inputs
     if not (a and b and a.shape and b.shape and _must_be_exact(node)):
         return None
-    rows, columns = "i" * (len(a.shape) > 1), "k" * (len(b.shape) > 1)
+    rows = "i" * (len(a.shape) > 1)
+    columns = "k" * (len(b.shape) > 1)
     return _multiply_and_sum(op, [a, b], [f"...{rows}j", f"...j{columns}"], f"...{rows}{columns}")
 
 
@@ -64,7 +65,8 @@ def _multiply_and_sum(op: Writer, values: Sequence[ir.Value], terms: Sequence[st
     spans = [len(value.shape or ()) - len(term.replace("...", "")) for value, term in zip(values, terms, strict=True)]
     terms = [term.replace("...", string.digits[:span][::-1]) for term, span in zip(terms, spans, strict=True)]
     result = result.replace("...", string.digits[: max(spans)][::-1])
-    product, held = values[0], ""
+    product = values[0]
+    held = ""
     for at, (value, term) in enumerate(zip(values, terms, strict=True)):
         value, term = _diagonal(op, value, term)
         joint = "".join(dict.fromkeys(held + term))
@@ -77,7 +79,7 @@ def _multiply_and_sum(op: Writer, values: Sequence[ir.Value], terms: Sequence[st
 
 
 def _wrapping_sum(op: Writer, terms: ir.Value, axes: list[int]) -> ir.Value:
-    """A product's sums wrap around, and ReduceSum's need not. So no sum here leaves the range of int64."""
+    """Sums in parts that stay within int64, since a product's sums wrap around and ReduceSum's may not."""
     if terms.dtype != ir.DataType.INT64:
         return op.Cast(op.ReduceSum(op.Cast(terms, to=ir.DataType.INT64), axes, keepdims=0), to=terms.dtype)
     high = op.Div(terms, _HIGH_WORD)
@@ -87,18 +89,20 @@ def _wrapping_sum(op: Writer, terms: ir.Value, axes: list[int]) -> ir.Value:
 
 
 def _diagonal(op: Writer, value: ir.Value, term: str) -> tuple[ir.Value, str]:
-    """The operand with one axis for each of its letters."""
+    """Returns the operand with one axis for each of its letters."""
     while repeated := next((letter for letter in term if term.count(letter) > 1), None):
-        first, last = term.index(repeated), term.rindex(repeated)
+        first = term.index(repeated)
+        last = term.rindex(repeated)
         steps = op.Range(np.int64(0), op.Gather(op.Shape(value), first), 1)
         same = op.cast(op.Equal(op.Unsqueeze(steps, [1]), steps), value.dtype)
         mask = op.Unsqueeze(same, others) if (others := sorted({*range(len(term))} - {first, last})) else same
-        value, term = op.ReduceSum(op.Mul(value, mask), [last], keepdims=0), term[:last] + term[last + 1 :]
+        value = op.ReduceSum(op.Mul(value, mask), [last], keepdims=0)
+        term = term[:last] + term[last + 1 :]
     return value, term
 
 
 def _aligned(op: Writer, value: ir.Value, term: str, wanted: str) -> ir.Value:
-    """With its axes in the order of `wanted`, and of length 1 where it lacks a letter."""
+    """Returns the operand with its axes in the order of `wanted`, and of length 1 where it lacks a letter."""
     order = [term.index(letter) for letter in wanted if letter in term]
     value = value if order == sorted(order) else op.Transpose(value, perm=order)
     missing = [axis for axis, letter in enumerate(wanted) if letter not in term]

@@ -12,7 +12,9 @@ rules = Rules()
 
 @rules.on("ai.onnx.ml.Scaler")
 def _scaler(op: Writer, node: ir.Node) -> Results:
-    (x,), offset, scale = node.inputs, attribute(node, "offset"), attribute(node, "scale")
+    (x,) = node.inputs
+    offset = attribute(node, "offset")
+    scale = attribute(node, "scale")
     if x is None or not x.shape or not scale or len(offset or ()) != len(scale):
         return None
     if len(scale) > 1 and len(x.shape) > 2:

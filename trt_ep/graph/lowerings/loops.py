@@ -42,7 +42,8 @@ def _loop(op: Writer, node: ir.Node) -> Results:
     if None in prefixes.values():
         return None
 
-    true, inside = op.constant(True), Writer(op.model, node)
+    true = op.constant(True)
+    inside = Writer(op.model, node)
     body.outputs[:] = list(map(inside.Identity, (true, *(state.after for state in kept), *scanned, *appended.values())))
     body.extend(inside.nodes)
     body.inputs[1].replace_all_uses_with(true)
@@ -52,7 +53,8 @@ def _loop(op: Writer, node: ir.Node) -> Results:
     new = list(op.node("Loop", inputs, {"body": body}, len(body.outputs) - 1).outputs)
     results = dict(zip(kept, new, strict=False))
     for (state, tensor), stacked in zip(appended.items(), new[len(kept) + len(scanned) :], strict=True):
-        stacked.type, stacked.shape = tensor.type, ir.Shape([None] * (len(tensor.shape or ()) + 1))
+        stacked.type = tensor.type
+        stacked.shape = ir.Shape([None] * (len(tensor.shape or ()) + 1))
         results[state] = op.SplitToSequence(stacked, keepdims=0)
         for earlier in reversed(prefixes[state] or ()):
             results[state] = op.SequenceInsert(results[state], earlier, op.constant(0))
@@ -60,7 +62,7 @@ def _loop(op: Writer, node: ir.Node) -> Results:
 
 
 def _appended(state: _State) -> ir.Value | None:
-    """The tensor that each trip appends to a sequence, if the body does nothing else with that sequence."""
+    """Returns the tensor that each trip appends to a sequence, if the body does nothing else with that sequence."""
     insert = made_by(_source(state.after), "SequenceInsert")
     if not insert or insert.inputs[0] is not state.before or len(state.before.uses()) > 1 or operands(insert, 3)[2]:
         return None
@@ -74,10 +76,11 @@ def _appended(state: _State) -> ir.Value | None:
 
 
 def _listed(sequence: ir.Value | None) -> list[ir.Value | None] | None:
-    """The elements of a list that is written out before the loop."""
+    """Returns the elements of a list that is written out before the loop."""
     later: list[ir.Value | None] = []
     while (insert := made_by(sequence, "SequenceInsert")) and not operands(insert, 3)[2]:
-        sequence, later = insert.inputs[0], [insert.inputs[1], *later]
+        sequence = insert.inputs[0]
+        later = [insert.inputs[1], *later]
     start = made_by(sequence, "SequenceEmpty", "SequenceConstruct")
     return [*start.inputs, *later] if start else None
 
@@ -99,8 +102,9 @@ class _Counter:
         self._hoisted: dict[ir.Value | None, ir.Value | None] = {}
 
     def count(self) -> ir.Value | None:
-        """None if the data decides."""
-        op, (most, begins) = self._op, operands(self._loop, 2)
+        """Returns the number of trips, or None if the data decides it."""
+        op = self._op
+        most, begins = operands(self._loop, 2)
         if (bounds := self._bounds(self._body.outputs[0])) is None or not (bounds or most):
             return None
         count = op.Max(op.Min(*bounds, *([self._scalar(most)] if most else []), _ENDLESS), 0)
@@ -109,7 +113,7 @@ class _Counter:
         return op.Where(op.Squeeze(begins) if begins.shape else begins, count, 0)
 
     def _bounds(self, condition: ir.Value | None) -> list[ir.Value] | None:
-        """For each term of the condition, the number of trips after which it is false."""
+        """Returns, for each term of the condition, the number of trips after which it is false."""
         condition = _source(condition)
         literal = made_by(condition, "Constant")
         known = ir.convenience.get_const_tensor(condition) if literal and condition else constant(condition)
@@ -120,7 +124,8 @@ class _Counter:
             return None if left is None or right is None else left + right
         if not (test := made_by(condition, *_COMPARISONS)):
             return None
-        op, (sign, inclusive) = self._op, _COMPARISONS[test.op_type]
+        op = self._op
+        sign, inclusive = _COMPARISONS[test.op_type]
         first, second = test.inputs
         for counter, other, direction in ((first, second, sign), (second, first, -sign)):
             base, offset = _offset_from(counter)
@@ -132,7 +137,7 @@ class _Counter:
         return None
 
     def _progression(self, value: ir.Value | None) -> tuple[ir.Value | None, int]:
-        """The first value and the step of a body's input that counts."""
+        """Returns the first value and the step of a body's input that counts."""
         if value is self._body.inputs[0]:
             return self._op.constant(0), 1
         if value is None or value not in self._states or value.dtype not in (_INT64, ir.DataType.INT32):
@@ -141,11 +146,12 @@ class _Counter:
         return self._states[value].initial, step if base is value else 0
 
     def _hoist(self, value: ir.Value | None) -> ir.Value | None:
-        """The value as computed before the loop, if it is the same in every trip."""
+        """Returns the value as computed before the loop, if it is the same in every trip."""
         if value is None or value.graph is not self._body:
             return value
         if value not in self._hoisted:
-            node, self._hoisted[value] = value.producer(), None
+            node = value.producer()
+            self._hoisted[value] = None
             if value in self._states and _source(self._states[value].after) is value:
                 self._hoisted[value] = self._states[value].initial
             elif node and not (node.domain or node.op_type in RANDOM or any(bodies(node))):
@@ -160,7 +166,7 @@ class _Counter:
 
 
 def _offset_from(value: ir.Value | None) -> tuple[ir.Value | None, int]:
-    """The integer as another one plus a constant."""
+    """Returns the integer as another one plus a constant."""
     offset = 0
     while node := made_by(value, "Identity", "Cast", "Squeeze", "Unsqueeze", "Add", "Sub"):
         if node.outputs[0].dtype not in (_INT64, ir.DataType.INT32):

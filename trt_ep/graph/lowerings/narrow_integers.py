@@ -15,7 +15,9 @@ from trt_ep.graph.context import Fact, MetaView, ModelContext
 from trt_ep.graph.nodes import attribute, is_quantizer
 from trt_ep.graph.rewrite import OPSET, Results, Rules, Unsupported, Writer
 
-_INT32, _FLOAT, _BOOL = ir.DataType.INT32, ir.DataType.FLOAT, ir.DataType.BOOL
+_INT32 = ir.DataType.INT32
+_FLOAT = ir.DataType.FLOAT
+_BOOL = ir.DataType.BOOL
 _NARROW = (ir.DataType.UINT8, ir.DataType.INT8, ir.DataType.UINT16, ir.DataType.INT16)
 _STAYING_IN_RANGE = (
     *("Identity", "Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze", "Concat", "Split", "Slice", "Expand"),
@@ -49,7 +51,7 @@ def _in_int32(op: Writer, node: ir.Node) -> Results:
 
 @rules.on("ReduceMax", "ReduceMin")
 def _reduce(op: Writer, node: ir.Node) -> Results:
-    """Over no elements, the result is the end of the type's own range."""
+    """Reduces in int32. Over no elements, the result is the end of the narrow type's own range."""
     x, *rest = node.inputs
     if x is None or not (dtype := _BOOL if x.dtype == _BOOL else _narrow_type(op, x)):
         return None
@@ -60,7 +62,10 @@ def _reduce(op: Writer, node: ir.Node) -> Results:
 
 @rules.on("MaxPool", "Resize", "Upsample")
 def _in_float(op: Writer, node: ir.Node) -> Results:
-    """These only pick elements, and TensorRT has them for floats alone."""
+    """Computes in float32, which is exact since these operators only pick elements.
+
+    TensorRT has them only for floats.
+    """
     x, *rest = node.inputs
     if x is None or not (dtype := _narrow_type(op, x)):
         return None
@@ -72,7 +77,8 @@ def _in_float(op: Writer, node: ir.Node) -> Results:
 
 @rules.on("Cast", "CastLike")
 def _cast(op: Writer, node: ir.Node) -> Results:
-    x, (result,) = node.inputs[0], node.outputs
+    x = node.inputs[0]
+    (result,) = node.outputs
     if x is None or not x.dtype or not (to := result.dtype) or not _narrow_type(op, *node.inputs, result):
         return None
     enters = x.is_graph_input() and x.graph is node.graph and to not in _NARROW
@@ -104,7 +110,7 @@ def _fill(op: Writer, node: ir.Node) -> Results:
 
 @rules.on("BitwiseAnd", "BitwiseOr", "BitwiseXor", "BitwiseNot")
 def _bitwise(op: Writer, node: ir.Node) -> Results:
-    """TensorRT has no bitwise operators. And is taken bit by bit along a new axis, and the others follow from it."""
+    """Computes And bit by bit along a new axis, and the other operators from it. TensorRT has no bitwise operators."""
     if not (dtype := _narrow_type(op, *node.inputs)):
         return None
     wide = [_widened(op, value) for value in node.inputs if value]
@@ -131,7 +137,7 @@ def _shift(op: Writer, node: ir.Node) -> Results:
 
 
 def _narrow_type(op: Writer, *values: ir.Value | None) -> ir.DataType | None:
-    """Beside quantization nodes int8 stays, since TensorRT picks its int8 kernels by it."""
+    """Returns the narrow type to widen, if any. In a quantized graph int8 stays, since it selects int8 kernels."""
     dtype = next((v.dtype for v in values if v and isinstance(v.type, ir.TensorType) and v.dtype in _NARROW), None)
     if dtype == ir.DataType.INT8:
         context = ModelContext(op.model)
@@ -169,7 +175,7 @@ def _narrowed(op: Writer, wide: ir.Value, dtype: ir.DataType) -> ir.Value:
 
 
 def _by_way_of_float(op: Writer, value: ir.Value, dtype: ir.DataType | None) -> ir.Value:
-    """TensorRT's headers promise casts of uint8 only to and from floats."""
+    """Casts to float32 first if `dtype` is uint8, which TensorRT casts only to and from floats."""
     return op.Cast(value, to=_FLOAT) if dtype == ir.DataType.UINT8 else value
 
 

@@ -17,7 +17,8 @@ _FUSED_EPSILON = 1e-12
 @rules.on("SimplifiedLayerNormalization", "com.microsoft.SimplifiedLayerNormalization")
 def _simplified(op: Writer, node: ir.Node) -> Results:
     x, scale = required(node, 2)
-    axis, epsilon = attribute(node, "axis", -1), attribute(node, "epsilon", 1e-5)
+    axis = attribute(node, "axis", -1)
+    epsilon = attribute(node, "epsilon", 1e-5)
     if x.dtype == scale.dtype:
         result = op.RMSNormalization(x, scale, axis=axis, epsilon=epsilon)
     else:
@@ -53,7 +54,8 @@ def _skip(op: Writer, node: ir.Node) -> Results:
 
 @rules.on("com.microsoft.GroupNorm", "com.microsoft.SkipGroupNorm")
 def _group(op: Writer, node: ir.Node) -> Results:
-    (total, gamma, beta), (skip, bias) = required(node, 3), operands(node, 5)[3:]
+    total, gamma, beta = required(node, 3)
+    skip, bias = operands(node, 5)[3:]
     is_channels_last = attribute(node, "channels_last", 1)
     for addend in filter(None, (skip, bias)):
         if (rank := rank_of(addend, "skip and bias")) == 2 or (rank == 1 and not is_channels_last):
@@ -62,7 +64,9 @@ def _group(op: Writer, node: ir.Node) -> Results:
     x = op.Transpose(total, perm=[0, 3, 1, 2]) if is_channels_last else total
     settings = {"num_groups": attribute(node, "groups"), "epsilon": attribute(node, "epsilon", 1e-5)}
     result = op.GroupNormalization(x, op.cast(gamma, x.dtype), op.cast(beta, x.dtype), **settings)
-    result.type, result.shape = x.type, x.shape  # ONNX 1.19 infers neither.
+    # ONNX 1.19 infers neither the type nor the shape.
+    result.type = x.type
+    result.shape = x.shape
     if attribute(node, "activation"):
         result = op.Mul(result, op.Sigmoid(result))
     return [op.Transpose(result, perm=[0, 2, 3, 1]) if is_channels_last else result, total]
@@ -87,7 +91,7 @@ def _quantized_embed(op: Writer, node: ir.Node) -> Results:
 
 
 def _ids(op: Writer, node: ir.Node, positions: ir.Value | None) -> list[ir.Value | None]:
-    """Of words, positions and segments."""
+    """Returns the ids of the words, the positions and the segments."""
     (words,) = required(node, 1)
     return [words, positions or count_up(op, size_of(op, words, 1)), node.inputs[1]]
 

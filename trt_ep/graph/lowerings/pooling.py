@@ -37,14 +37,16 @@ class _Window(NamedTuple):
         return min(self.stride - 1, self.reach - self.after) if self.ceil_mode else 0
 
     def taps(self, op: Writer, padded: ir.Value, axis: int) -> list[ir.Value]:
-        """For each place in the kernel, what all windows have there."""
+        """Returns, for each place in the kernel, the elements that all the windows have there."""
         starts = range(0, self.reach + 1, self.dilation)
         return [op.Slice(padded, [at], [at - self.reach or _TO_THE_END], [axis], [self.stride]) for at in starts]
 
 
 @rules.on("MaxPool", "AveragePool", "LpPool")
 def _pool(op: Writer, node: ir.Node) -> Results:
-    (x,), kind, power = node.inputs, node.op_type, attribute(node, "p", 2)
+    (x,) = node.inputs
+    kind = node.op_type
+    power = attribute(node, "p", 2)
     if x is None or not x.dtype or (set(attribute(node, "dilations", ())) <= {1} and power in (1, 2)):
         return None
     if any(map(is_used, node.outputs[1:])):
@@ -64,10 +66,12 @@ def _pool(op: Writer, node: ir.Node) -> Results:
 
 
 def _windows(node: ir.Node) -> list[_Window]:
-    kernel, auto_pad = attribute(node, "kernel_shape"), attribute(node, "auto_pad", "NOTSET")
+    kernel = attribute(node, "kernel_shape")
+    auto_pad = attribute(node, "auto_pad", "NOTSET")
     if auto_pad.startswith("SAME"):
         raise Unsupported("ONNX Runtime and ONNX differ on the padding of such a window; export it with explicit pads")
-    rank, ceil_mode = len(kernel), bool(attribute(node, "ceil_mode"))
+    rank = len(kernel)
+    ceil_mode = bool(attribute(node, "ceil_mode"))
     strides, dilations = (attribute(node, name, [1] * rank) for name in ("strides", "dilations"))
     pads = attribute(node, "pads", [0] * 2 * rank) if auto_pad == "NOTSET" else [0] * 2 * rank
     return [_Window(kernel[i], strides[i], dilations[i], pads[i], pads[rank + i], ceil_mode) for i in range(rank)]
@@ -82,7 +86,7 @@ def _over_windows(op: Writer, combine: str, x: ir.Value, windows: list[_Window],
 
 
 def _counts(op: Writer, x: ir.Value, axis: int, window: _Window, counts_padding: bool) -> ir.Value:
-    """How many elements each window has along an axis, which is counted from the end."""
+    """Returns how many elements each window has along an axis, which is counted from the end."""
     if not window.overhang and (counts_padding or not (window.before or window.after)):
         return op.constant(window.width, x.dtype)
     length = op.Gather(op.Shape(x), [axis])

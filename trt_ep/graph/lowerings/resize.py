@@ -55,7 +55,7 @@ def _tensorflow_nearest(op: Writer, node: ir.Node) -> Results:
 
 
 def _changes(op: Writer, node: ir.Node, x: ir.Value) -> list[_Change]:
-    """One for each axis that is not known to stay as it is."""
+    """Returns one entry for each axis that is not known to stay as it is."""
     lengths = static_sizes(x)
     scales, sizes = operands(node, 4)[2:]
     factors = constant(scales)

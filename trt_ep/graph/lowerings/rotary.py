@@ -52,7 +52,8 @@ def _rotary_embedding(op: Writer, node: ir.Node) -> Results:
     if attribute(node, "is_packed_batching"):
         raise Unsupported("is_packed_batching has no equal in TensorRT")
     is_split = rank_of(x, "input") == 4
-    heads, rotated = attribute(node, "num_heads"), attribute(node, "rotary_embedding_dim")
+    heads = attribute(node, "num_heads")
+    rotated = attribute(node, "rotary_embedding_dim")
     pairs = fixed_size(cos, 1) or fixed_size(sin, 1)
     whole = 2 * pairs if pairs and not rotated else None
     head_size: Size | None

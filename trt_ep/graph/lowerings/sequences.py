@@ -60,7 +60,7 @@ class _Split(NamedTuple):
         return op.Slice(self.whole, start, op.Add(start, self._step(op)), [self.axis])
 
     def joined(self, op: Writer, axis: int, new_axis: bool) -> ir.Value | None:
-        """All its elements, concatenated or stacked, where that needs no listing of them."""
+        """Returns all its elements, concatenated or stacked, or None if that would need a list of them."""
         axis %= self.rank - self.squeezed + new_axis
         if not self.squeezed:
             return self.whole if axis == self.axis and not new_axis else None

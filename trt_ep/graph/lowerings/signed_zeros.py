@@ -12,12 +12,12 @@ _DIVIDING = {"Div", "Reciprocal", "Pow"}
 
 
 def with_positive_zeros(op: Writer, x: ir.Value) -> ir.Value:
-    """`x + 0.0`, in a form that no optimizer takes for `x`."""
+    """Returns `x + 0.0`, in a form that no optimizer simplifies to `x`."""
     return op.Where(op.Equal(x, 0), 0, x)
 
 
 def sign_may_show(value: ir.Value) -> bool:
-    """Whether the sign of a zero in this value may reach a result. The answer errs towards True."""
+    """Returns whether the sign of a zero in this value may reach a result. The answer errs towards True."""
     if value.is_graph_output():
         return True
     for reader in value.consumers():

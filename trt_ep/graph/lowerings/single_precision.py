@@ -11,7 +11,7 @@ _NARROW = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
 
 def widened(op: Writer, value: ir.Value) -> ir.Value:
-    """A value of 16-bit floats as float32. Any other value stays as it is."""
+    """Casts a value of 16-bit floats to float32. Any other value stays as it is."""
     return op.Cast(value, to=ir.DataType.FLOAT) if value.dtype in _NARROW else value
 
 

@@ -17,7 +17,8 @@ def _copying_scatter(op: Writer, node: ir.Node) -> Results:
     if cache is None or cache.shape is None:
         raise Unsupported("the rank of its cache is unknown")
     rank = len(cache.shape)
-    axis, is_circular = attribute(node, "axis", -2) % rank, attribute(node, "mode", "linear") == "circular"
+    axis = attribute(node, "axis", -2) % rank
+    is_circular = attribute(node, "mode", "linear") == "circular"
     if (rank, axis, is_circular) == (4, 2, False) and node.graph is op.model.graph and _can_be_overwritten(cache, node):
         return None
     length = op.Squeeze(op.Shape(update, start=axis, end=axis + 1), [0])
@@ -30,7 +31,7 @@ def _copying_scatter(op: Writer, node: ir.Node) -> Results:
 
 
 def _can_be_overwritten(cache: ir.Value, node: ir.Node) -> bool:
-    """The layer needs a cache of fixed size that enters and leaves the engine, and that no other node reads."""
+    """Returns whether the cache has a fixed size, enters and leaves the engine, and has no other reader."""
     is_fixed = None not in (static_sizes(cache) or ())[1:] and bool(cache.dtype and cache.dtype.is_floating_point())
     is_own = all(reader is node or reader.op_type == "Shape" for reader in cache.consumers())
     crosses = cache.is_graph_input() and not cache.is_graph_output() and node.outputs[0].is_graph_output()

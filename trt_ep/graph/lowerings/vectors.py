@@ -22,7 +22,7 @@ def _along_a_row(op: Writer, node: ir.Node) -> Results:
 
 @rules.on("MatMul")
 def _vector_times_matrices(op: Writer, node: ir.Node) -> Results:
-    """TensorRT drops the first axis of the product, which is the batch, and not the one that it added."""
+    """Makes the vector a row, since TensorRT would drop the product's batch axis and not the one that it added."""
     vector, matrices = node.inputs
     if _rank(vector) != 1 or _rank(matrices) < 3:
         return None

@@ -55,7 +55,8 @@ def _measure(op: Writer, node: ir.Node) -> Results:
 
 @rules.on("Cast")
 def _widen(op: Writer, node: ir.Node) -> Results:
-    (x,), to = node.inputs, attribute(node, "to")
+    (x,) = node.inputs
+    to = attribute(node, "to")
     if x is None or not recorded(x) or to not in _WIDE:
         return None
     floats = tensors.less(op, x)
@@ -67,7 +68,7 @@ def _widen(op: Writer, node: ir.Node) -> Results:
 
 
 def _again(op: Writer, node: ir.Node, floats: dict[ir.Value, ir.Value]) -> Sequence[ir.Value]:
-    """The node, on floats in place of integers."""
+    """Writes the node again, on floats in place of integers."""
     inputs = [value and floats.get(value, value) for value in node.inputs]
     attributes = {name: each.value for name, each in node.attributes.items()}
     count = 1 if node.op_type == "MaxPool" else len(node.outputs)
@@ -85,7 +86,7 @@ def _is_read_as_quantized(node: ir.Node) -> bool:
 
 
 def _common_scale(data: list[ir.Value]) -> ir.Value | None:
-    """The one scalar by which real QuantizeLinear nodes have made all of these."""
+    """Returns the one scalar by which real QuantizeLinear nodes have made all of these."""
     signed = (known.signed if (known := recorded(value)) else value for value in data)
     scales = [source.inputs[1] if (source := made_by(value, "QuantizeLinear")) else None for value in signed]
     numbers = {None if each is None or each.size != 1 else each.item() for each in map(constant, scales)}

@@ -32,7 +32,7 @@ class Grid(NamedTuple):
 
     @property
     def is_int8(self) -> bool:
-        """Whether TensorRT has it. uint8 around 128 is int8 around 0."""
+        """Whether TensorRT has this grid as real int8. It counts uint8 around 128 as int8 around 0."""
         if self.dtype not in (INT8, UINT8) or isinstance(self.zero, ir.Value) or rank_of(self.scale) > 1:
             return False
         is_positive = isinstance(self.scale, ir.Value) or bool((self.scale > 0).all())
@@ -48,20 +48,23 @@ class Grid(NamedTuple):
 def grid_of(
     op: Writer, dtype: ir.DataType | None, scale: ir.Value | None, zero: ir.Value | None, axis: int = -1
 ) -> Grid:
-    """The grid that a node's scale and zero point describe. Raises Unsupported unless `dtype` is an integer type."""
+    """Returns the grid that a node's scale and zero point describe.
+
+    Raises Unsupported unless `dtype` is an integer type.
+    """
     if dtype is None or not dtype.is_integer():
         raise Unsupported("only quantization to integers is lowered")
     return Grid(dtype, number(op, scale, 1), number(op, zero), axis)
 
 
 def result_grid(op: Writer, node: ir.Node, at: int) -> Grid:
-    """The grid of a node's output, whose scale and zero point are the inputs from `at`."""
+    """Returns the grid of a node's output, whose scale and zero point are the inputs from `at`."""
     scale, zero = operands(node, at + 2)[at:]
     return grid_of(op, node.outputs[0].dtype, scale, zero)
 
 
 def quantize(op: Writer, x: ir.Value, grid: Grid) -> ir.Value:
-    """What QuantizeLinear gives."""
+    """Returns what QuantizeLinear gives."""
     if grid.is_int8 and tensors.has_axes(x):
         signed = op.QuantizeLinear(x, _scale_as(op, grid, x.dtype), axis=grid.axis, output_dtype=INT8)
         return tensors.from_int8(op, signed, grid.dtype)
@@ -73,10 +76,14 @@ def quantize(op: Writer, x: ir.Value, grid: Grid) -> ir.Value:
 
 
 def rounded(op: Writer, steps: ir.Value, grid: Grid, has_zero: bool = False) -> ir.Value:
-    """Integers from floats already divided by the scale. Some kernels add the zero point first, which decides ties."""
+    """Rounds floats that are already divided by the scale.
+
+    Some kernels add the zero point first, which decides ties.
+    """
     if not grid.is_int8:
         op.notes.append(IN_FLOAT)
-    whole, zero = op.Round(steps), 0.0
+    whole = op.Round(steps)
+    zero = 0.0
     if not has_zero and (isinstance(grid.zero, ir.Value) or grid.zero.ndim):
         whole = op.Add(whole, grid.zero)
     elif not has_zero:
@@ -86,8 +93,9 @@ def rounded(op: Writer, steps: ir.Value, grid: Grid, has_zero: bool = False) -> 
 
 
 def dequantize(op: Writer, value: ir.Value, grid: Grid, dtype: ir.DataType = FLOAT) -> ir.Value:
-    """What DequantizeLinear gives."""
-    weight, (_, scale, zero, axis) = weight_of(value), grid
+    """Returns what DequantizeLinear gives."""
+    weight = weight_of(value)
+    _, scale, zero, axis = grid
     if weight and not isinstance(scale, ir.Value) and not isinstance(zero, ir.Value):
         if len(weight.shape) > 1 and (zero != weight.shift).any():
             op.notes.append(IN_FLOAT)
@@ -101,7 +109,7 @@ def dequantize(op: Writer, value: ir.Value, grid: Grid, dtype: ir.DataType = FLO
 
 
 def along(op: Writer, factor: Number, axis: int, like: ir.Value) -> Number:
-    """A vector, shaped so that it broadcasts along that axis of `like`."""
+    """Reshapes a vector so that it broadcasts along that axis of `like`."""
     if rank_of(factor) != 1 or axis == -1:
         return factor
     if axis >= 0 and like.shape is None:

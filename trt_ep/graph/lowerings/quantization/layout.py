@@ -9,10 +9,10 @@ from trt_ep.graph.rewrite import Writer
 
 
 def channels_first(op: Writer, node: ir.Node, x: ir.Value, rank: int) -> ir.Value:
-    """From the node's layout to ONNX's."""
+    """Transposes from the node's layout to ONNX's."""
     return op.Transpose(x, perm=[0, rank - 1, *range(1, rank - 1)]) if attribute(node, "channels_last") else x
 
 
 def channels_last(op: Writer, node: ir.Node, x: ir.Value, rank: int) -> ir.Value:
-    """From ONNX's layout to the node's."""
+    """Transposes from ONNX's layout to the node's."""
     return op.Transpose(x, perm=[0, *range(2, rank), 1]) if attribute(node, "channels_last") else x

@@ -42,13 +42,13 @@ class Matrix(NamedTuple):
     block: int
 
     def transposed(self) -> Matrix:
-        """The same with its rows as columns."""
+        """Returns the same matrix with its rows as columns."""
         weight = self.weight._replace(read=lambda: self.weight.read().T, shape=self.weight.shape[::-1])
         return Matrix(weight, self.scale.T, self.offset.T, 1 - self.axis, self.block)
 
 
 def matrix_of(weight: Weight, scale: Array, zero: Array, axis: int, block: int = 0) -> Matrix:
-    """From the operands of a DequantizeLinear. A single block counts as a scale for each row or column.
+    """Returns the matrix that a DequantizeLinear reads. A single block counts as a scale for each row or column.
 
     Raises Unsupported if their shapes do not fit together.
     """
@@ -68,7 +68,7 @@ def matrix_of(weight: Weight, scale: Array, zero: Array, axis: int, block: int =
 
 
 def fuses_as_it_is(op: Writer, x: ir.Value, matrix: Matrix) -> bool:
-    """Whether a plain DequantizeLinear of the matrix is fused into its product with `x`."""
+    """Returns whether a plain DequantizeLinear of the matrix is fused into its product with `x`."""
     weight = matrix.weight
     if matrix.offset.any():
         return False
@@ -78,7 +78,7 @@ def fuses_as_it_is(op: Writer, x: ir.Value, matrix: Matrix) -> bool:
 
 
 def product(op: Writer, x: ir.Value, matrix: Matrix) -> ir.Value:
-    """`x @ matrix`. The result is in float32 if it is a sum of parts, and otherwise in the type of `x`."""
+    """Returns `x @ matrix`, in float32 if it is a sum of parts, and otherwise in the type of `x`."""
     assert x.dtype is not None
     if matrix.weight.is_scaled_apart:
         scale = matrix.scale.astype(x.dtype.numpy())
@@ -137,7 +137,7 @@ def _by_blocks(op: Writer, x: ir.Value, matrix: Matrix) -> ir.Value:
 
 
 def _plain_product(op: Writer, x: ir.Value, matrix: Matrix) -> ir.Value:
-    """The product without the offsets, in the type of `x`."""
+    """Returns the product without the offsets, in the type of `x`."""
     assert x.dtype is not None
     scale = matrix.scale.astype(x.dtype.numpy())
     zero = np.asarray(matrix.weight.shift)
@@ -145,7 +145,7 @@ def _plain_product(op: Writer, x: ir.Value, matrix: Matrix) -> ir.Value:
 
 
 def _nibble_product(op: Writer, x: ir.Value, matrix: Matrix) -> ir.Value:
-    """The product with 8-bit weights less 8, which are `16 * high + low` in signed nibbles.
+    """Returns the product with 8-bit weights less 8, which are `16 * high + low` in signed nibbles.
 
     Each row becomes a row of high nibbles and a row of low ones. Two separate products would write two results.
     """
@@ -170,7 +170,7 @@ def _with_last_axes(op: Writer, value: ir.Value, like: ir.Value, sizes: list[int
 
 
 def _offsets_share(op: Writer, x: ir.Value, matrix: Matrix) -> ir.Value:
-    """`x @ (offset * scale)`. That matrix is constant within a block, so a product with one line of each will do."""
+    """Returns `x @ (offset * scale)`. That matrix is constant within a block, so one line of each block is enough."""
     offset = matrix.offset
     common = 1.0
     if offset.min() == offset.max():  # The plan then shares the scales with the DequantizeLinear.
@@ -192,26 +192,26 @@ def _offsets_share(op: Writer, x: ir.Value, matrix: Matrix) -> ir.Value:
 
 
 def _times_transposed(op: Writer, x: ir.Value, lines: ir.Value, count: int) -> ir.Value:
-    """TensorRT stores scales column by column. A Transpose of `lines` would be folded into a second copy of them."""
+    """Multiplies by the transpose of `lines` without a Transpose, which TensorRT would fold into a second copy."""
     rows = op.Gemm(op.Flatten(x, axis=-1), lines, transB=1)
     return _with_last_axes(op, rows, x, [count])
 
 
 def _shrunken_sum(op: Writer, x: ir.Value, length: int, keepdims: int) -> tuple[ir.Value, float]:
-    """The sum over the last axis divided by a power of two, so that it cannot overflow, and that power."""
+    """Returns the sum over the last axis divided by a power of two, so that it cannot overflow, and that power."""
     count = 2.0 ** (length - 1).bit_length()
     return op.ReduceSum(in_fp32(op.Mul(x, 1 / count)), [-1], keepdims=keepdims), count
 
 
 def _for_parts(op: Writer, x: ir.Value) -> ir.Value:
-    """In 16 bits a part could overflow, or be rounded by more than the whole result."""
+    """Returns the operand in float32. In 16 bits a part could overflow, or be rounded by more than the whole result."""
     if x.dtype != ir.DataType.FLOAT:
         op.notes.append(_IN_PARTS)
     return widened(op, x)
 
 
 def _dequantized_ahead(op: Writer, x: ir.Value, matrix: Matrix) -> ir.Value:
-    """sm75 has neither int4 nor products in float32, and would expand the other forms at every run."""
+    """Dequantizes the matrix now, for sm75, which lacks int4 and would expand the other forms at every run."""
     dtype = x.dtype
     assert dtype is not None
 
@@ -231,7 +231,7 @@ def _dequantized_ahead(op: Writer, x: ir.Value, matrix: Matrix) -> ir.Value:
 
 
 def _scale_fuses(x: ir.Value, matrix: Matrix) -> bool:
-    """Whether TensorRT fuses this scale of an int8 matrix that has no blocks."""
+    """Returns whether TensorRT fuses this scale of an int8 matrix that has no blocks."""
     if not (matrix.scale > 0).all():
         return False
     if matrix.scale.ndim == 0:
@@ -242,7 +242,7 @@ def _scale_fuses(x: ir.Value, matrix: Matrix) -> bool:
 
 
 def _power_of_two_near(scale: Array) -> Array:
-    """A scale that rounds nothing, keeps the product near its final size, and is less than 1."""
+    """Returns a scale that rounds nothing, keeps the product near its final size, and is less than 1."""
     exponent = math.frexp(float(np.abs(scale).max()))[1] - 1
     return np.asarray(2.0 ** min(exponent, -1), np.float32)
 
@@ -277,7 +277,7 @@ def _in_blocks(matrix: Matrix) -> Matrix:
 
 
 def _padded(matrix: Matrix) -> Matrix:
-    """With whole blocks, and an even number of lines of them."""
+    """Returns the matrix padded to whole blocks, and to an even number of lines of them."""
     across = 1 - matrix.axis
     weight = matrix.weight.padded(matrix.axis, matrix.block).padded(across, 2)
     widths = [(0, 0), (0, 0)]

@@ -23,7 +23,9 @@ from trt_ep.spec.dtypes import Array
 
 @rules.on("com.microsoft.QLinearAdd")
 def _add(op: Writer, node: ir.Node) -> Results:
-    (a, a_grid), (b, b_grid), result = _read(op, node, 0), _read(op, node, 3), result_grid(op, node, 6)
+    a, a_grid = _read(op, node, 0)
+    b, b_grid = _read(op, node, 3)
+    result = result_grid(op, node, 6)
     grids = (a_grid, b_grid, result)
     known = [each for grid in grids for each in (grid.scale, grid.zero) if not isinstance(each, ir.Value)]
     if all(grid.is_int8 for grid in grids) or len(known) < 6:
@@ -31,7 +33,8 @@ def _add(op: Writer, node: ir.Node) -> Results:
     if _is_repeated_first(a, b):
         a, b, known = b, a, [*known[2:4], *known[:2], *known[4:]]
     a_scale, a_zero, b_scale, b_zero, scale, zero = known
-    a_ratio, b_ratio = a_scale / scale, b_scale / scale
+    a_ratio = a_scale / scale
+    b_ratio = b_scale / scale
     fixed = zero - np.float32(np.float64(a_ratio) * a_zero + b_ratio * b_zero)
     # Multiples of this step add exactly, up to the largest sum that there can be.
     step = 2.0 ** (math.frexp(256 * (abs(float(a_ratio)) + abs(float(b_ratio))) + abs(float(fixed)) + 1)[1] - 23)
@@ -43,7 +46,9 @@ def _add(op: Writer, node: ir.Node) -> Results:
 
 @rules.on("com.microsoft.QLinearMul")
 def _mul(op: Writer, node: ir.Node) -> Results:
-    (a, a_grid), (b, b_grid), result = _read(op, node, 0), _read(op, node, 3), result_grid(op, node, 6)
+    a, a_grid = _read(op, node, 0)
+    b, b_grid = _read(op, node, 3)
+    result = result_grid(op, node, 6)
     if a_grid.is_int8 and b_grid.is_int8 and result.is_int8:
         return quantize(op, op.Mul(dequantize(op, a, a_grid), dequantize(op, b, b_grid)), result)
     ratio = combine(op, "Div", combine(op, "Mul", a_grid.scale, b_grid.scale), result.scale)
@@ -72,8 +77,9 @@ def _where(op: Writer, node: ir.Node) -> Results:
 
 @rules.on("com.microsoft.QLinearSoftmax")
 def _softmax(op: Writer, node: ir.Node) -> Results:
-    """The kernel takes a whole number for the reciprocal of the result's scale."""
-    x, result = dequantize(op, *_read(op, node, 0)), result_grid(op, node, 3)
+    """Follows ONNX Runtime's kernel, which takes a whole number for the reciprocal of the result's scale."""
+    x = dequantize(op, *_read(op, node, 0))
+    result = result_grid(op, node, 3)
     version = 11 if attribute(node, "opset") < 13 else OPSET
     shares = op.node("Softmax", [x], {"axis": attribute(node, "axis", -1)}, version=version).outputs[0]
     steps = op.Floor(combine(op, "Div", np.ones((), np.float32), result.scale))
@@ -82,14 +88,16 @@ def _softmax(op: Writer, node: ir.Node) -> Results:
 
 @rules.on("com.microsoft.QLinearGlobalAveragePool")
 def _global_average_pool(op: Writer, node: ir.Node) -> Results:
-    (x, grid), result = _read(op, node, 0), result_grid(op, node, 3)
+    x, grid = _read(op, node, 0)
+    result = result_grid(op, node, 3)
     if x.shape is None:
         raise Unsupported("the rank of its input is unknown")
     rank = len(x.shape)
     if grid.is_int8 and result.is_int8:
         means = op.GlobalAveragePool(channels_first(op, node, dequantize(op, x, grid), rank))
         return quantize(op, channels_last(op, node, means, rank), result)
-    axes, whole = _spatial_axes(node, rank), less(op, x, grid.zero)
+    axes = _spatial_axes(node, rank)
+    whole = less(op, x, grid.zero)
     count = op.Cast(op.ReduceProd(op.Shape(whole, start=axes[0], end=axes[-1] + 1), keepdims=0), to=FLOAT)
     return rounded(op, op.Mul(op.ReduceSum(whole, axes), op.Div(grid.scale, op.Mul(result.scale, count))), result)
 
@@ -97,9 +105,13 @@ def _global_average_pool(op: Writer, node: ir.Node) -> Results:
 @rules.on("com.microsoft.QLinearAveragePool")
 def _average_pool(op: Writer, node: ir.Node) -> Results:
     settings = {name: each.value for name, each in node.attributes.items() if name != "channels_last"}
-    (x, grid), result, kernel = _read(op, node, 0), result_grid(op, node, 3), list(settings["kernel_shape"])
-    rank, pads = len(kernel) + 2, list(settings.get("pads", [0] * 2 * len(kernel)))
-    is_explicit, sizes = settings.get("auto_pad", "NOTSET") == "NOTSET", static_sizes(x)
+    x, grid = _read(op, node, 0)
+    result = result_grid(op, node, 3)
+    kernel = list(settings["kernel_shape"])
+    rank = len(kernel) + 2
+    pads = list(settings.get("pads", [0] * 2 * len(kernel)))
+    is_explicit = settings.get("auto_pad", "NOTSET") == "NOTSET"
+    sizes = static_sizes(x)
     if sizes and [sizes[axis] for axis in _spatial_axes(node, rank)] == kernel and is_explicit and not any(pads):
         return _global_average_pool(op, node)
     if settings.get("ceil_mode") and settings.get("count_include_pad"):
@@ -117,7 +129,7 @@ def _average_pool(op: Writer, node: ir.Node) -> Results:
 
 
 def _read(op: Writer, node: ir.Node, at: int) -> tuple[ir.Value, Grid]:
-    """An input, with the scale and zero point that follow it."""
+    """Reads an input, with the scale and zero point that follow it."""
     value, scale, zero = operands(node, at + 3)[at:]
     assert value is not None
     return value, grid_of(op, value.dtype, scale, zero)
@@ -128,7 +140,7 @@ def _spatial_axes(node: ir.Node, rank: int) -> list[int]:
 
 
 def _is_repeated_first(a: ir.Value, b: ir.Value) -> bool:
-    """Whether `a` is constant along the innermost axis of the sum. The kernel then swaps its operands."""
+    """Returns whether `a` is constant along the innermost axis of the sum. The kernel then swaps its operands."""
     shapes = (static_sizes(a), static_sizes(b))
     if shapes[0] is None or shapes[1] is None:
         return shapes[0] is not None and set(shapes[0]) <= {1}
@@ -144,6 +156,6 @@ def _parts(value: Array, step: float) -> tuple[Array, Array]:
 def _multiply_add(
     op: Writer, whole: ir.Value, ratio: Array, step: float, coarse: ir.Value | Array, fine: ir.Value | Array
 ) -> ir.Value:
-    """`whole * ratio + coarse + fine`, rounded once like a fused multiply-add: the coarse terms add exactly."""
+    """Returns `whole * ratio + coarse + fine`, rounded once like a fused multiply-add. Coarse terms add exactly."""
     coarse_ratio, fine_ratio = _parts(ratio, step)
     return op.Add(op.Add(op.Mul(whole, coarse_ratio), coarse), op.Add(op.Mul(whole, fine_ratio), fine))

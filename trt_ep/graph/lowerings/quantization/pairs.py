@@ -29,7 +29,7 @@ from trt_ep.spec.dtypes import Array
 
 @weight_only.rules.on("QuantizeLinear", "com.microsoft.QuantizeLinear")
 def _quantize_constant(op: Writer, node: ir.Node) -> Results:
-    """This runs with the rules for weights, so that the product that follows finds a constant of integers."""
+    """Quantizes a constant now, so that the rule for the product that follows finds a constant of integers."""
     x = node.inputs[0]
     if x is None or any(value is not None and value.const_value is None for value in node.inputs):
         return None
@@ -56,11 +56,15 @@ def _dequantize_linear(op: Writer, node: ir.Node) -> Results:
         return None
     dtype = ir.DataType(attribute(node, "output_dtype") or scale.dtype)
     computed_in = dtype if dtype == scale.dtype else FLOAT
-    axis, block = attribute(node, "axis", 1), attribute(node, "block_size", 0)
+    axis = attribute(node, "axis", 1)
+    block = attribute(node, "block_size", 0)
     is_plain = not node.domain and dtype == scale.dtype
-    weight, scales, zeros = weight_of(x), constant(scale), np.asarray(0) if zero is None else constant(zero)
+    weight = weight_of(x)
+    scales = constant(scale)
+    zeros = np.asarray(0) if zero is None else constant(zero)
     if weight and scales is not None and zeros is not None:
-        axis, weight = axis % max(len(weight.shape), 1), as_offered(op, node, weight)
+        axis = axis % max(len(weight.shape), 1)
+        weight = as_offered(op, node, weight)
         is_signed = x.dtype == type_in_plan(op, weight) and not zeros.astype(np.float32).any()
         if is_plain and is_signed and takes_scale(op, weight, scales, axis, block):
             return None
@@ -88,14 +92,15 @@ def _dynamic_quantize_linear(op: Writer, node: ir.Node) -> Results:
 
 def quantize_dynamically(op: Writer, x: ir.Value) -> tuple[ir.Value, Grid]:
     """Quantizes to uint8, over the range of the tensor's own values and zero."""
-    least, greatest = op.Min(op.ReduceMin(x, keepdims=0), 0), op.Max(op.ReduceMax(x, keepdims=0), 0)
+    least = op.Min(op.ReduceMin(x, keepdims=0), 0)
+    greatest = op.Max(op.ReduceMax(x, keepdims=0), 0)
     scale = op.Where(op.Equal(least, greatest), 1, op.Div(op.Sub(greatest, least), 255))
     grid = Grid(UINT8, scale, op.Round(op.Clip(op.Neg(op.Div(least, scale)), 0, 255)))
     return quantize(op, x, grid), grid
 
 
 def _grid_made_by(op: Writer, node: ir.Node) -> Grid | None:
-    """The grid of a QuantizeLinear's result, or None if that is not of integers."""
+    """Returns the grid of a QuantizeLinear's result, or None if that is not of integers."""
     scale, zero = operands(node, 3)[1:]
     dtype = zero.dtype if zero else ir.DataType(attribute(node, "output_dtype") or UINT8)
     if dtype is None or not dtype.is_integer():
@@ -104,7 +109,7 @@ def _grid_made_by(op: Writer, node: ir.Node) -> Grid | None:
 
 
 def _quantized_weight(op: Writer, x: ir.Value, grid: Grid, block: int) -> ir.Value:
-    """Training with quantization leaves weights in float, behind a pair."""
+    """Handles a float weight behind a QuantizeLinear, which is how training with quantization leaves it."""
     tensor = x.const_value
     assert tensor is not None
 
@@ -122,7 +127,7 @@ def _quantized_weight(op: Writer, x: ir.Value, grid: Grid, block: int) -> ir.Val
 
 
 def _unblocked(op: Writer, grid: Grid, block: int, x: ir.Value) -> Grid:
-    """With a scale and a zero point for each element, if there is one for each block."""
+    """Repeats a scale and a zero point that hold for a block, so that each element has its own."""
     if not block:
         return grid
     floats = levels_of(op, x).floats if x.dtype == grid.dtype else x

@@ -60,14 +60,17 @@ class _Operand(NamedTuple):
 
 @rules.on("QLinearMatMul")
 def _qlinear_matmul(op: Writer, node: ir.Node) -> Results:
-    a, b = _activation(op, *node.inputs[:3]), _operand(op, *node.inputs[3:6])
+    a = _activation(op, *node.inputs[:3])
+    b = _operand(op, *node.inputs[3:6])
     return _scaled(op, node, _matmul(op, node), a, b, None, result_grid(op, node, 6))
 
 
 @rules.on("QLinearConv", "com.microsoft.QLinearConv")
 def _qlinear_conv(op: Writer, node: ir.Node) -> Results:
-    x, w = _activation(op, *node.inputs[:3]), _operand(op, *node.inputs[3:6], axis=0)
-    result, rank = result_grid(op, node, 6), _rank(w.value)
+    x = _activation(op, *node.inputs[:3])
+    w = _operand(op, *node.inputs[3:6], axis=0)
+    result = result_grid(op, node, 6)
+    rank = _rank(w.value)
     channels = -1 if attribute(node, "channels_last") else 1 - rank
     return _scaled(op, node, _convolution(op, node, rank), x, w, operands(node, 9)[8], result, channels)
 
@@ -76,7 +79,8 @@ def _qlinear_conv(op: Writer, node: ir.Node) -> Results:
 def _qgemm(op: Writer, node: ir.Node) -> Results:
     bias, scale, zero = operands(node, 9)[6:]
     flips = {name: attribute(node, name, 0) for name in ("transA", "transB")}
-    a, b = _activation(op, *node.inputs[:3]), _operand(op, *node.inputs[3:6], axis=0 if flips["transB"] else 1)
+    a = _activation(op, *node.inputs[:3])
+    b = _operand(op, *node.inputs[3:6], axis=0 if flips["transB"] else 1)
     result = None if zero is None else grid_of(op, zero.dtype, scale, zero)
     return _scaled(op, node, partial(matrix_product, op, node, "Gemm", **flips), a, b, bias, result)
 
@@ -84,8 +88,10 @@ def _qgemm(op: Writer, node: ir.Node) -> Results:
 @rules.on("MatMulInteger", "ConvInteger")
 def _integer_product(op: Writer, node: ir.Node) -> Results:
     left, right, left_zero, right_zero = operands(node, 4)
-    is_conv, (result,) = node.op_type == "ConvInteger", node.outputs
-    a, b = _activation(op, left, None, left_zero), _operand(op, right, None, right_zero, axis=0 if is_conv else -1)
+    is_conv = node.op_type == "ConvInteger"
+    (result,) = node.outputs
+    a = _activation(op, left, None, left_zero)
+    b = _operand(op, right, None, right_zero, axis=0 if is_conv else -1)
     multiply = _convolution(op, node, _rank(b.value)) if is_conv else _matmul(op, node)
     if not result.is_graph_output() and all(_becomes_float(reader) for reader in result.consumers()):
         return as_integers(op, Levels(op.Round(_sums(op, node, multiply, a, b))), _INT32)
@@ -110,10 +116,12 @@ def _matmul_to_float(op: Writer, node: ir.Node) -> Results:
         x, right, right_scale, right_zero, bias = operands(node, 5)
         assert x is not None
         left, grid = quantize_dynamically(op, x)
-        a, scale = _Operand(left, grid), grid.scale
+        a = _Operand(left, grid)
+        scale = grid.scale
     else:
         x, right, left_scale, right_scale, left_zero, right_zero, bias = operands(node, 7)
-        a, scale = _activation(op, x, None, left_zero), number(op, left_scale)
+        a = _activation(op, x, None, left_zero)
+        scale = number(op, left_scale)
     sums = _sums(op, node, _matmul(op, node), a, _operand(op, right, None, right_zero))
     result = op.Mul(sums, combine(op, "Mul", scale, number(op, right_scale)))
     return op.cast(result if bias is None else op.Add(result, op.cast(bias, FLOAT)), node.outputs[0].dtype)
@@ -129,7 +137,10 @@ def _scaled(
     result: Grid | None,
     channels: int = -1,
 ) -> ir.Value:
-    """The product with its int32 bias, on the grid `result` or as floats. `channels` is an axis of the product."""
+    """Returns the product with its int32 bias, on the grid `result` or as floats.
+
+    `channels` is an axis of the product.
+    """
     alpha = np.asarray(attribute(node, "alpha", 1), np.float32)
     scale = combine(op, "Mul", combine(op, "Mul", alpha, a.grid.scale), b.grid.scale)
     if a.grid.is_int8 and b.grid.is_int8 and alpha == 1:
@@ -145,7 +156,7 @@ def _scaled(
 
 
 def _sums(op: Writer, node: ir.Node, multiply: Multiply, a: _Operand, b: _Operand) -> ir.Value:
-    """The product of the integers less their zero points, in float32."""
+    """Returns the product of the integers less their zero points, in float32."""
     if a.grid.is_int8 and b.grid.is_int8:
         return multiply(*(dequantize(op, value, grid._replace(scale=_ONE)) for value, grid in (a, b)))
     op.notes.append(IN_FLOAT)
@@ -156,7 +167,7 @@ def _sums(op: Writer, node: ir.Node, multiply: Multiply, a: _Operand, b: _Operan
 
 
 def _times(op: Writer, node: ir.Node, multiply: Multiply, left: ir.Value, b: _Operand, unit: float = 1) -> ir.Value:
-    """The product of floats with `_whole(op, b, unit)`. A constant matrix is not expanded for it."""
+    """Returns the product of floats with `_whole(op, b, unit)`. A constant matrix is not expanded for it."""
     weight = weight_of(b.value)
     zero = b.grid.zero
     is_matrix = weight is not None and len(weight.shape) == 2 and 0 not in weight.shape
@@ -171,7 +182,7 @@ def _times(op: Writer, node: ir.Node, multiply: Multiply, left: ir.Value, b: _Op
 
 
 def _whole(op: Writer, operand: _Operand, unit: float = 1) -> ir.Value:
-    """The integers less their zero point, times `unit`."""
+    """Returns the integers less their zero point, times `unit`."""
     value, (_, _, zero, axis) = operand
     if (weight := weight_of(value)) and not isinstance(zero, ir.Value) and zero.ndim < 2:
         return dequantized(op, weight, _ONE * np.float32(unit), zero, axis % len(weight.shape))

@@ -17,7 +17,9 @@ from trt_ep.graph.nodes import constant
 from trt_ep.graph.rewrite import Rules, Writer
 from trt_ep.spec.dtypes import Array
 
-FLOAT, INT8, UINT8 = ir.DataType.FLOAT, ir.DataType.INT8, ir.DataType.UINT8
+FLOAT = ir.DataType.FLOAT
+INT8 = ir.DataType.INT8
+UINT8 = ir.DataType.UINT8
 
 Number = Array | ir.Value
 """A scale or a zero point in float32: an array if the model fixes it."""
@@ -45,12 +47,15 @@ def recorded(value: ir.Value | None) -> Levels | None:
 
 
 def has_axes(value: ir.Value) -> bool:
-    """Whether a value may have axes. TensorRT's QuantizeLinear and DequantizeLinear turn a scalar into a vector."""
+    """Returns whether a value may have axes.
+
+    TensorRT's QuantizeLinear and DequantizeLinear turn a scalar into a vector.
+    """
     return value.shape is None or len(value.shape) > 0
 
 
 def levels_of(op: Writer, value: ir.Value) -> Levels:
-    """Any tensor of integers as Levels, wherever it comes from."""
+    """Returns any tensor of integers as Levels, wherever it comes from."""
     if known := recorded(value):
         return known
     if weight := weight_of(value):
@@ -62,7 +67,7 @@ def levels_of(op: Writer, value: ir.Value) -> Levels:
 
 
 def less(op: Writer, value: ir.Value, zero: Number | float = 0) -> ir.Value:
-    """`value - zero`, in float32."""
+    """Returns `value - zero`, in float32."""
     floats, own, _ = levels_of(op, value)
     if isinstance(zero, ir.Value):
         return op.Sub(op.Add(floats, own) if own else floats, zero)
@@ -70,7 +75,7 @@ def less(op: Writer, value: ir.Value, zero: Number | float = 0) -> ir.Value:
 
 
 def as_integers(op: Writer, levels: Levels, dtype: ir.DataType) -> ir.Value:
-    """The levels as a tensor of `dtype`, for a rule to return. Later rules can get the levels back from it."""
+    """Returns the levels as a tensor of `dtype`, for a rule to return. Later rules can get the levels back from it."""
     whole = op.Add(levels.floats, levels.zero) if levels.zero else levels.floats
     is_pair = dtype == INT8 and has_axes(whole)
     result = op.QuantizeLinear(whole, 1.0, np.int8(0)) if is_pair else op.Cast(whole, to=dtype)
@@ -79,12 +84,12 @@ def as_integers(op: Writer, levels: Levels, dtype: ir.DataType) -> ir.Value:
 
 
 def from_int8(op: Writer, signed: ir.Value, dtype: ir.DataType) -> ir.Value:
-    """The result for a rule to return, where that is a real int8 tensor or stands 128 above one."""
+    """Returns the result for a rule to return, where that is a real int8 tensor or stands 128 above one."""
     return signed if dtype == INT8 else as_integers(op, Levels(op.DequantizeLinear(signed, 1.0), 128, signed), dtype)
 
 
 def to_int8(op: Writer, value: ir.Value) -> ir.Value:
-    """The reverse of `from_int8`, for any tensor of 8 bits that is not a constant."""
+    """Reverses `from_int8`, for any tensor of 8 bits that is not a constant."""
     if value.dtype == INT8:
         return value
     known = recorded(value)
@@ -92,7 +97,7 @@ def to_int8(op: Writer, value: ir.Value) -> ir.Value:
 
 
 def number(op: Writer, value: ir.Value | None, default: float = 0) -> Number:
-    """A scale or a zero point. One that has a single element becomes a scalar, which is how ONNX Runtime reads it."""
+    """Returns a scale or a zero point. One with a single element becomes a scalar, as ONNX Runtime reads it."""
     if value is None or value.const_value is not None:
         contents = np.asarray(default if value is None else constant(value)).astype(np.float32)
         return contents.reshape(()) if contents.size == 1 else contents
@@ -101,12 +106,12 @@ def number(op: Writer, value: ir.Value | None, default: float = 0) -> Number:
 
 
 def rank_of(factor: Number) -> int:
-    """A scale's or zero point's rank. One whose rank is unknown counts as a scalar."""
+    """Returns a scale's or zero point's rank. One whose rank is unknown counts as a scalar."""
     return len(factor.shape or ())
 
 
 def combine(op: Writer, kind: str, left: Number, right: Number) -> Number:
-    """Mul or Div, done at once if both are known."""
+    """Multiplies or divides two numbers, and writes no node if both are known."""
     if isinstance(left, ir.Value) or isinstance(right, ir.Value):
         return op.node(kind, [left, right], {}).outputs[0]
     with np.errstate(all="ignore"):

@@ -31,7 +31,7 @@ def _between_pairs(op: Writer, node: ir.Node) -> Results:
 
 
 def matrix_product(op: Writer, node: ir.Node, kind: str, *operands: ir.Value, **settings: Any) -> ir.Value:
-    """A MatMul or a Gemm for `node`. Where sm75 needs it, the product is in float16 and its scales follow it."""
+    """Writes a MatMul or a Gemm for `node`. Where sm75 needs it, the product is in float16 and its scales follow it."""
     left, right, *bias = operands
     if not _needs_fp16(op, node, [left, right]):
         return op.node(kind, operands, settings).outputs[0]
@@ -46,7 +46,7 @@ def matrix_product(op: Writer, node: ir.Node, kind: str, *operands: ir.Value, **
 
 
 def _needs_fp16(op: Writer, node: ir.Node, operands: list[ir.Value]) -> bool:
-    """The conversion to float16 leaves a product of dequantized activations alone, so it is done here."""
+    """Returns whether the product must be converted here, since the fp16 pass skips dequantized activations."""
     if not is_for_turing(op) or not NodeContext(node).wants_fp16 or operands[0].dtype != FLOAT:
         return False
     return any(map(_is_dequantized_activation, operands))
@@ -61,7 +61,7 @@ def _is_dequantized_activation(value: ir.Value | None) -> bool:
 
 
 def _unscaled(op: Writer, value: ir.Value, columns: int | None) -> tuple[ir.Value, Array]:
-    """An operand in float16, and the factor that the product then lacks, which may vary along the axis `columns`."""
+    """Returns an operand in float16, and the factor that the product then lacks, which may vary along `columns`."""
     source = made_by(value, "DequantizeLinear")
     if source is not None:
         integers = source.inputs[0]

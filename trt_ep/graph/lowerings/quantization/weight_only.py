@@ -28,7 +28,7 @@ rules = Rules()
 
 @rules.on("com.microsoft.MatMulNBits")
 def _matmul_nbits(op: Writer, node: ir.Node) -> Results:
-    """`accuracy_level` only permits a coarser product, so it is ignored.
+    """Lowers MatMulNBits. It ignores `accuracy_level`, which only permits a coarser product.
 
     Given `g_idx`, ONNX Runtime's CPU kernel drops packed zero points. This follows the operator's definition.
     """
@@ -38,7 +38,8 @@ def _matmul_nbits(op: Writer, node: ir.Node) -> Results:
     if attribute(node, "weight_prepacked"):
         raise Unsupported("its weights are packed for one of ONNX Runtime's CUDA kernels; export them unpacked")
     depth, columns, block = (attribute(node, name) for name in ("K", "N", "block_size"))
-    bits, blocks = _bits(node), -(-depth // block)
+    bits = _bits(node)
+    blocks = -(-depth // block)
     packed = _contents(data).reshape(columns, blocks * block * bits // 8)
     scale = _contents(scales).reshape(columns, blocks).T
     zero = np.asarray(1 << (bits - 1))
@@ -52,7 +53,9 @@ def _matmul_nbits(op: Writer, node: ir.Node) -> Results:
     if (group != np.arange(depth) // block).any():
         order, owners = _sorted_into_blocks(group, block)
         x = op.Gather(with_zeros_appended(op, x, int(order.max() == depth)), order, axis=-1)
-        rows, scale, zero = np.minimum(order, depth - 1), scale[owners], zero[owners] if zero.ndim else zero
+        rows = np.minimum(order, depth - 1)
+        scale = scale[owners]
+        zero = zero[owners] if zero.ndim else zero
     else:
         x = with_zeros_appended(op, x, -depth % block)
     shift = 1 << (bits - 1)
@@ -63,7 +66,7 @@ def _matmul_nbits(op: Writer, node: ir.Node) -> Results:
 
 @rules.on("MatMul", "Gemm")
 def _product_with_dequantized(op: Writer, node: ir.Node) -> Results:
-    """The same product in the QDQ format, unless TensorRT fuses its DequantizeLinear as it is."""
+    """Lowers a product with dequantized weights, unless TensorRT fuses its DequantizeLinear as it is."""
     x, right = required(node, 2)
     matrix = _matrix_behind(right)
     if matrix is None or x.dtype is None or matrix.scale.dtype != x.dtype.numpy():
@@ -88,30 +91,37 @@ def _product_with_dequantized(op: Writer, node: ir.Node) -> Results:
 
 @rules.on("com.microsoft.GatherBlockQuantized")
 def _gather_block_quantized(op: Writer, node: ir.Node) -> Results:
-    """TensorRT gathers no quantized constant. It keeps one copy of a table that a product shares."""
+    """Dequantizes the table and then gathers, since TensorRT cannot gather from a quantized constant.
+
+    The plan keeps one copy of a table that a product shares.
+    """
     data, indices, scales, zero_points = operands(node, 4)
     assert data is not None
     if data.dtype is None or not data.dtype.is_integer():
         raise Unsupported("only tables of integers are lowered")
     scale = _contents(scales)
     if data.dtype == ir.DataType.UINT8:
-        packed, bits = _contents(data), _bits(node)
-        shape, shift = (*packed.shape[:-1], packed.shape[-1] * 8 // bits), 1 << (bits - 1)
+        packed = _contents(data)
+        bits = _bits(node)
+        shape = (*packed.shape[:-1], packed.shape[-1] * 8 // bits)
+        shift = 1 << (bits - 1)
         weight = Weight(lambda: shifted(_unpacked(packed, bits), shift), shape, bits, shift)
         zero = np.asarray(shift)
         if zero_points is not None:
             zero = _unpacked(_contents(zero_points), bits)[..., : scale.shape[-1]]
     elif nibbles := weight_of(data):
-        weight, zero = nibbles, np.asarray(0) if zero_points is None else _contents(zero_points)
+        weight = nibbles
+        zero = np.asarray(0) if zero_points is None else _contents(zero_points)
     else:
         raise Unsupported(_NOT_CONSTANT)
-    axis, block = attribute(node, "quantize_axis", 1) % len(weight.shape), attribute(node, "block_size", 128)
+    axis = attribute(node, "quantize_axis", 1) % len(weight.shape)
+    block = attribute(node, "block_size", 128)
     table = dequantized(op, as_offered(op, node, weight), scale, zero, axis, block)
     return op.Gather(table, indices, axis=attribute(node, "gather_axis", 0))
 
 
 def _matrix_behind(value: ir.Value | None) -> Matrix | None:
-    """The constant matrix that the value is dequantized from, perhaps by way of a Transpose."""
+    """Returns the constant matrix that the value is dequantized from, perhaps by way of a Transpose."""
     transpose = made_by(value, "Transpose")
     if transpose is not None and list(attribute(transpose, "perm", [1, 0])) == [1, 0]:
         matrix = _matrix_behind(transpose.inputs[0])
@@ -131,7 +141,7 @@ def _matrix_behind(value: ir.Value | None) -> Matrix | None:
 
 
 def _is_real_int8(op: Writer, x: ir.Value | None, matrix: Matrix) -> bool:
-    """Whether both operands are symmetric int8, which TensorRT multiplies as integers at any size."""
+    """Returns whether both operands are symmetric int8, which TensorRT multiplies as integers at any size."""
     source = made_by(x, *_DEQUANTIZE)
     if source is None or matrix.weight.bits != 8 or matrix.block or matrix.offset.any():
         return False
@@ -149,7 +159,7 @@ def _with_bias(op: Writer, result: ir.Value, bias: ir.Value | None, beta: float 
 
 
 def _sorted_into_blocks(group: Array, block: int) -> tuple[Array, Array]:
-    """The rows in an order that gives each block one group, and that group. `len(group)` fills the gaps."""
+    """Returns the rows in an order that gives each block one group, and that group. `len(group)` fills the gaps."""
     members = np.split(np.argsort(group, kind="stable"), np.cumsum(np.bincount(group))[:-1])
     filled = [np.pad(rows, (0, -len(rows) % block), constant_values=len(group)) for rows in members]
     return np.concatenate(filled), np.repeat(np.arange(len(filled)), [len(rows) // block for rows in filled])
@@ -163,13 +173,13 @@ def _bits(node: ir.Node) -> int:
 
 
 def _unpacked(packed: Array, bits: int) -> Array:
-    """The fields of each byte along the last axis, lowest first."""
+    """Returns the fields of each byte along the last axis, lowest first."""
     fields = [packed >> at & (1 << bits) - 1 for at in range(0, 8, bits)]
     return np.stack(fields, axis=-1).reshape(*packed.shape[:-1], -1)
 
 
 def _contents(value: ir.Value | None) -> Array:
-    """Looks through a Reshape, which is left unfolded on a large table that is tied to a product's weights."""
+    """Returns a constant's contents, also through a Reshape, which stays unfolded on a large table of tied weights."""
     if (reshape := made_by(value, "Reshape")) and (shape := constant(reshape.inputs[1])) is not None and all(shape):
         return _contents(reshape.inputs[0]).reshape(shape)
     if (contents := constant(value)) is None:

@@ -30,19 +30,19 @@ class Weight(NamedTuple):
     """Whether the scales must follow as arithmetic, whatever they are."""
 
     def padded(self, axis: int, block: int) -> Weight:
-        """With a whole number of blocks along the axis."""
+        """Returns the weight padded to a whole number of blocks along the axis."""
         widths = [(0, -size % block if at == axis else 0) for at, size in enumerate(self.shape)]
         shape = tuple(size + more for size, (_, more) in zip(self.shape, widths, strict=True))
         return self if shape == self.shape else self._replace(read=lambda: np.pad(self.read(), widths), shape=shape)
 
 
 def middle(dtype: ir.DataType) -> int:
-    """The zero point that makes an integer type symmetric."""
+    """Returns the zero point that makes an integer type symmetric."""
     return 0 if dtype.is_signed() else 1 << (dtype.bitwidth - 1)
 
 
 def weight_of(value: ir.Value | None) -> Weight | None:
-    """The value as a Weight, or None unless it is a constant of integers with at most 8 bits."""
+    """Returns the value as a Weight, or None unless it is a constant of integers with at most 8 bits."""
     tensor = None if value is None else value.const_value
     if tensor is None or not tensor.dtype.is_integer() or tensor.dtype.bitwidth > 8:
         return None
@@ -51,12 +51,15 @@ def weight_of(value: ir.Value | None) -> Weight | None:
 
 
 def shifted(integers: Array, shift: int) -> Array:
-    """The integers less `shift`, as int8."""
+    """Returns the integers less `shift`, as int8."""
     return (integers.astype(np.uint8) - np.uint8(shift)).view(np.int8) if shift else integers.astype(np.int8)
 
 
 def as_offered(op: Writer, node: ir.Node, weight: Weight) -> Weight:
-    """The weight, scaled apart on a node's second offer: the full edition refuses negative scales."""
+    """Returns the weight, scaled apart if TensorRT has refused the node once.
+
+    The full edition takes no negative scale.
+    """
     if not NodeContext(node).levels_to_expand:
         return weight
     NodeContext(node).expansion_level = 1
@@ -65,8 +68,9 @@ def as_offered(op: Writer, node: ir.Node, weight: Weight) -> Weight:
 
 
 def takes_scale(op: Writer, weight: Weight, scale: Array, axis: int, block: int) -> bool:
-    """Whether TensorRT's DequantizeLinear applies this scale as ONNX means it."""
-    rank, is_int4 = len(weight.shape), type_in_plan(op, weight) == ir.DataType.INT4
+    """Returns whether TensorRT's DequantizeLinear applies this scale as ONNX means it."""
+    rank = len(weight.shape)
+    is_int4 = type_in_plan(op, weight) == ir.DataType.INT4
     if weight.is_scaled_apart:
         return False
     if block and scale.size > 1:
@@ -76,7 +80,7 @@ def takes_scale(op: Writer, weight: Weight, scale: Array, axis: int, block: int)
 
 
 def dequantized(op: Writer, weight: Weight, scale: Array, zero: Array, axis: int = 0, block: int = 0) -> ir.Value:
-    """What ONNX's DequantizeLinear gives, in the scale's type. The axis is not negative."""
+    """Returns what ONNX's DequantizeLinear gives, in the scale's type. The axis must not be negative."""
     if block and weight.shape[axis] % block:
         whole = dequantized(op, weight.padded(axis, block), scale, zero, axis, block)
         return op.Slice(whole, [0], [weight.shape[axis]], [axis])
@@ -102,21 +106,24 @@ def dequantized(op: Writer, weight: Weight, scale: Array, zero: Array, axis: int
 
 
 def as_floats(op: Writer, weight: Weight, dtype: np.dtype[np.generic]) -> ir.Value:
-    """The integers less their shift. A few are not worth a node, and TensorRT refuses one alone."""
+    """Returns the integers less their shift, as floats.
+
+    A few become a constant, since TensorRT refuses a single one.
+    """
     if math.prod(weight.shape) < 1024:
         return op.constant(ir.Tensor(np.asarray(weight.read(), dtype)))
     return op.DequantizeLinear(_in_plan(op, weight), op.constant(np.ones((), dtype)))
 
 
 def type_in_plan(op: Writer, weight: Weight) -> ir.DataType:
-    """The type in which the plan keeps a weight. TensorRT refuses an odd number of int4 elements."""
+    """Returns the type in which the plan keeps a weight. TensorRT refuses an odd number of int4 elements."""
     if weight.bits > 4 or math.prod(weight.shape) % 2 or is_for_turing(op):
         return ir.DataType.INT8
     return ir.DataType.INT4
 
 
 def is_for_turing(op: Writer) -> bool:
-    """Whether the plan must run on sm75, which has no int4 and no matrix products in float32."""
+    """Returns whether the plan must run on sm75, which has no int4 and no matrix products in float32."""
     return op.target.is_turing
 
 
