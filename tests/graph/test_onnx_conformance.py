@@ -68,4 +68,4 @@ def test_node_tests(capsys):
         print(f"\nONNX Runtime passes {len(cases)}, trt_ep {len(cases) - len(failures)}, {outcomes.count(True)} whole")
     assert not failures, "\n".join(failures)
     assert len(cases) >= 1600
-    assert outcomes.count(True) >= 1060
+    assert outcomes.count(True) >= 1166  # The README states this figure.
