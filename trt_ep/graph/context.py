@@ -102,9 +102,9 @@ class NodeContext(MetaView):
     """Whether the node is part of an attention that TensorRT should fuse."""
     has_lengths = Fact(False)
     """Whether the builder passes this Attention's key lengths to TensorRT, whose parser would ignore them."""
-    levels_to_expand = Fact(0)
+    levels_to_expand = Fact(0, key="expand")
     """How many levels of ONNX's function bodies are to be written out in place of the node."""
-    expansion_level = Fact(0)
+    expansion_level = Fact(0, key="expanded")
     """How many levels of function bodies were written out to make the node."""
 
     def inherit(self, source: ir.Node) -> None:
@@ -122,7 +122,7 @@ class ValueContext(MetaView):
     """The type and shape that the file gives a computed value, which may be wrong."""
     protobuf_type = Fact[onnx.TypeProto | None](None)
     """The type of a map or a sparse tensor, which onnx_ir cannot hold."""
-    declared_axis_names = Fact[Mapping[int, str]]({})
+    declared_axis_names = Fact[Mapping[int, str]]({}, key="axis_names")
     """The file's own names for an input's free axes."""
     element_formulas = Fact[tuple[Dim, ...] | None](None)
     """The elements of a shape tensor, as formulas over the model's input dimensions."""
