@@ -6,15 +6,18 @@ weights. Each result is cast back to its own type. Its readers look through that
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
 
-from trt_ep.graph.nodes import attribute
+from trt_ep.graph.context import Fact, MetaView, ModelContext
+from trt_ep.graph.nodes import attribute, is_quantizer
 from trt_ep.graph.rewrite import OPSET, Results, Rules, Unsupported, Writer
 
-_INT32, _FLOAT, _BOOL = ir.DataType.INT32, ir.DataType.FLOAT, ir.DataType.BOOL
+_INT32 = ir.DataType.INT32
+_FLOAT = ir.DataType.FLOAT
+_BOOL = ir.DataType.BOOL
 _NARROW = (ir.DataType.UINT8, ir.DataType.INT8, ir.DataType.UINT16, ir.DataType.INT16)
 _STAYING_IN_RANGE = (
     *("Identity", "Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze", "Concat", "Split", "Slice", "Expand"),
@@ -25,6 +28,11 @@ _STAYING_IN_RANGE = (
 _WRAPPING = ("Add", "Sub", "Mul", "Div", "Neg", "Abs", "ScatterElements", "ScatterND")
 
 rules = Rules()
+
+
+class _NarrowContext(MetaView):
+    wide = Fact[ir.Value | None](None)
+    """The same numbers in int32, if a rule has already computed them."""
 
 
 @rules.on(*_STAYING_IN_RANGE, *_WRAPPING)
@@ -43,7 +51,7 @@ def _in_int32(op: Writer, node: ir.Node) -> Results:
 
 @rules.on("ReduceMax", "ReduceMin")
 def _reduce(op: Writer, node: ir.Node) -> Results:
-    """Over no elements, the result is the end of the type's own range."""
+    """Reduces in int32. Over no elements, the result is the end of the narrow type's own range."""
     x, *rest = node.inputs
     if x is None or not (dtype := _BOOL if x.dtype == _BOOL else _narrow_type(op, x)):
         return None
@@ -54,7 +62,10 @@ def _reduce(op: Writer, node: ir.Node) -> Results:
 
 @rules.on("MaxPool", "Resize", "Upsample")
 def _in_float(op: Writer, node: ir.Node) -> Results:
-    """These only pick elements, and TensorRT has them for floats alone."""
+    """Computes in float32, which is exact since these operators only pick elements.
+
+    TensorRT has them only for floats.
+    """
     x, *rest = node.inputs
     if x is None or not (dtype := _narrow_type(op, x)):
         return None
@@ -66,7 +77,8 @@ def _in_float(op: Writer, node: ir.Node) -> Results:
 
 @rules.on("Cast", "CastLike")
 def _cast(op: Writer, node: ir.Node) -> Results:
-    x, (result,) = node.inputs[0], node.outputs
+    x = node.inputs[0]
+    (result,) = node.outputs
     if x is None or not x.dtype or not (to := result.dtype) or not _narrow_type(op, *node.inputs, result):
         return None
     enters = x.is_graph_input() and x.graph is node.graph and to not in _NARROW
@@ -84,7 +96,8 @@ def _cast(op: Writer, node: ir.Node) -> Results:
 @rules.on("Shape", "Size")
 def _measure(op: Writer, node: ir.Node) -> Results:
     (x,) = node.inputs
-    return _again(op, node, [x.meta["wide"]]) if x and "wide" in x.meta else None
+    wide = _NarrowContext(x).wide if x else None
+    return _again(op, node, [wide]) if wide else None
 
 
 @rules.on("ConstantOfShape")
@@ -97,7 +110,7 @@ def _fill(op: Writer, node: ir.Node) -> Results:
 
 @rules.on("BitwiseAnd", "BitwiseOr", "BitwiseXor", "BitwiseNot")
 def _bitwise(op: Writer, node: ir.Node) -> Results:
-    """TensorRT has no bitwise operators. And is taken bit by bit along a new axis, and the others follow from it."""
+    """Computes And bit by bit along a new axis, and the other operators from it. TensorRT has no bitwise operators."""
     if not (dtype := _narrow_type(op, *node.inputs)):
         return None
     wide = [_widened(op, value) for value in node.inputs if value]
@@ -124,42 +137,45 @@ def _shift(op: Writer, node: ir.Node) -> Results:
 
 
 def _narrow_type(op: Writer, *values: ir.Value | None) -> ir.DataType | None:
-    """Beside quantization nodes int8 stays, since TensorRT picks its int8 kernels by it."""
+    """Returns the narrow type to widen, if any. In a quantized graph int8 stays, since it selects int8 kernels."""
     dtype = next((v.dtype for v in values if v and isinstance(v.type, ir.TensorType) and v.dtype in _NARROW), None)
     if dtype == ir.DataType.INT8:
-        if "quantized" not in op.model.meta:
-            op.model.meta["quantized"] = any(n.op_type.endswith("uantizeLinear") for n in op.model.graph.all_nodes())
-        return None if op.model.meta["quantized"] else dtype
+        context = ModelContext(op.model)
+        if context.has_quantizers is None:
+            context.has_quantizers = any(map(is_quantizer, op.model.graph.all_nodes()))
+        if context.has_quantizers:
+            return None
     return dtype
 
 
-def _again(op: Writer, node: ir.Node, inputs: list[Any]) -> list[ir.Value]:
+def _again(op: Writer, node: ir.Node, inputs: Sequence[object]) -> list[ir.Value]:
     return list(op.node(node.op_type, inputs, dict(node.attributes), len(node.outputs), node.version or OPSET).outputs)
 
 
 def _widened(op: Writer, value: ir.Value) -> ir.Value:
-    if isinstance(wide := value.meta.get("wide"), ir.Value):
+    if wide := _NarrowContext(value).wide:
         return wide
     if (tensor := value.const_value) is not None:
         return op.lazy(lambda: ir.Tensor(tensor.numpy().astype(np.int32)), _INT32, tensor.shape.numpy())
-    first, graph = len(op.nodes), op.model.graph
+    first = len(op.nodes)
+    graph = op.model.graph
     wide = op.Cast(_by_way_of_float(op, value, value.dtype), to=_INT32)
     if value in graph.inputs:  # An input is cast once, at the edge, since not even a branch may capture uint8.
         graph.insert_before(graph[0], op.nodes[first:])
         del op.nodes[first:]
-        value.meta["wide"] = wide
+        _NarrowContext(value).wide = wide
     return wide
 
 
 def _narrowed(op: Writer, wide: ir.Value, dtype: ir.DataType) -> ir.Value:
-    """`wide` is within the range of `dtype`."""
+    """Casts to `dtype` a value that is within its range, and remembers the value for later rules."""
     result = op.Cast(_by_way_of_float(op, wide, dtype), to=dtype)
-    result.meta["wide"] = wide
+    _NarrowContext(result).wide = wide
     return result
 
 
 def _by_way_of_float(op: Writer, value: ir.Value, dtype: ir.DataType | None) -> ir.Value:
-    """TensorRT's headers promise casts of uint8 only to and from floats."""
+    """Casts to float32 first if `dtype` is uint8, which TensorRT casts only to and from floats."""
     return op.Cast(value, to=_FLOAT) if dtype == ir.DataType.UINT8 else value
 
 
