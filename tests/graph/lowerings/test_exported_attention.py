@@ -7,7 +7,7 @@ from internals import engine_of
 from lowering_checks import assert_near, is_older, unoptimized
 from support import engines, floats, lower, make_model
 
-from trt_ep.spec.partitioning import Target
+from trt_ep.spec.partitioning import Constraints, Target
 from trt_ep.spec.wording import NOT_FUSED
 
 LOWEST = np.finfo(np.float32).min
@@ -62,6 +62,15 @@ FORMS = {
     s = MatMul(q9, t) square = Concat<axis=0>(b, four, n, n) r = Reshape(s, square) u = Mul(hidden, lowest)
     e = Add(r, u) again = Concat<axis=0>(minus_one, n, n) m = Reshape(e, again) p = Softmax(m) o = MatMul(p, v9)
     y = Reshape(o, merged)""",
+    "BLOOM": KEYS + """folded = Concat<axis=0>(minus_one, n, sixteen) q9 = Reshape(q, folded) k9 = Reshape(k, folded)
+    v9 = Reshape(v, folded) t = Transpose<perm=[0,2,1]>(k9) s = MatMul(q9, t) f = Cast<to=1>(padding)
+    distance = CumSum(f, three) alibi = Mul(distance, gentle) row = Concat<axis=0>(minus_one, one, n)
+    flat = Reshape(alibi, row) a = Add(s, flat) square = Concat<axis=0>(b, four, n, n) r = Reshape(a, square)
+    u = Where(padding, nothing, lowest) m = Add(r, u) p = Softmax(m) again = Concat<axis=0>(minus_one, n, n)
+    e = Reshape(p, again) o = MatMul(e, v9) y = Reshape(o, merged)""",
+    "T5": KEYS + SCORES + FLOAT_MASK + """apart = Sub(column, steps) far = Abs(apart) bucket = Min(far, seven_i)
+    entries = Gather(buckets, bucket) learned = Transpose<perm=[2,0,1]>(entries) u = Mul(hidden, lowest)
+    e = Add(learned, u) m = Add(s, e) """ + PLAIN,
 }  # fmt: skip
 CONSTANTS = {
     **{f"w{name}": floats(64, 64, seed=seed) / 8 for seed, name in enumerate("qkv")},
@@ -73,6 +82,9 @@ CONSTANTS = {
     "minus_one": [-1],
     "zero_i": 0,
     "one_i": 1,
+    "seven_i": 7,
+    "gentle": floats(4, 1, 1),
+    "buckets": floats(8, 4),
     "root": np.float32(4),
     "half": np.float32(0.5),
     "nothing": np.float32(0),
@@ -130,13 +142,14 @@ def test_a_compiled_file_fuses_without_ties(tmp_path, open_emulated):
     [
         (KEYS + SCORES + "m = Identity(s) " + PLAIN, "fp32", 'precision="fp16"'),
         (KEYS + SCORES + "m = Tanh(s) " + PLAIN, "fp16", "a Tanh between its products"),
+        (KEYS + SCORES + "p = Softmax(s) w = Where(both, p, nothing) y = MatMul(w, v)", "fp16", "a Where after"),
         (
             KEYS + SCORES + "p = Softmax(s) o = MatMul(p, v) r = ReduceMax(p, three) y = Add(o, r)",
             "fp16",
             "used elsewhere",
         ),
     ],
-    ids=["fp32", "softcap", "weights that are read"],
+    ids=["fp32", "softcap", "weights that are masked", "weights that are read"],
 )
 def test_explain_says_why_it_did_not_fuse(open_session, body, precision, reason):
     session = open_session(exported(body), precision=precision, profiles=LARGE)
@@ -184,3 +197,28 @@ def test_the_causal_flag_is_set_only_where_tensorrt_gets_it_right(is_trusted):
     graph = lower(standard("", "<is_causal=1>"), half=True, target=Target(trusts_causal_flag=is_trusted)).model.graph
     (attention,) = (node for node in graph if node.op_type == "Attention")
     assert ("is_causal" in attention.attributes, len(attention.inputs)) == (is_trusted, 3 if is_trusted else 4)
+
+
+def test_onnxs_own_attention_fuses_where_a_reshape_leaves_its_head_count_open(open_session):
+    """The dynamo exporter splits heads with a -1, and takes the batch size from another input."""
+    model = make_model(
+        """(float[B,S,64] x, float[B,2,S,16] k, float[B,2,S,16] v) => (y) { b = Shape<end=1>(k)
+        n = Shape<start=1, end=2>(x) split = Concat<axis=0>(b, n, rest) r = Reshape(x, split)
+        q = Transpose<perm=[0,2,1,3]>(r) y = Attention(q, k, v) }""",
+        23,
+        rest=[-1, 16],
+    )
+    session = open_session(model, precision="fp16", profiles=[{"B": (1, 2, 4), "S": (1, 8, 2048)}], strict=True)
+    (engine,) = engines(session)
+    assert (engine.notes, engine.scratch_bytes[0] < SCORES_BYTES / 2) == (["in fp16"], True)
+    inputs = {"x": floats(2, 3, 64), "k": floats(2, 2, 3, 16), "v": floats(2, 2, 3, 16, seed=1)}
+    assert_near(session.run(None, inputs), unoptimized(model).run(None, inputs), 1e-2)
+
+
+def test_explain_says_when_onnxs_own_attention_is_written_out():
+    model = standard(", m")
+    model.graph.node[0].name = "attention"
+    notes = lower(model, half=True, constraints=Constraints(expanded={"attention": 1})).notes
+    assert [note for note in notes if NOT_FUSED in note] == [
+        f"{NOT_FUSED}: TensorRT refuses its Attention operator in this form"
+    ]

@@ -1,7 +1,8 @@
 """Turns a model's attention mask into one that a fused kernel can take, with the same result.
 
-The kernel adds a float16 mask, and a block of keys that are all at -inf can give NaN. Softmax ignores a constant
-that is added to a whole row, so each row is shifted until its largest entry is 0, and is then clipped.
+ONNX's Attention adds a float16 mask, and a block of keys that are all at -inf can give NaN. Softmax ignores a constant
+that is added to a whole row, so each row is shifted until its largest entry is 0, and is then clipped. A bias for which
+that could change the result stays in float32.
 """
 
 from __future__ import annotations
@@ -12,13 +13,12 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from trt_ep.graph.lowerings.attention import biases
 from trt_ep.graph.lowerings.heads import shared
 from trt_ep.graph.nodes import attribute, constant, made_by, scalar
 from trt_ep.graph.rewrite import OPSET, Writer
 
 LOWEST = float(np.finfo(np.float32).min)
-SWAMPING = -(2.0**27)
-"""A score that is added to this bias, or to a lower one, is lost in float32's rounding."""
 
 _HIDDEN = -49152.0
 _ELEMENTWISE = ("Cast", "Identity", "Not", "And", "Or", "Equal", "Where", "Add", "Sub", "Mul")
@@ -29,10 +29,20 @@ class Mask(NamedTuple):
     """A mask for the fused kernel. The two flags have one entry for each row of scores, or broadcast to that."""
 
     added: ir.Value | None = None
+    """The mask for ONNX's Attention, in the type of the queries."""
     is_flat: ir.Value | None = None
     """Marks the rows whose scores the bias swamps, so that their best keys all get the same weight."""
     is_empty: ir.Value | None = None
     """Marks the rows in which the model hides every key outright."""
+    unshifted: ir.Value | None = None
+    """A float32 bias that must be added to float32 scores. It takes the place of `added`."""
+
+
+class Choice(NamedTuple):
+    """A bias that is 0 where `visible` holds, and the negative number `hidden` elsewhere."""
+
+    visible: ir.Value
+    hidden: float
 
 
 def never_empty(op: Writer, visible: ir.Value, dtype: ir.DataType) -> Mask:
@@ -40,41 +50,40 @@ def never_empty(op: Writer, visible: ir.Value, dtype: ir.DataType) -> Mask:
     return Mask(op.Where(visible, op.constant(0, dtype), _HIDDEN))
 
 
-def from_visible(op: Writer, visible: ir.Value, hidden: float, dtype: ir.DataType) -> Mask:
-    """Returns the mask for a bias that is 0 where `visible` holds, and the negative number `hidden` elsewhere."""
-    is_blind = op.Less(op.ReduceMax(op.Cast(visible, to=ir.DataType.FLOAT16), [-1]), 0.5)
-    zero = op.constant(0, dtype)
-    if hidden == -math.inf:
-        return Mask(op.Where(visible, zero, _HIDDEN), is_empty=is_blind)
-    if hidden <= SWAMPING:
-        return Mask(op.Where(visible, zero, _HIDDEN), is_flat=is_blind)
-    return Mask(op.Where(op.Or(visible, is_blind), zero, max(hidden, _HIDDEN)))
-
-
 def from_bias(op: Writer, bias: ir.Value, dtype: ir.DataType, empty_from: float = -math.inf) -> Mask:
     """Returns the mask for any bias. A row counts as empty if none of its entries is above `empty_from`."""
     known = constant(bias)
-    if known is not None and np.abs(known.astype(np.float32)).max(initial=0) < 1024:
-        return Mask(op.cast(bias, dtype) if known.any() else None)
-    if choice := as_choice(op, bias):
-        visible, hidden = choice
-        return from_visible(op, visible, -math.inf if hidden <= empty_from else hidden, dtype)
+    if known is not None and not known.any():
+        return Mask()
+    if known is not None and biases.is_small_table(bias):
+        return Mask(op.cast(bias, dtype))
+
+    can_shift = biases.can_shift(bias)
+    choice = as_choice(op, bias)
+    if can_shift and choice is not None:
+        hidden = -math.inf if choice.hidden <= empty_from else choice.hidden
+        return _from_choice(op, Choice(choice.visible, hidden), dtype)
+
     wide = op.cast(bias, ir.DataType.FLOAT)
     best = op.ReduceMax(wide, [-1])
-    added = op.Clip(op.Sub(wide, op.Max(best, LOWEST)), _HIDDEN, 0)
-    return Mask(op.cast(added, dtype), op.LessOrEqual(best, SWAMPING), op.LessOrEqual(best, empty_from))
+    is_empty = op.LessOrEqual(best, empty_from)
+    if not can_shift:
+        return Mask(is_empty=is_empty, unshifted=wide)
+    shifted = op.Clip(op.Sub(wide, op.Max(best, LOWEST)), _HIDDEN, 0)
+    is_flat = op.LessOrEqual(best, -biases.SWAMPING) if biases.may_swamp(bias) else None
+    return Mask(op.cast(shifted, dtype), is_flat, is_empty)
 
 
-def as_choice(op: Writer, bias: ir.Value) -> tuple[ir.Value, float] | None:
-    """For a bias that is either 0 or one negative number, returns where it is 0, and that number."""
-    choice = made_by(bias, "Where")
-    if choice is None or choice.inputs[0] is None:
+def as_choice(op: Writer, bias: ir.Value) -> Choice | None:
+    """Returns the bias as a choice between 0 and one negative number, or None if it is not written as one."""
+    where = made_by(bias, "Where")
+    if where is None or where.inputs[0] is None:
         return None
-    if_true, if_false = map(scalar, choice.inputs[1:])
+    if_true, if_false = map(scalar, where.inputs[1:])
     if if_true == 0 and if_false is not None and if_false < 0:
-        return choice.inputs[0], if_false
+        return Choice(where.inputs[0], if_false)
     if if_false == 0 and if_true is not None and if_true < 0:
-        return op.Not(choice.inputs[0]), if_true
+        return Choice(op.Not(where.inputs[0]), if_true)
     return None
 
 
@@ -84,6 +93,16 @@ def unexpanded(op: Writer, node: ir.Node, mask: ir.Value, depth: int = 0) -> ir.
     A padding mask then has one row for all queries, where the exporter's has as many elements as a head's scores.
     """
     return shared(op, node, ("unexpanded", mask), lambda: [_unexpanded(op, node, mask, depth)])[0]
+
+
+def _from_choice(op: Writer, choice: Choice, dtype: ir.DataType) -> Mask:
+    sees_no_key = op.Less(op.ReduceMax(op.Cast(choice.visible, to=ir.DataType.FLOAT16), [-1]), 0.5)
+    zero = op.constant(0, dtype)
+    if choice.hidden == -math.inf:
+        return Mask(op.Where(choice.visible, zero, _HIDDEN), is_empty=sees_no_key)
+    if choice.hidden <= -biases.SWAMPING:
+        return Mask(op.Where(choice.visible, zero, _HIDDEN), is_flat=sees_no_key)
+    return Mask(op.Where(op.Or(choice.visible, sees_no_key), zero, max(choice.hidden, _HIDDEN)))
 
 
 def _unexpanded(op: Writer, node: ir.Node, mask: ir.Value, depth: int) -> ir.Value:
@@ -107,19 +126,21 @@ def _unexpanded(op: Writer, node: ir.Node, mask: ir.Value, depth: int) -> ir.Val
 
 
 def _is_always_true(value: ir.Value) -> bool:
-    """Transformers starts a bidirectional mask from `arange(length) >= 0`."""
+    """Returns whether every entry is true. Transformers starts a bidirectional mask from `arange(length) >= 0`."""
     if value.dtype != ir.DataType.BOOL:
         return False
-    if (known := constant(value)) is not None:
+    known = constant(value)
+    if known is not None:
         return bool(known.all())
-    if fill := made_by(value, "ConstantOfShape"):
+    fill = made_by(value, "ConstantOfShape")
+    if fill is not None:
         return bool(attribute(fill, "value").numpy().all())
     comparison = made_by(value, "GreaterOrEqual")
     return comparison is not None and scalar(comparison.inputs[1]) == 0 and _counts_up(comparison.inputs[0])
 
 
 def _counts_up(value: ir.Value | None) -> bool:
-    """Whether the value is a range from 0 upward, in any layout."""
+    """Returns whether the value is a range from 0 upward, in any layout."""
     while step := made_by(value, "Unsqueeze", "Reshape", "Expand", "Identity", "Add"):
         if step.op_type == "Add" and scalar(step.inputs[1]) != 0:
             return False
