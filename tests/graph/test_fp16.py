@@ -95,18 +95,22 @@ def test_a_model_in_fp16_goes_through_as_it_is(open_session, caplog):
         'a = Einsum<equation="i,j->ij">(p, rates) y = Sin(a)',
         "u = Unsqueeze(p, one) xy = Concat<axis=1>(u, u) a = MatMul(xy, plane) y = Sin(a)",
         "a = Gather(table, i) y = Cast<to=7>(a)",
+        "u = Unsqueeze(p, one) row = Unsqueeze(rates, zero) a = MatMul(u, row) y = Softmax<axis=0>(a)",
+        "a = Gather(halves, i) u = Unsqueeze(a, one) earlier = Less(a, u) y = Cast<to=1>(earlier)",
+        "a = Gather(table, i) u = Unsqueeze(a, one) y = Sub(a, u)",
     ],
-    ids=["rotary angles", "Einsum", "Fourier features", "a table of indices"],
+    ids=["rotary angles", "Einsum", "Fourier features", "a table of indices", "ALiBi", "order", "distances"],
 )
 def test_angles_and_indices_are_never_rounded(open_session, lines, precision):
     """A GPU's float32 products are TF32, which rounds a position as fp16 does."""
     rates = 0.5 ** np.arange(8, dtype=np.float32)
     constants = {"rates": rates, "column": rates[:, None], "plane": np.stack([rates, rates]), "zero": [0], "one": [1]}
+    table = np.arange(5000, dtype=np.float32)
     model = make_model(
-        f"(int64[N] i) => (y) {{ p = Cast<to=1>(i) {lines} }}", table=np.arange(5000, dtype=np.float32), **constants
+        f"(int64[N] i) => (y) {{ p = Cast<to=1>(i) {lines} }}", table=table, halves=table / 2, **constants
     )
     session = open_session(model, precision=precision, device=tampered(tf32), strict=True)
-    assert_runs_right(session, model, {"i": np.array([1, 2049, 4099])}, tolerance=1e-3)
+    assert_runs_right(session, model, {"i": np.array([1, 2049, 4099, 4100])}, tolerance=1e-3)
 
 
 def test_learned_layers_before_a_sine_are_still_converted():
@@ -116,3 +120,31 @@ def test_learned_layers_before_a_sine_are_still_converted():
     assert {node.outputs[0].dtype.name for node in lower(model, True).model.graph if node.op_type == "MatMul"} == {
         "FLOAT16"
     }
+
+
+def test_a_small_offset_is_added_to_a_large_position_in_fp32(open_session):
+    model = make_model(
+        "(float[N,8] x) => (y) { offset = MatMul(x, w) box = Add(offset, anchors) y = Sub(box, anchors) }",
+        w=floats(8, 8) / 10,
+        anchors=np.arange(3001, 3009, dtype=np.float32),
+    )
+    assert_runs_right(open_session(model, precision="fp16"), model, rows(2), tolerance=1e-2)
+
+
+@pytest.mark.parametrize(
+    ("lines", "converted"),
+    [
+        ("e = Gather(table, i) f = Cast<to=1>(i) u = Unsqueeze(f, one) m = Mul(e, u) y = MatMul(m, w)", "MatMul"),
+        ("e = Gather(table, i) h = MatMul(e, w) r = Relu(h) is_on = Greater(r, e) y = Where(is_on, r, h)", "Relu"),
+        ("e = Gather(codes, i) h = MatMulInteger(e, k) f = Cast<to=1>(h) y = MatMul(f, w)", "MatMul"),
+        (
+            "e = Gather(table, i) n = Shape<end=1>(e) f = Cast<to=1>(n) root = Sqrt(f) y = Div(e, root)",
+            "Div",
+        ),
+    ],
+    ids=["masked embeddings", "compared features", "a quantized layer's sums", "a scale from a size"],
+)
+def test_features_are_not_taken_for_positions(lines, converted):
+    codes = np.ones((200, 8), np.int8)
+    constants = {"table": floats(200, 8), "w": floats(8, 8), "codes": codes, "k": codes[:8], "one": [1]}
+    assert converted in in_half(make_model(f"(int64[N] i) => (y) {{ {lines} }}", **constants))
