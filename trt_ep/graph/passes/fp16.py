@@ -268,7 +268,7 @@ def _exceeds_half(tensor: ir.TensorProtocol | None) -> bool:
 
 
 def _holds_large_integers(tensor: ir.TensorProtocol | None) -> bool:
-    """Returns whether a constant holds only whole numbers, such as positions or labels, and float16 would round some."""
+    """Returns whether a constant holds only whole numbers, such as positions, and float16 would round some."""
     if tensor is None or _largest_magnitude(tensor) <= _LARGEST_EXACT_INTEGER:
         return False
     values = tensor.numpy()

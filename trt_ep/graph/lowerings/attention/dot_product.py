@@ -5,6 +5,7 @@ It is fused where TensorRT has a kernel. Elsewhere it is written out in float32,
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -21,7 +22,7 @@ _FLOAT = ir.DataType.FLOAT
 
 
 class Attended(NamedTuple):
-    """The result, and the [batch, heads, queries, keys] before and after softmax, which a fused kernel lacks."""
+    """An attention's result, and its [batch, heads, queries, keys] before and after Softmax if it is not fused."""
 
     result: ir.Value
     scores: ir.Value | None = None
@@ -57,22 +58,29 @@ class DotProduct:
         return self.obstacle is None
 
     def mask(self, visible: ir.Value | None, *biases: ir.Value | None, hidden: float = -math.inf) -> Mask:
-        """Returns the sum of the biases, with `hidden` for the keys that are not `visible`. Each query must see one."""
+        """Returns the mask for the sum of the biases, with `hidden` for the keys that are not `visible`.
+
+        Each query must see some key.
+        """
         op = self.op
         assert self.query.dtype is not None
-        total = None
-        for bias in (op.cast(each, _FLOAT) for each in biases if each is not None):
-            total = bias if total is None else op.Add(total, bias)
+        terms = [op.cast(bias, _FLOAT) for bias in biases if bias is not None]
+        total = functools.reduce(op.Add, terms) if terms else None
         if visible is not None and total is None and self.is_fused:
             return masks.never_empty(op, visible, self.query.dtype)
         if visible is not None:
             total = op.Where(visible, total or op.constant(0.0), hidden)
-        return masks.from_bias(op, total, self.query.dtype) if total is not None and self.is_fused else Mask(total)
+        if total is None or not self.is_fused:
+            return Mask(total)
+        return masks.from_bias(op, total, self.query.dtype)
 
     def attend(
         self, key: ir.Value, value: ir.Value, mask: Mask, is_causal: bool = False, lengths: ir.Value | None = None
     ) -> Attended:
-        """Writes the attention. Only a fused kernel takes `is_causal` and `lengths`, which `fused.attend` describes."""
+        """Writes the attention, and returns its results.
+
+        Only a fused kernel takes `is_causal` and `lengths`, which `fused.attend` describes.
+        """
         op = self.op
         scale = self.node.attributes.get_float("scale")
         if not self.is_fused:
@@ -102,12 +110,16 @@ class DotProduct:
         else:
             sink = op.Reshape(op.cast(self.sink, _FLOAT), [1, -1, 1, 1])
             column = op.Expand(sink, shape_from(op, op.Shape(scores, end=3), 1))
-            weights = op.Slice(op.Softmax(op.Concat(column, scores, axis=3), axis=-1), [1], [2**31 - 1], [3])
+            with_sink = op.Softmax(op.Concat(column, scores, axis=3), axis=-1)
+            weights = op.Slice(with_sink, [1], [2**31 - 1], [3])
         weights = op.cast(weights, value.dtype)
         return Attended(self._product(weights, value), op.cast(scores, value.dtype), weights)
 
     def _product(self, per_head: ir.Value, per_group: ir.Value) -> ir.Value:
-        """The heads of a group become rows of one matrix, so that their keys and values are not repeated."""
+        """Returns the product of each head's matrix with its group's keys or values.
+
+        The heads of a group become rows of one matrix, so that the keys and values are not repeated.
+        """
         op = self.op
         if self.heads == self.kv_heads:
             return op.MatMul(per_head, per_group)

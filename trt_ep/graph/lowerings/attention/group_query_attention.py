@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeVar
 import onnx_ir as ir
 
 from trt_ep.graph.lowerings.attention import kv_cache
-from trt_ep.graph.lowerings.attention.dot_product import DotProduct
+from trt_ep.graph.lowerings.attention.dot_product import Attended, DotProduct
 from trt_ep.graph.lowerings.heads import (
     Size,
     axis_identity,
@@ -35,7 +35,8 @@ from trt_ep.graph.rewrite import Results, Rules, Unsupported, Writer
 
 rules = Rules()
 
-_INT32, _INT64 = ir.DataType.INT32, ir.DataType.INT64
+_INT32 = ir.DataType.INT32
+_INT64 = ir.DataType.INT64
 _BEFORE_SOFTMAX = 1
 _Values = TypeVar("_Values", bound=Sequence[ir.Value | None])
 
@@ -44,13 +45,15 @@ class _Lengths(NamedTuple):
     """Counts of tokens for each row, as [batch, 1, 1, 1]."""
 
     before: ir.Value
-    """Before the first query."""
+    """The tokens that come before the first query."""
     after: ir.Value
+    """All tokens, this step's included."""
     kept: ir.Value
-    """Of the past. It is more than `before` for a layer that has no new keys, and reads another layer's cache."""
+    """The tokens of the past. They exceed `before` in a layer that has no new keys, and reads another's cache."""
     written: ir.Value
+    """The new keys."""
     dropped: ir.Value | None
-    """From a window-sized cache, before this step."""
+    """The tokens that a window-sized cache has dropped before this step."""
 
 
 @rules.on("com.microsoft.GroupQueryAttention")
@@ -59,71 +62,117 @@ def _group_query_attention(op: Writer, node: ir.Node) -> Results:
 
 
 class _Layer:
+    """Rewrites one GroupQueryAttention. Its constructor raises Unsupported for a form that has no lowering."""
+
     def __init__(self, op: Writer, node: ir.Node) -> None:
-        self._op, self._node = op, node
-        query, self._key, self._value, self._past_key, self._past_value, seqlens, total, *rest = operands(node, 17)
-        self._cos, self._sin, self._position_ids, self._bias, self._sink = rest[:5]
-        self._scales = rest[5:7] if attribute(node, "k_quant_type", "NONE") != "NONE" else [None, None]
-        *self._norm_weights, self._query_lengths = rest[7:]
+        self._op = op
+        self._node = node
+        inputs = operands(node, 17)
+        query, self._key, self._value, self._past_key, self._past_value, seqlens, total = inputs[:7]
+        self._cos, self._sin, self._position_ids, self._bias, self._sink = inputs[7:12]
+        is_quantized = attribute(node, "k_quant_type", "NONE") != "NONE"
+        self._scales = inputs[12:14] if is_quantized else [None, None]
+        self._query_norm, self._key_norm, self._query_lengths = inputs[14:]
         if query is None or seqlens is None or total is None:
             raise Unsupported("it lacks its query, seqlens_k or total_sequence_length")
-        self._query, self._seqlens, self._total = query, seqlens, total
-        self._heads, self._kv_heads = attribute(node, "num_heads"), attribute(node, "kv_num_heads")
+        self._query = query
+        self._seqlens = seqlens
+        self._total = total
+
+        self._heads = attribute(node, "num_heads")
+        self._kv_heads = attribute(node, "kv_num_heads")
         self._window = attribute(node, "local_window_size", -1)
         self._is_causal = attribute(node, "causal", 1)
         self._evicts = attribute(node, "sliding_window_cache", 0)
         self._gives_scores = any(map(is_used, node.outputs[3:]))
         self._check()
+
         is_plain = not (self._evicts or self._gives_scores or any(self._scales))
-        self._in_place = is_plain and all(
-            past and past.meta.get("in_place") for past in (self._past_key, self._past_value)
-        )
+        pasts = (self._past_key, self._past_value)
+        self._in_place = is_plain and all(past and past.meta.get("in_place") for past in pasts)
         self._new_length = size_of(op, self._key or query, 1)
         self._lengths = self._once("lengths", self._count_tokens)
 
     def lower(self) -> Results:
-        op, node = self._op, self._node
+        """Writes the layer, and returns its result, its two presents and, if they are read, its scores."""
+        op = self._op
         query, key, value, head_size = self._split()
-        query, key = (self._normalize(*each) for each in zip((query, key), self._norm_weights, "qk", strict=True))
-        if attribute(node, "do_rotary"):
-            query, key = self._rotate(query, head_size, self._query), self._rotate(key, head_size, self._key)
-        key_scale, value_scale = (self._spread(scale, head_size) for scale in self._scales)
-        sink = self._sink or (op.constant([0.0]) if attribute(node, "smooth_softmax") == 1 else None)
-        softcap = max(attribute(node, "softcap", 0.0), 0.0)
-        product = DotProduct(
-            op, node, query, self._heads, self._kv_heads, head_size, head_size, softcap, sink, self._gives_scores
-        )
+        query = self._normalize(query, self._query_norm, "q")
+        key = self._normalize(key, self._key_norm, "k")
+        if attribute(self._node, "do_rotary"):
+            query = self._rotate(query, head_size, self._query)
+            key = self._rotate(key, head_size, self._key)
+        product = self._dot_product(query, head_size)
         self._slots = self._count_slots(product.is_fused)
+
+        key_scale, value_scale = (self._spread(scale, head_size) for scale in self._scales)
         keys = self._append(self._past_key, kv_cache.encode(op, key, key_scale), head_size)
         values = self._append(self._past_value, kv_cache.encode(op, value, value_scale), head_size)
-        # Queries that are padding lose their window only on the CPU kernel's tiled path, which these conditions select.
-        outrun = self._query.dtype == ir.DataType.FLOAT and not (softcap or sink or self._gives_scores)
-        visible, sees_any = self._once(("visible", outrun, product.is_fused), lambda: self._visible(outrun))
-        kind = ("mask", visible, self._bias, product.is_fused, query.dtype)
-        mask = self._once(kind, lambda: product.mask(visible, self._bias_by_slot()))
-        lengths = None
-        if not self._in_place:
-            seen_keys = kv_cache.decode(op, keys, key_scale, query.dtype)
-            seen_values = kv_cache.decode(op, values, value_scale, query.dtype)
-        elif self._skips_unused_slots(product.is_fused):
-            seen_keys, seen_values = keys, values
-            (lengths,) = self._once("row lengths", self._row_lengths)
-        else:
-            seen_keys, seen_values = self._filled_part(keys), self._filled_part(values)
-        result, scores, weights = product.attend(seen_keys, seen_values, mask, lengths=lengths)
-        if sees_any is not None:
-            result = op.Where(sees_any, result, 0)
-        if self._evicts:
-            keys, values = self._evict(keys, head_size), self._evict(values, head_size)
-        if key_scale is not None:
-            keys, values = op.Cast(keys, to=ir.DataType.INT8), op.Cast(values, to=ir.DataType.INT8)
-        results = [join_heads(op, result, times(op, head_size, self._heads)), keys, values]
+        decoded_keys = kv_cache.decode(op, keys, key_scale, query.dtype)
+        decoded_values = kv_cache.decode(op, values, value_scale, query.dtype)
+        attended, visible = self._attend(product, decoded_keys, decoded_values)
+
+        result = join_heads(op, attended.result, times(op, head_size, self._heads))
+        results = [result, self._present(keys, head_size), self._present(values, head_size)]
         if self._gives_scores:
-            chosen = op.Where(visible, scores, 0) if attribute(node, "qk_output") == _BEFORE_SOFTMAX else weights
-            results.append(op.Slice(chosen, [0], self._total_length(), [3]))
+            results.append(self._output_scores(attended, visible))
         if self._in_place:
             op.notes.append("its cache is updated in place")
         return results
+
+    def _dot_product(self, query: ir.Value, head_size: Size) -> DotProduct:
+        sink = self._sink
+        if sink is None and attribute(self._node, "smooth_softmax") == 1:
+            sink = self._op.constant([0.0])
+        return DotProduct(
+            self._op,
+            self._node,
+            query,
+            self._heads,
+            self._kv_heads,
+            head_size,
+            head_size,
+            softcap=max(attribute(self._node, "softcap", 0.0), 0.0),
+            sink=sink,
+            gives_scores=self._gives_scores,
+        )
+
+    def _attend(self, product: DotProduct, keys: ir.Value, values: ir.Value) -> tuple[Attended, ir.Value]:
+        """Writes the attention over the cache. Returns its results, and the slots that each query sees."""
+        # ONNX Runtime's tiled CPU kernel lets the window of a query that is padding move past the row's last key.
+        is_tiled = self._query.dtype == ir.DataType.FLOAT and not (
+            product.softcap or product.sink or self._gives_scores
+        )
+        visible, sees_any = self._once(("visible", is_tiled, product.is_fused), lambda: self._visible(is_tiled))
+        mask_key = ("mask", visible, self._bias, product.is_fused, product.query.dtype)
+        mask = self._once(mask_key, lambda: product.mask(visible, self._bias_by_slot()))
+
+        lengths = None
+        if self._in_place and self._skips_unused_slots(product.is_fused):
+            (lengths,) = self._once("row lengths", self._row_lengths)
+        elif self._in_place:
+            keys = self._filled_part(keys)
+            values = self._filled_part(values)
+        attended = product.attend(keys, values, mask, lengths=lengths)
+        if sees_any is not None:
+            attended = attended._replace(result=self._op.Where(sees_any, attended.result, 0))
+        return attended, visible
+
+    def _present(self, cache: ir.Value, head_size: Size) -> ir.Value:
+        """Returns the cache as the node gives it out."""
+        if self._evicts:
+            cache = self._evict(cache, head_size)
+        if any(self._scales):
+            cache = self._op.Cast(cache, to=ir.DataType.INT8)
+        return cache
+
+    def _output_scores(self, attended: Attended, visible: ir.Value) -> ir.Value:
+        """Returns the node's output_qk, which is either the scores or the weights."""
+        op = self._op
+        chosen = attended.weights
+        if attribute(self._node, "qk_output") == _BEFORE_SOFTMAX:
+            chosen = op.Where(visible, attended.scores, 0)
+        return op.Slice(chosen, [0], self._total_length(), [3])
 
     def _check(self) -> None:
         is_quantized = any(attribute(self._node, f"{side}_quant_type", "NONE") != "NONE" for side in "kv")
@@ -137,7 +186,7 @@ class _Layer:
             raise Unsupported("sliding_window_cache needs a window and a past, and cannot give output_qk")
 
     def _once(self, what: Hashable, make: Callable[[], _Values]) -> _Values:
-        """Layers with the same lengths and window have the same positions, layout and mask."""
+        """Returns what `make` gives, or what it gave for an earlier layer with the same lengths and window."""
         new_lengths = (value and axis_identity(value, 1) for value in (self._query, self._key))
         sizes = (*new_lengths, cache_identity(self._past_key, 2))
         settings = (self._window, self._is_causal, self._evicts, self._in_place)
@@ -148,7 +197,7 @@ class _Layer:
         return self._op.Reshape(self._op.Cast(self._total, to=_INT64), [1])
 
     def _count_slots(self, is_fused: bool) -> ir.Value:
-        """How many keys each query is compared with, hidden ones included."""
+        """Returns how many keys each query is compared with, hidden ones included."""
         op = self._op
         if self._past_key is None:
             return self._total_length()
@@ -163,7 +212,7 @@ class _Layer:
         return op.Min(capacity, self._total_length())
 
     def _skips_unused_slots(self, is_fused: bool) -> bool:
-        """Whether the kernel itself stops at each row's length, so that a token's cost does not follow the capacity."""
+        """Returns whether the kernel stops at each row's length, so that the unused capacity costs no time."""
         return is_fused and self._op.target.has_key_value_lengths
 
     def _row_lengths(self) -> list[ir.Value]:
@@ -184,21 +233,29 @@ class _Layer:
             written = op.Cast(self._new_length, to=_INT32)
             asked = op.Cast(size_of(op, self._query, 1), to=_INT32)
         else:
-            written = asked = op.Reshape(self._query_lengths, [-1, 1, 1, 1])
+            written = op.Reshape(self._query_lengths, [-1, 1, 1, 1])
+            asked = written
         # A first prompt is padded on the right, so its short rows also start at 0.
-        before, kept = (op.Max(op.Sub(after, count), 0) for count in (asked, written))
+        before = op.Max(op.Sub(after, asked), 0)
+        kept = op.Max(op.Sub(after, written), 0)
         if self._past_key is None:
-            before = kept = op.Mul(after, 0)
+            before = op.Mul(after, 0)
+            kept = before
         dropped = None
         if self._evicts and self._past_key is not None:
             dropped = kv_cache.evicted(op, kept, size_of(op, self._past_key, 2), self._window)
         return _Lengths(before, after, kept, written, dropped)
 
     def _to_slot(self, position: ir.Value) -> ir.Value:
-        return position if self._lengths.dropped is None else self._op.Sub(position, self._lengths.dropped)
+        """Returns the slot of the cache that holds the token at this position."""
+        if self._lengths.dropped is None:
+            return position
+        return self._op.Sub(position, self._lengths.dropped)
 
     def _split(self) -> tuple[ir.Value, ir.Value, ir.Value, Size]:
-        op, counts = self._op, (self._heads, self._kv_heads, self._kv_heads)
+        """Returns the queries, keys and values split into heads, and the size of a head."""
+        op = self._op
+        counts = (self._heads, self._kv_heads, self._kv_heads)
         known = fixed_size(self._past_key, 3)
         if self._key is None or self._value is None:
             size = head_size_of(op, self._query, sum(counts), known)
@@ -210,10 +267,13 @@ class _Layer:
         return query, key, value, size
 
     def _normalize(self, x: ir.Value, weight: ir.Value | None, side: str) -> ir.Value:
+        if weight is None:
+            return x
         epsilon = attribute(self._node, f"{side}_norm_epsilon", attribute(self._node, "qk_norm_epsilon", 1e-6))
-        return x if weight is None else self._op.RMSNormalization(x, weight, epsilon=epsilon)
+        return self._op.RMSNormalization(x, weight, epsilon=epsilon)
 
     def _rotate(self, x: ir.Value, head_size: Size, source: ir.Value | None) -> ir.Value:
+        """Returns queries or keys with their rotary embedding. `source` is the node's input that they come from."""
         op = self._op
         assert self._cos is not None
         assert self._sin is not None
@@ -223,7 +283,9 @@ class _Layer:
         return rotate(op, x, head_size, self._cos, self._sin, positions, attribute(self._node, "rotary_interleaved", 0))
 
     def _positions(self) -> list[ir.Value]:
-        op, length = self._op, size_of(self._op, self._query, 1)
+        """Returns the position of each new token, as [batch, length]."""
+        op = self._op
+        length = size_of(op, self._query, 1)
         steps = count_up(op, length)
         if self._position_ids is None:
             positions = op.Add(op.Squeeze(self._lengths.before, [2, 3]), steps)
@@ -238,12 +300,15 @@ class _Layer:
         return [op.Where(is_first, counted, op.Slice(self._position_ids, [0], length, [1]))]
 
     def _spread(self, scale: ir.Value | None, head_size: Size) -> ir.Value | None:
+        """Returns a quantized cache's scale in a shape that broadcasts to the cache."""
         if scale is None or attribute(self._node, "k_quant_type") == "PER_TENSOR":
             return scale
         return self._op.Reshape(scale, shape_from(self._op, 1, self._kv_heads, 1, head_size))
 
     def _append(self, past: ir.Value | None, new: ir.Value, head_size: Size) -> ir.Value:
-        op, lengths = self._op, self._lengths
+        """Returns the cache with each row's new entries after that row's past."""
+        op = self._op
+        lengths = self._lengths
         if past is not None and self._in_place:
             (offsets,) = self._once("offsets", self._offsets)
             return kv_cache.write_in_place(op, past, new, offsets)
@@ -258,8 +323,11 @@ class _Layer:
         return [self._op.Cast(self._op.Squeeze(self._lengths.kept, [1, 2, 3]), to=_INT64)]
 
     def _evict(self, cache: ir.Value, head_size: Size) -> ir.Value:
+        """Returns a window-sized cache without the tokens that this step drops."""
         assert self._past_key is not None
-        op, after, capacity = self._op, self._lengths.after, size_of(self._op, self._past_key, 2)
+        op = self._op
+        after = self._lengths.after
+        capacity = size_of(op, self._past_key, 2)
 
         def layout() -> kv_cache.Layout:
             dropped = kv_cache.evicted(op, after, capacity, self._window)
@@ -268,8 +336,12 @@ class _Layer:
         return kv_cache.take(op, cache, self._once("evicting", layout), self._kv_heads, capacity, head_size)
 
     def _visible(self, padding_outruns_window: bool) -> tuple[ir.Value, ir.Value | None]:
-        """The slots that each query sees, as [batch, 1, queries, slots], and the queries whose result is not zero."""
-        op, slot = self._op, count_up(self._op, self._slots)
+        """Returns the slots that each query sees, as [batch, 1, queries, slots], and the queries that see any.
+
+        The second is None if all queries do.
+        """
+        op = self._op
+        slot = count_up(op, self._slots)
         steps = op.Unsqueeze(count_up(op, size_of(op, self._query, 1)), [1])
         own_end = op.Add(self._to_slot(self._lengths.before), op.Add(steps, 1))
         end = self._to_slot(self._lengths.after)
@@ -279,15 +351,19 @@ class _Layer:
             return visible, None
         if not padding_outruns_window:
             return op.And(visible, op.Greater(slot, op.Sub(end, self._window + 1))), None
-        start, last = op.Sub(own_end, self._window), op.Sub(end, 1)
+        start = op.Sub(own_end, self._window)
+        last = op.Sub(end, 1)
         return op.And(visible, op.Not(op.Less(slot, op.Min(start, last)))), op.Less(start, end)
 
     def _bias_by_slot(self) -> ir.Value | None:
-        """The bias has a column for each position, and the cache may have more slots, or fewer."""
-        op, bias, dropped = self._op, self._bias, self._lengths.dropped
+        """Returns the bias with a column for each slot of the cache. The node's own has one for each position."""
+        op = self._op
+        bias = self._bias
+        dropped = self._lengths.dropped
         if bias is None:
             return None
-        slot, last = count_up(op, self._slots), op.Sub(op.Cast(size_of(op, bias, 3), to=_INT32), 1)
+        slot = count_up(op, self._slots)
+        last = op.Sub(op.Cast(size_of(op, bias, 3), to=_INT32), 1)
         if dropped is None:
             return op.Gather(bias, op.Min(slot, last), axis=3)
         bias = op.Expand(bias, op.Shape(dropped))
@@ -296,6 +372,8 @@ class _Layer:
 
 
 def _follows_from_shapes(value: ir.Value) -> bool:
-    if (node := value.producer()) is None:
+    """Returns whether the value is computed from shapes and constants alone."""
+    node = value.producer()
+    if node is None:
         return value.const_value is not None
     return node.op_type == "Shape" or all(map(_follows_from_shapes, filter(None, node.inputs)))

@@ -21,22 +21,30 @@ class Layout(NamedTuple):
 
 
 def appending(op: Writer, kept: ir.Value, written: ir.Value, new_length: ir.Value, slots: ir.Value) -> Layout:
-    """The layout for `take` from the new entries followed by the past: `kept` of the past, then `written` new ones."""
+    """Returns the layout of a cache that has `kept` entries of the past, and then `written` new ones.
+
+    It indexes a tensor that has the `new_length` new entries first, and the past after them.
+    """
     slot = _along_slots(op, slots)
     is_filled = op.Less(slot, op.Add(kept, written))
-    source = op.Where(op.Less(slot, kept), op.Add(slot, op.Cast(new_length, to=ir.DataType.INT32)), op.Sub(slot, kept))
+    is_past = op.Less(slot, kept)
+    in_past = op.Add(slot, op.Cast(new_length, to=ir.DataType.INT32))
+    source = op.Where(is_past, in_past, op.Sub(slot, kept))
     return Layout(op.Where(is_filled, source, 0), is_filled)
 
 
 def evicting(op: Writer, dropped: ir.Value, length: ir.Value, slots: ir.Value) -> Layout:
-    """The layout for `take` from a cache of `length` entries: all but the `dropped` oldest."""
+    """Returns the layout that keeps a cache's `length` entries, but for the `dropped` oldest."""
     source = op.Add(_along_slots(op, slots), dropped)
     is_filled = op.Less(source, length)
     return Layout(op.Where(is_filled, source, 0), is_filled)
 
 
 def evicted(op: Writer, length: ir.Value, capacity: ir.Value, window: int) -> ir.Value:
-    """How many of `length` tokens a window-sized cache has dropped. When full, it drops all that the window spares."""
+    """Returns how many of `length` tokens a window-sized cache has dropped.
+
+    Each time the cache is full, it drops at once all tokens that lie outside the window.
+    """
     capacity = op.Cast(capacity, to=ir.DataType.INT32)
     at_once = op.Max(op.Sub(capacity, window - 1), 1)
     excess = op.Max(op.Sub(length, capacity), 0)
@@ -44,7 +52,10 @@ def evicted(op: Writer, length: ir.Value, capacity: ir.Value, window: int) -> ir
 
 
 def take(op: Writer, entries: ir.Value, layout: Layout, heads: int, slots: ir.Value, head_size: Size) -> ir.Value:
-    """A new cache. Slots that are not filled are zero, as a weight of 0 would not hide a NaN in them."""
+    """Returns a new cache with the entries in this layout.
+
+    Slots that are not filled are zero, because a weight of 0 would not hide a NaN in them.
+    """
     source = op.Expand(layout.source, shape_from(op, size_of(op, entries, 0), heads, slots, head_size))
     return op.Where(layout.is_filled, op.GatherElements(entries, source, axis=2), 0)
 
@@ -56,21 +67,27 @@ def cleared_from(op: Writer, cache: ir.Value, lengths: ir.Value) -> ir.Value:
 
 
 def encode(op: Writer, entries: ir.Value, scale: ir.Value | None) -> ir.Value:
-    """The codes of an int8 cache, as floats. With no scale, the cache is not quantized."""
+    """Returns the codes of an int8 cache as floats, or the entries themselves if there is no scale."""
     if scale is None:
         return entries
     return op.Clip(op.Round(op.Div(op.cast(entries, scale.dtype), scale)), -128, 127)
 
 
 def decode(op: Writer, cache: ir.Value, scale: ir.Value | None, dtype: ir.DataType | None) -> ir.Value:
-    """The reverse of `encode`."""
-    return cache if scale is None else op.cast(op.Mul(cache, scale), dtype)
+    """Reverses `encode`, and returns the entries in this type."""
+    if scale is None:
+        return cache
+    return op.cast(op.Mul(cache, scale), dtype)
 
 
 def write_in_place(op: Writer, past: ir.Value, new: ir.Value, offsets: ir.Value) -> ir.Value:
-    """A TensorScatter. It becomes TensorRT's KVCacheUpdate if `past` and the result are on the engine's edge."""
+    """Writes the new entries into the past at each row's offset, and returns the present.
+
+    The node becomes TensorRT's KVCacheUpdate if `past` is an input of the engine and the result is an output.
+    """
     return op.node("TensorScatter", [past, new, offsets], {"axis": 2}, version=24).outputs[0]
 
 
 def _along_slots(op: Writer, slots: ir.Value) -> ir.Value:
+    """Returns each slot's index, as [1, 1, slots, 1]."""
     return op.Unsqueeze(count_up(op, slots), [0, 1, 3])
