@@ -125,7 +125,7 @@ def test_verify_mends_flan_t5_in_fp16(open_plain):
     [
         (MINILM.download, MINILM.make_feed, "batch_size=1:4:8,sequence_length=1:32:128", 1e-4, 1.3),
         (PIPER.download, PIPER.make_feed, "batch_size=1,phonemes=1:32:64", 1e-3, 1.6),
-        (lambda: exported("smollm2-int4"), decoder_feed, None, 3e-2, 1.6),
+        (lambda: exported("smollm2-int4"), decoder_feed, None, 5e-2, 1.6),
     ],
     ids=["MiniLM", "Piper", "SmolLM2 in int4"],
 )

@@ -28,14 +28,13 @@ class MetaView:
 
 
 class Fact(Generic[_Contents]):
-    """One attribute of a context. It has the default until it is set, and is stored under its own name or `key`."""
+    """One attribute of a context. It has the default until it is set, and is stored under its own name."""
 
-    def __init__(self, default: _Contents, key: str = "") -> None:
+    def __init__(self, default: _Contents) -> None:
         self._default = default
-        self._key = key
 
     def __set_name__(self, owner: type[MetaView], name: str) -> None:
-        self._key = self._key or name
+        self._key = name
 
     def __get__(self, context: MetaView, owner: type[MetaView]) -> _Contents:
         contents: _Contents = context.meta.get(self._key, self._default)
@@ -48,8 +47,8 @@ class Fact(Generic[_Contents]):
 class MutableFact(Fact[_Contents]):
     """An attribute that is changed in place, so each owner gets its own from `make` when it is first read."""
 
-    def __init__(self, make: Callable[[], _Contents], key: str = "") -> None:
-        super().__init__(make(), key)
+    def __init__(self, make: Callable[[], _Contents]) -> None:
+        super().__init__(make())
         self._make = make
 
     def __get__(self, context: MetaView, owner: type[MetaView]) -> _Contents:
@@ -77,7 +76,7 @@ class ModelContext(MetaView):
     """How many values rules have named. It makes their names unique."""
     shared_values = MutableFact[dict[Hashable, Sequence[ir.Value | None]]](dict)
     """Values that one layer's lowering wrote, and that later layers may reuse."""
-    attention_keys = MutableFact[Counter[Hashable]](Counter, key="attention keys")
+    attention_keys = MutableFact[Counter[Hashable]](Counter)
     """How many fused attentions have read each set of keys."""
 
     def add_note(self, note: str, node: ir.Node) -> None:
@@ -92,9 +91,9 @@ class NodeContext(MetaView):
     """The position, in its partition, of the user's node that this one stands for."""
     unsupported_reason = Fact[str | None](None)
     """Why a pass has decided that TensorRT must not get the node."""
-    wants_fp16 = Fact(False, key="half")
+    wants_fp16 = Fact(False)
     """Whether the fp16 pass may convert the node."""
-    is_converted = Fact(False, key="converted")
+    is_converted = Fact(False)
     """Whether the node computes in fp16 here, and in fp32 in the user's model."""
     computes_positions = Fact(False)
     """Whether the node computes angles, positions, indices or sizes, which must not be rounded."""
@@ -102,9 +101,9 @@ class NodeContext(MetaView):
     """Whether the node is part of an attention that TensorRT should fuse."""
     has_lengths = Fact(False)
     """Whether the builder passes this Attention's key lengths to TensorRT, whose parser would ignore them."""
-    levels_to_expand = Fact(0, key="expand")
+    levels_to_expand = Fact(0)
     """How many levels of ONNX's function bodies are to be written out in place of the node."""
-    expansion_level = Fact(0, key="expanded")
+    expansion_level = Fact(0)
     """How many levels of function bodies were written out to make the node."""
 
     def inherit(self, source: ir.Node) -> None:
@@ -116,13 +115,13 @@ class NodeContext(MetaView):
 class ValueContext(MetaView):
     """What is known of a value."""
 
-    is_updated_in_place = Fact(False, key="in_place")
+    is_updated_in_place = Fact(False)
     """Whether the value is a KV cache that the caller binds as both an input and an output."""
     declared_type = Fact[onnx.TypeProto | None](None)
     """The type and shape that the file gives a computed value, which may be wrong."""
     protobuf_type = Fact[onnx.TypeProto | None](None)
     """The type of a map or a sparse tensor, which onnx_ir cannot hold."""
-    declared_axis_names = Fact[Mapping[int, str]]({}, key="axis_names")
+    declared_axis_names = Fact[Mapping[int, str]]({})
     """The file's own names for an input's free axes."""
     element_formulas = Fact[tuple[Dim, ...] | None](None)
     """The elements of a shape tensor, as formulas over the model's input dimensions."""

@@ -11,6 +11,7 @@ from support import lower
 
 from trt_ep.compiler.builder.worker import Worker
 from trt_ep.emulator.arithmetic import Arithmetic
+from trt_ep.graph.context import ValueContext
 from trt_ep.graph.io.model_file import ModelFile
 from trt_ep.graph.io.serialize import from_subgraph
 from trt_ep.graph.partition.lowered import Lowered
@@ -174,7 +175,7 @@ def test_marked_pasts_are_updated_in_place(precision):
     drawn = two_layers(precision, 12)
     prepared = Prepared.load(ModelFile(drawn.model()), Variant(), None, analyse=True)
     for past in prepared.model.graph.inputs[2:]:
-        past.meta["in_place"] = True
+        ValueContext(past).is_updated_in_place = True
     lowered = Lowered(prepared, prepared.nodes, Constraints(), bool(drawn.keywords), Target(has_key_value_lengths=True))
     updates = [node for node in lowered.model.graph if node.op_type == "TensorScatter"]
     assert [(node.inputs[0].is_graph_input(), node.outputs[0].is_graph_output()) for node in updates] == [

@@ -12,6 +12,7 @@ from collections.abc import MutableMapping
 import numpy as np
 import onnx_ir as ir
 
+from trt_ep.graph.context import NodeContext
 from trt_ep.graph.nodes import add_constant, bodies, made_by, op_of, prune, scalar
 
 _SINGLE = ir.DataType.FLOAT
@@ -44,7 +45,7 @@ _Halves = MutableMapping[ir.Value, ir.Value]
 
 def to_fp16(model: ir.Model) -> None:
     """Converts the marked nodes, and sets `meta["converted"]` on each that it changes."""
-    if any(node.meta.get("half") for node in model.graph):
+    if any(NodeContext(node).wants_fp16 for node in model.graph):
         _Converter(model).convert(model.graph, {})
         prune(model.graph)
 
@@ -71,8 +72,8 @@ class _Converter:
                 self.convert(body, ChainMap({}, halves))
             floats = [value for value in node.inputs if value is not None and value.dtype == _SINGLE]
             tensors = [each.value for each in node.attributes.values() if each.type == ir.AttributeType.TENSOR]
-            is_marked = bool(floats and node.meta.get("half"))
-            if is_marked and node.meta.get("is_fused"):
+            is_marked = bool(floats and NodeContext(node).wants_fp16)
+            if is_marked and NodeContext(node).is_fused:
                 # One of these nodes in float32 would keep TensorRT from fusing the attention that they belong to.
                 self._convert_node(graph, node, halves)
             elif not self._out_of_range.isdisjoint(floats) or any(map(_exceeds_half, tensors)):
@@ -122,7 +123,7 @@ class _Converter:
         """Returns whether only float16 products and lookups read a weight, perhaps after arithmetic with constants."""
         readers = [reader for value in weight.outputs for reader in value.consumers()]
         for reader in readers:
-            if not reader.meta.get("half") or not self._dequantized.isdisjoint(reader.inputs):
+            if not NodeContext(reader).wants_fp16 or not self._dequantized.isdisjoint(reader.inputs):
                 return False
             if op_of(reader) in (*_HEAVY, "Gather"):
                 continue
@@ -132,7 +133,7 @@ class _Converter:
 
     def _convert_node(self, graph: ir.Graph, node: ir.Node, halves: _Halves) -> None:
         """Gives the node float16 operands, and casts its results back to float32 for their readers."""
-        node.meta["converted"] = True
+        NodeContext(node).is_converted = True
         if op_of(node) == "DequantizeLinear":
             node.attributes.pop("output_dtype", None)
         if op_of(node) == "Cast":
@@ -238,7 +239,7 @@ def _has_one_computed_operand(node: ir.Node) -> bool:
 def _cast(source: ir.Value | None, to: ir.DataType, beside: ir.Node) -> ir.Node:
     """Returns a Cast that has the opset and the marks of the node `beside` it."""
     node = ir.node("Cast", [source], {"to": to}, version=beside.version)
-    node.meta.update(beside.meta)
+    NodeContext(node).inherit(beside)
     node.outputs[0].type = ir.TensorType(to)
     if source is not None:
         node.outputs[0].shape = source.shape

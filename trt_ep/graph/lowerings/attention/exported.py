@@ -9,6 +9,7 @@ import math
 
 import onnx_ir as ir
 
+from trt_ep.graph.context import NodeContext
 from trt_ep.graph.lowerings.attention import biases, fused, masks, operands, pattern
 from trt_ep.graph.lowerings.attention.fused import Step
 from trt_ep.graph.lowerings.attention.masks import Choice, Mask
@@ -38,7 +39,7 @@ def lacks_shapes(node: ir.Node, half: bool) -> bool:
 @rules.on("MatMul", "Einsum")
 def _attention(op: Writer, node: ir.Node) -> Results:
     # The rule for ONNX's Attention has already fused such a node, or has said why it could not.
-    if node.meta.get("is_fused") or node.meta.get("expanded"):
+    if NodeContext(node).is_fused or NodeContext(node).expansion_level:
         return None
     found = pattern.find(node)
     if found is None:

@@ -7,13 +7,13 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
+from trt_ep.graph.context import ModelContext, NodeContext
 from trt_ep.graph.lowerings.attention import biases, kv_cache, masks
 from trt_ep.graph.lowerings.attention.masks import Choice, Mask
 from trt_ep.graph.lowerings.heads import Size, axis_identity, count_up, fixed_size, shape_from, shared, size_of
@@ -51,7 +51,7 @@ class Step(NamedTuple):
 
 def type_obstacle(node: ir.Node, dtype: ir.DataType | None) -> str | None:
     """Returns why TensorRT has no fused kernel for attention of this type, or None if it has one."""
-    if dtype in NARROW_TYPES or (dtype == ir.DataType.FLOAT and node.meta.get("half")):
+    if dtype in NARROW_TYPES or (dtype == ir.DataType.FLOAT and NodeContext(node).wants_fp16):
         return None
     return 'TensorRT fuses it only in 16 bits, which precision="fp16" asks for'
 
@@ -188,7 +188,7 @@ def _attention_node(
     else:
         inputs += [None, None, op.Cast(lengths, to=ir.DataType.INT64)]
         node = op.node("Attention", inputs, settings, version=24)
-        node.meta["has_lengths"] = True
+        NodeContext(node).has_lengths = True
     return _unpadded(op, node.outputs[0], heads)
 
 
@@ -198,7 +198,7 @@ def _unique_scale(op: Writer, heads: Heads) -> float:
     The builder crashes if one tensor is the keys of two attentions, or both the queries and the keys of one. Its
     parser multiplies both by the root of the scale, so a scale of their own makes them different tensors.
     """
-    uses: Counter[ir.Value] = op.model.meta.setdefault("attention keys", Counter())
+    uses = ModelContext(op.model).attention_keys
     if heads.query is heads.key:
         uses[heads.key] += 1
     scale = 1 + uses[heads.key] / 16
@@ -256,7 +256,7 @@ def _in_16_bits(result: ir.Value) -> ir.Value:
     """Has precision="fp16" convert the node that makes this result, whatever its operands are. Returns the result."""
     node = result.producer()
     assert node is not None
-    node.meta["is_fused"] = True
+    NodeContext(node).is_fused = True
     return result
 
 

@@ -12,6 +12,7 @@ from typing import NamedTuple, TypeVar
 
 import onnx_ir as ir
 
+from trt_ep.graph.context import ValueContext
 from trt_ep.graph.lowerings.attention import kv_cache
 from trt_ep.graph.lowerings.attention.dot_product import Attended, DotProduct
 from trt_ep.graph.lowerings.heads import (
@@ -89,7 +90,7 @@ class _Layer:
 
         is_plain = not (self._evicts or self._gives_scores or any(self._scales))
         pasts = (self._past_key, self._past_value)
-        self._in_place = is_plain and all(past and past.meta.get("in_place") for past in pasts)
+        self._in_place = is_plain and all(past and ValueContext(past).is_updated_in_place for past in pasts)
         self._new_length = size_of(op, self._key or query, 1)
         self._lengths = self._once("lengths", self._count_tokens)
 
@@ -329,7 +330,7 @@ class _Layer:
         after = self._lengths.after
         capacity = size_of(op, self._past_key, 2)
 
-        def layout() -> kv_cache.Layout:
+        def layout() -> kv_cache.CacheLayout:
             dropped = kv_cache.evicted(op, after, capacity, self._window)
             return kv_cache.evicting(op, self._to_slot(dropped), self._to_slot(after), capacity)
 

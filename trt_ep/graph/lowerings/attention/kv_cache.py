@@ -13,14 +13,14 @@ from trt_ep.graph.lowerings.heads import Size, count_up, shape_from, size_of
 from trt_ep.graph.rewrite import Writer
 
 
-class Layout(NamedTuple):
+class CacheLayout(NamedTuple):
     """Where each slot of a cache comes from. Both broadcast to [batch, heads, slots, head_size]."""
 
     source: ir.Value
     is_filled: ir.Value
 
 
-def appending(op: Writer, kept: ir.Value, written: ir.Value, new_length: ir.Value, slots: ir.Value) -> Layout:
+def appending(op: Writer, kept: ir.Value, written: ir.Value, new_length: ir.Value, slots: ir.Value) -> CacheLayout:
     """Returns the layout of a cache that has `kept` entries of the past, and then `written` new ones.
 
     It indexes a tensor that has the `new_length` new entries first, and the past after them.
@@ -30,14 +30,14 @@ def appending(op: Writer, kept: ir.Value, written: ir.Value, new_length: ir.Valu
     is_past = op.Less(slot, kept)
     in_past = op.Add(slot, op.Cast(new_length, to=ir.DataType.INT32))
     source = op.Where(is_past, in_past, op.Sub(slot, kept))
-    return Layout(op.Where(is_filled, source, 0), is_filled)
+    return CacheLayout(op.Where(is_filled, source, 0), is_filled)
 
 
-def evicting(op: Writer, dropped: ir.Value, length: ir.Value, slots: ir.Value) -> Layout:
+def evicting(op: Writer, dropped: ir.Value, length: ir.Value, slots: ir.Value) -> CacheLayout:
     """Returns the layout that keeps a cache's `length` entries, but for the `dropped` oldest."""
     source = op.Add(_along_slots(op, slots), dropped)
     is_filled = op.Less(source, length)
-    return Layout(op.Where(is_filled, source, 0), is_filled)
+    return CacheLayout(op.Where(is_filled, source, 0), is_filled)
 
 
 def evicted(op: Writer, length: ir.Value, capacity: ir.Value, window: int) -> ir.Value:
@@ -51,7 +51,7 @@ def evicted(op: Writer, length: ir.Value, capacity: ir.Value, window: int) -> ir
     return op.Mul(op.Div(op.Add(excess, op.Sub(at_once, 1)), at_once), at_once)
 
 
-def take(op: Writer, entries: ir.Value, layout: Layout, heads: int, slots: ir.Value, head_size: Size) -> ir.Value:
+def take(op: Writer, entries: ir.Value, layout: CacheLayout, heads: int, slots: ir.Value, head_size: Size) -> ir.Value:
     """Returns a new cache with the entries in this layout.
 
     Slots that are not filled are zero, because a weight of 0 would not hide a NaN in them.

@@ -7,6 +7,7 @@ from collections.abc import Hashable
 
 import onnx_ir as ir
 
+from trt_ep.graph.context import ValueContext
 from trt_ep.graph.lowerings.heads import fixed_size
 from trt_ep.graph.nodes import attribute, constant, made_by, operands, scalar
 from trt_ep.graph.rewrite import Writer
@@ -98,7 +99,7 @@ def batch_identity(value: ir.Value) -> Hashable:
         if not computed:
             break
         value = computed[-1] if node.op_type in ("Concat", "Where") else computed[0]
-    name: str | None = value.meta.get("axis_names", {}).get(0)
+    name = ValueContext(value).declared_axis_names.get(0)
     return name or value
 
 

@@ -8,6 +8,7 @@ import math
 import numpy as np
 import onnx_ir as ir
 
+from trt_ep.graph.context import NodeContext
 from trt_ep.graph.lowerings.attention import fused, kv_cache, masks
 from trt_ep.graph.lowerings.attention.masks import Mask
 from trt_ep.graph.lowerings.attention.operands import grouped, head_count, with_head_count
@@ -76,7 +77,7 @@ def _obstacle(node: ir.Node) -> str | None:
         return "it has a softcap, a window or an output of scores"
     if query.dtype != value.dtype:
         return "its queries and values differ in type"
-    if node.meta.get("expand"):
+    if NodeContext(node).levels_to_expand:
         return "TensorRT refuses its Attention operator in this form"
     return fused.type_obstacle(node, query.dtype)
 
