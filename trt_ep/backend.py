@@ -8,19 +8,21 @@ from typing import Any
 import onnx
 from onnx.backend import base
 
+from trt_ep.api.device_choice import DeviceArgument, get_device
 from trt_ep.api.session import InferenceSession
+from trt_ep.compat.model_info import ModelArgument
 from trt_ep.errors import InvalidArgument
 from trt_ep.spec.wording import counted
 
 __all__ = ["Backend", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 
 
-class _Prepared(base.BackendRep):
+class _PreparedModel(base.BackendRep):
     def __init__(self, session: InferenceSession) -> None:
         self.session = session
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """`inputs` is a mapping, a list in the model's order, or a lone array."""
+        """Runs the model on a mapping, a list in the model's order, or one array. Returns a named tuple."""
         if not isinstance(inputs, Mapping):
             values = inputs if isinstance(inputs, list | tuple) else [inputs]
             names = [arg.name for arg in self.session.get_inputs()]
@@ -32,29 +34,33 @@ class _Prepared(base.BackendRep):
 
 
 class Backend(base.Backend):
-    """ONNX's backend. Keywords go to InferenceSession, and the default device, "CPU", leaves the choice to that."""
+    """ONNX's backend. Keywords go to InferenceSession. "CPU", ONNX's default device, lets the session choose."""
 
     @classmethod
     def supports_device(cls, device: str) -> bool:
-        from trt_ep.api.device_choice import get_device
-
         return device == "CPU" or (device.startswith("CUDA") and get_device() == "GPU")
 
     @classmethod
-    def prepare(cls, model: Any, device: Any = "CPU", **kwargs: Any) -> _Prepared:
-        chosen = None if device in ("CPU", "CUDA") else device.lower() if isinstance(device, str) else device
-        keywords = {name: value for name, value in kwargs.items() if name not in ("rtol", "atol")}  # The runner's own.
-        return _Prepared(InferenceSession(model, device=chosen, **keywords))
+    def prepare(cls, model: ModelArgument, device: DeviceArgument = "CPU", **kwargs: Any) -> _PreparedModel:
+        if device in ("CPU", "CUDA"):
+            device = None
+        elif isinstance(device, str):
+            device = device.lower()
+        # ONNX's test runner passes its own tolerances among the keywords.
+        keywords = {name: value for name, value in kwargs.items() if name not in ("rtol", "atol")}
+        return _PreparedModel(InferenceSession(model, device=device, **keywords))
 
     @classmethod
-    def run_model(cls, model: Any, inputs: Any, device: Any = "CPU", **kwargs: Any) -> tuple[Any, ...]:
+    def run_model(
+        cls, model: ModelArgument, inputs: Any, device: DeviceArgument = "CPU", **kwargs: Any
+    ) -> tuple[Any, ...]:
         prepared = cls.prepare(model, device, **kwargs)
         with prepared.session:
             return prepared.run(inputs)
 
     @classmethod
     def run_node(
-        cls, node: onnx.NodeProto, inputs: Any, device: Any = "CPU", outputs_info: Any = None, **kwargs: Any
+        cls, node: onnx.NodeProto, inputs: Any, device: DeviceArgument = "CPU", outputs_info: Any = None, **kwargs: Any
     ) -> tuple[Any, ...]:
         feeds = dict(zip(filter(None, node.input), inputs, strict=True))
         graph = onnx.helper.make_graph(

@@ -1,4 +1,4 @@
-"""Errors. Where ONNX Runtime has a class for the same fault, ours derives from it too."""
+"""trt_ep's errors. Where ONNX Runtime has a class for the same fault, trt_ep's class derives from it too."""
 
 from __future__ import annotations
 
@@ -70,7 +70,7 @@ class StrictError(Fail):
 
 
 class WrongAnswer(Fail):
-    """`verify` found an engine off, and the session may not mend it."""
+    """`verify` found that an engine gives wrong answers, and the session may not repair it."""
 
 
 class RuntimeException(TrtEpError, ort_errors.RuntimeException):
@@ -98,7 +98,7 @@ class BuildError(TrtEpError, ort_errors.EPFail):
 
     def __init__(self, message: str, *, transient: bool = False) -> None:
         super().__init__(message)
-        self.transient = transient  # The machine is at fault, not the model: another try may work.
+        self.transient = transient  # A transient error is the machine's fault, so another try may work.
 
 
 class DeviceError(TrtEpError, ort_errors.EPFail):
@@ -114,26 +114,35 @@ class DeviceLost(DeviceError):
 
 
 _COUNTERPARTS = (InvalidArgument, NoSuchFile, InvalidProtobuf, InvalidGraph, RuntimeException, NoKernel)
+_MAX_SUGGESTIONS = 12
 
 
 def from_onnxruntime(error: Exception) -> TrtEpError:
-    """The error that both `except TrtEpError` and a handler written for `error` catch."""
-    kind = next((ours for ours in _COUNTERPARTS if isinstance(error, ours.__bases__[1])), Fail)
-    return kind(str(error))
+    """Converts an error of ONNX Runtime's to one that both `except TrtEpError` and its original handler catch."""
+    for counterpart in _COUNTERPARTS:
+        onnxruntime_class = counterpart.__bases__[1]
+        if isinstance(error, onnxruntime_class):
+            return counterpart(str(error))
+    return Fail(str(error))
 
 
 def suggest(name: object, valid: Iterable[str]) -> str:
-    """The end of a message about an unknown name."""
+    """Returns a sentence for a message about an unknown name: the nearest valid name, or else a list of them."""
     names = list(valid)
-    if nearest := difflib.get_close_matches(str(name), names, n=1):
+    nearest = difflib.get_close_matches(str(name), names, n=1)
+    if nearest:
         return f"Did you mean {nearest[0]!r}?"
-    shown = ", ".join(map(repr, names[:12])) + (", ..." if len(names) > 12 else "")
-    return f"Valid names: {shown or 'none'}."
+    shown = [repr(each) for each in names[:_MAX_SUGGESTIONS]]
+    if len(names) > _MAX_SUGGESTIONS:
+        shown.append("...")
+    return f"Valid names: {', '.join(shown) or 'none'}."
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Warns at the line of the program that called trt_ep, however deep this call is."""
-    frame, level = inspect.currentframe(), 1
+    frame = inspect.currentframe()
+    level = 1
     while frame and frame.f_globals.get("__name__", "").partition(".")[0] == "trt_ep":
-        frame, level = frame.f_back, level + 1
+        frame = frame.f_back
+        level += 1
     warnings.warn(message, category, stacklevel=level)

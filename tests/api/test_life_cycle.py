@@ -102,7 +102,7 @@ def test_sessions_opened_in_parallel_build_once(open_session):
 
 
 @pytest.mark.parametrize(("owner", "name"), [(Context, "enqueue"), (Context, "set_shapes"), (Worker, "_await_outcome")])
-def test_ctrl_c_spoils_only_that_call(open_emulated, monkeypatch, owner, name):
+def test_ctrl_c_fails_only_that_call(open_emulated, monkeypatch, owner, name):
     def interrupt(*arguments, **keywords):
         raise KeyboardInterrupt
 

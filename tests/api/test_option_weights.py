@@ -65,7 +65,7 @@ def replaced(request, tmp_path):
     return path, options
 
 
-def test_they_are_refused_cold_warm_and_when_compiling(open_emulated, replaced):
+def test_weights_in_options_are_refused_cold_warm_and_when_compiling(open_emulated, replaced):
     path, options = replaced
     for _ in ("cold", "warm"):
         with pytest.raises(OptionError, match="would not reach TensorRT"):
@@ -75,7 +75,7 @@ def test_they_are_refused_cold_warm_and_when_compiling(open_emulated, replaced):
         trt_ep.ModelCompiler(options, path, device="emulator").compile_to_bytes()
 
 
-def test_under_a_later_patch_onnxruntime_uses_them(replaced):
+def test_under_a_later_patch_onnxruntime_uses_the_weights_in_options(replaced):
     path, options = replaced
     expected = reference(path, options).run(None, rows(2))
     with trt_ep.patch(device="emulator"), pytest.warns(RuntimeWarning, match="Weights in SessionOptions"):

@@ -26,7 +26,8 @@ from support import (
 
 from trt_ep import get_device
 from trt_ep.cli import main
-from trt_ep.store.cache import settings
+from trt_ep.spec import units
+from trt_ep.verify.measure import error_of
 
 
 @pytest.fixture(autouse=True)
@@ -69,6 +70,22 @@ def test_sample_inputs_take_their_shape_from_the_options(given):
 def test_a_failed_check_sets_the_exit_code():
     assert cli_json("run static.onnx --check --fp16")["matches"]
     assert "differ from ONNX Runtime's: y" in cli("run static.onnx --check --fp16 --tolerance 1e-6", 1).stderr
+
+
+def test_check_reports_the_error_that_verify_does():
+    np.save("x.npy", rows(2)["x"])
+    report = cli_json("run static.onnx --input x=x.npy --check --verify --fp16 --min-engine-nodes 1 --output y.npz")
+    (expected,) = reference(STATIC).run(None, rows(2))
+    assert report["errors"]["y"] == pytest.approx(error_of(np.load("y.npz")["y"], expected, False), rel=0.01)
+    assert f"its error is {report['errors']['y']:.2g}," in report["partitions"][0]["verification"]
+
+
+def test_check_looks_inside_a_sequence():
+    graph = "(float[2,8] x) => (seq(float[2,8]) y) { p = MatMul(x, w) y = SequenceConstruct(x, p) }"
+    onnx.save(make_model(graph, w=floats(8, 8)), "sequence.onnx")
+    line = "run sequence.onnx --check --fp16 --min-engine-nodes 1"
+    assert 1e-5 < cli_json(line)["errors"]["y"] < 1e-2
+    cli(f"{line} --tolerance 1e-6", 1)
 
 
 @pytest.mark.parametrize(
@@ -189,11 +206,11 @@ def test_a_bad_bundle_is_refused_whole(tmp_path, monkeypatch, fault):
 
 
 def test_sizes_and_ages_as_people_type_them():
-    assert list(map(settings.parse_size, ["2GB", "1.5 GiB", "500m", " 10 "])) == [2 * 10**9, 3 << 29, 5 * 10**8, 10]
-    assert list(map(settings.parse_age, ["30d", "2 weeks", "1.5h"])) == [30 * 86400, 14 * 86400, 5400]
+    assert list(map(units.parse_size, ["2GB", "1.5 GiB", "500m", " 10 "])) == [2 * 10**9, 3 << 29, 5 * 10**8, 10]
+    assert list(map(units.parse_age, ["30d", "2 weeks", "1.5h"])) == [30 * 86400, 14 * 86400, 5400]
     for text in ("-1GB", "GB", "1e9", "nan"):
         with pytest.raises(ValueError, match="not a size"):
-            settings.parse_size(text)
+            units.parse_size(text)
 
 
 def test_cache_commands_import_nothing_heavy():

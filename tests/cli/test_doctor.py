@@ -53,7 +53,7 @@ def test_with_onnxruntime_broken_it_gives_the_cause_the_repair_and_the_rest(tmp_
     assert "doctor" in trt_ep(tmp_path, "--help", 0).stdout
 
 
-def test_other_commands_point_to_it(tmp_path):
+def test_other_commands_point_to_doctor(tmp_path):
     install(tmp_path, "onnxruntime", "1.24.4", "onnxruntime", DAMAGE["raises"][0])
     assert "undefined symbol: Ort). Run: trt-ep doctor" in trt_ep(tmp_path, "run model.onnx", 1).stderr
 

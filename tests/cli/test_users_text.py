@@ -65,7 +65,7 @@ def test_no_command_passes_on_a_models_control_characters():
     assert list(json.loads(cli("explain", name, "--json").stdout)["partitions"][0]["inputs"]) == [f"x{NASTY}"]
 
 
-def test_nor_does_any_error_or_log(open_session, caplog, capfd):
+def test_no_error_or_log_passes_on_a_models_control_characters(open_session, caplog, capfd):
     caplog.set_level(logging.DEBUG, "trt_ep")
     unknown, dangling, wrong = nasty_model(), nasty_model(), nasty_model()
     unknown.graph.node[1].op_type += NASTY
@@ -136,7 +136,7 @@ def test_ranges_as_people_type_them():
         [word for end in ("min", "opt", "max") for word in ("--provider-option", f"trt_profile_{end}_shapes=x:[5, 8]")],
     ],
 )
-def test_each_flag_takes_them(flags):
+def test_each_flag_takes_shapes_as_people_type_them(flags):
     assert json.loads(cli("run", "one.onnx", *flags, "--json").stdout)["outputs"] == {"y": "float32[5, 8]"}
 
 

@@ -30,7 +30,7 @@ def like_a_gpu(monkeypatch):
     monkeypatch.setattr(EmulatedDevice, "architecture", "sm89")
 
 
-def test_by_default_it_is_left_out_in_silence(like_a_gpu, open_emulated, capfd, caplog, recwarn):
+def test_by_default_a_broken_cuda_provider_is_left_out_in_silence(like_a_gpu, open_emulated, capfd, caplog, recwarn):
     with caplog.at_level(logging.INFO, "trt_ep"):
         session = open_emulated(TWO_ENGINES)
     assert_runs_right(session, TWO_ENGINES, rows(2))
@@ -40,7 +40,7 @@ def test_by_default_it_is_left_out_in_silence(like_a_gpu, open_emulated, capfd, 
 
 
 @pytest.mark.parametrize("library", ["libmissing.so", "onnxruntime_pybind11_state.*.so"], ids=["load", "start"])
-def test_whoever_asks_for_it_is_told_why_not(like_a_gpu, open_emulated, monkeypatch, library):
+def test_a_session_that_lists_a_broken_cuda_provider_is_told_the_cause(like_a_gpu, open_emulated, monkeypatch, library):
     """In the second case another library loads in its place, so that only the trial can find the fault."""
     folder = Path(onnxruntime.__file__).parent / "capi"
     found = next(folder.glob(library), None)
@@ -53,14 +53,14 @@ def test_whoever_asks_for_it_is_told_why_not(like_a_gpu, open_emulated, monkeypa
     assert session.get_providers() == [TENSORRT, CPU]
 
 
-def test_it_is_named_once_its_trial_has_run(like_a_gpu, open_emulated, monkeypatch):
+def test_the_cuda_provider_is_reported_once_it_has_run_a_node(like_a_gpu, open_emulated, monkeypatch):
     """The trial runs on the CPU provider here."""
     monkeypatch.setattr(gpu_providers, "CUDA", CPU)
     monkeypatch.setattr(gpu_providers, "_try_driver", lambda: None)
     assert open_emulated(ONE_ENGINE).get_providers() == [TENSORRT, CUDA, CPU]
 
 
-def test_it_is_available_only_if_loaded_and_asking_prints_nothing():
+def test_the_cuda_provider_is_available_only_if_it_loads_and_asking_prints_nothing():
     code = f"""
         import trt_ep
         listed = {CUDA!r} in trt_ep.get_available_providers()
@@ -70,7 +70,7 @@ def test_it_is_available_only_if_loaded_and_asking_prints_nothing():
     assert finish(start_python(code)) == ("", "")
 
 
-def test_bench_and_doctor_leave_it_out_in_their_own_words(tmp_path):
+def test_bench_and_doctor_say_why_the_cuda_provider_is_left_out(tmp_path):
     def command(*words):
         line = [sys.executable, "-m", "trt_ep", *words, "--json"]
         done = subprocess.run(line, capture_output=True, text=True, check=True)

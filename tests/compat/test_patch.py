@@ -126,9 +126,9 @@ def test_subclasses_from_before_and_after(patched):
         assert_same([session.run(FEED) / 2, *session.run_the_old_way(FEED)], EXPECTED * 2)
         assert session.stats().engine_runs == 2
     session = Doubling(MODEL)
-    for twin in (pickle.loads(pickle.dumps(session)), copy.deepcopy(session), type(session)(MODEL)):
-        assert_same([twin.run(FEED) / 2], EXPECTED)
-        assert twin.stats().engine_runs == 1
+    for duplicate in (pickle.loads(pickle.dumps(session)), copy.deepcopy(session), type(session)(MODEL)):
+        assert_same([duplicate.run(FEED) / 2], EXPECTED)
+        assert duplicate.stats().engine_runs == 1
 
 
 def test_patches_nest_reach_every_thread_and_leave_nothing_behind(device):

@@ -174,7 +174,7 @@ def test_two_replicas_build_once_and_outlive_the_death_of_one(deploy):
     assert (replacement.engine_builds, replacement.cache_hits) == (0, 1)
 
 
-def test_a_bad_request_spoils_no_other_in_its_batch(deploy):
+def test_a_bad_request_fails_no_other_in_its_batch(deploy):
     model = make_model("(int64[N] i) => (float[N,8] y) { y = Gather(table, i) }", table=floats(10, 8))
     handle = deploy(model, exclude_ops=["Gather"], max_batch_size=4, batch_wait_timeout_s=PATIENCE)
 

@@ -1,1 +1,1 @@
-"""What a program touches: the session, its bindings and values, and ONNX Runtime's options."""
+"""What a program touches: the session, its bindings and values, and `explain()`."""

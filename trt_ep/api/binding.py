@@ -5,13 +5,14 @@ from __future__ import annotations
 import copy
 from collections.abc import Sequence
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 import onnxruntime
 
 from trt_ep.api.arrangement import Arrangement
-from trt_ep.api.ort_value import OrtValue, checked_shape, element_dtype, host_array
+from trt_ep.api.ort_value import ElementTypeArgument, OrtValue, Tensor, checked_shape, element_dtype, host_array
+from trt_ep.api.session_state import SessionState
 from trt_ep.errors import InvalidArgument, suggest
 from trt_ep.gpu import dlpack
 from trt_ep.gpu import tensors as device_tensors
@@ -21,125 +22,149 @@ from trt_ep.gpu.tensors import DeviceResources, DeviceTensor, check_fits
 from trt_ep.runtime.run import Run
 from trt_ep.spec import dtypes
 
-if TYPE_CHECKING:
-    from trt_ep.api.session import InferenceSession
-
 _version = attrgetter("version")
 
 
-class IOBinding(onnxruntime.IOBinding):
-    """Everything is bound by reference, and read or written when the binding is run. One thread at a time.
+class _Session(Protocol):
+    """What a binding needs of its InferenceSession."""
 
-    A run looks only at what has been bound since the last, and at tensors that other libraries may have written.
+    _state: SessionState
+
+
+class IOBinding(onnxruntime.IOBinding):
+    """Inputs and outputs that are bound by reference, and are read or written when the binding is run.
+
+    Only one thread may use a binding at a time. A decoder runs one for each token, so a run checks only what has been
+    bound since the last run, and the tensors that other libraries may have written.
     """
 
-    def __init__(self, session: InferenceSession) -> None:
+    def __init__(self, session: _Session) -> None:
+        self._session = session  # The binding keeps the session alive, since a session that is dropped closes itself.
         self._state = session._state
         self._gpu = session._state.gpu
         self._ordinal = self._gpu.cuda.ordinal if self._gpu else 0
-        self._session = session  # Dropping it would close the core.
         self._output_types = {spec.name: spec.type for spec in self._state.signature.outputs}
-        # As the caller bound them. An output that each run allocates is "cpu" or "cuda".
+
+        # These hold the values as the caller bound them. An output that each run allocates is "cpu" or "cuda".
         self._inputs: dict[str, Any] = {}
         self._outputs: dict[str, Any] = {}
-        # As a run takes them, and the names for which that must first be worked out again.
+        # These hold the same values as a run takes them. A stale name must be converted again before the next run.
         self._feeds: dict[str, Any] = {}
         self._targets: dict[str, Any] = {}
         self._stale_inputs: set[str] = set()
         self._stale_outputs: set[str] = set()
+        self._is_complete = False  # Whether `_feeds` is known to have every required input.
+        self._last_checked: object = None  # The shape, dtype and declaration of the last device input that passed.
         self._arrangement: Arrangement | None = None
-        # The bound tensors that an OrtValue can export, whose versions add up to `_versions`.
-        self._watched: dict[object, DeviceTensor] = {}
-        self._versions = 0
-        self._last_change: object = None
-        self._last_checked: object = None
-        self._consumers: set[int] = set()  # The streams that they have been exported to.
+        self._results: dict[str, OrtValue] | None = None
+
+        # A watched tensor is one that an OrtValue can export to another library, which raises the tensor's version.
+        # Inputs are watched by name, and outputs by position.
+        self._watched: dict[str | int, DeviceTensor] = {}
+        self._version_sum = 0
+        self._last_change: object = None  # The value of `tensors.last_change` at the last run.
+        self._consumers: set[int] = set()  # The streams that the watched tensors have been exported to.
         self._has_pointers = False
-        self._is_complete = False
-        self._results: dict[str, Any] | None = None
 
     def bind_cpu_input(self, name: str, arr_on_cpu: Any) -> None:
         """Binds an array by reference: each run reads what it holds then."""
         self.bind_ortvalue_input(name, arr_on_cpu)
 
     def bind_input(
-        self, name: str, device_type: str, device_id: int, element_type: Any, shape: Sequence[int], buffer_ptr: int
+        self,
+        name: str,
+        device_type: str,
+        device_id: int,
+        element_type: ElementTypeArgument,
+        shape: Sequence[int],
+        buffer_ptr: int,
     ) -> None:
         """Binds a bare pointer, whose memory the caller keeps alive."""
         earlier = self._inputs.get(name)
         self.bind_ortvalue_input(
-            name, self._wrap(name, earlier, device_type, device_id, element_type, shape, buffer_ptr)
+            name, self._wrap_pointer(name, earlier, device_type, device_id, element_type, shape, buffer_ptr)
         )
 
     def bind_ortvalue_input(self, name: str, ortvalue: Any) -> None:
-        """Also takes an array, or a tensor with DLPack or `__cuda_array_interface__`."""
-        earlier, kind, feeds = self._inputs.get(name), type(ortvalue), self._state.feeds
+        """Binds an OrtValue, an array, or a tensor with DLPack or `__cuda_array_interface__`."""
+        earlier = self._inputs.get(name)
+        kind = type(ortvalue)
+        checker = self._state.feeds
         if kind is np.ndarray or kind is DeviceTensor:
-            converted = feeds.convert(name, ortvalue)  # To fail here, as ONNX Runtime does.
-            if converted is ortvalue and kind is np.ndarray is type(earlier) and name not in self._stale_inputs:
-                self._inputs[name] = self._feeds[name] = ortvalue
-                return
-        elif kind is OrtValue and ortvalue._gpu is self._gpu and (watched := self._watched.get(name)) is not None:
-            # One run's output as the next one's input. With both versions 0, no other stream has had either.
-            tensor, arrangement = ortvalue._value, self._arrangement
-            if arrangement and not (tensor.version or watched.version or arrangement.has_device_targets):
-                # A decoder's caches are alike, so the first one's check mostly serves for the rest.
-                kinds = tensor.shape, tensor.dtype, feeds.kinds[name]
-                if kinds != self._last_checked:
-                    feeds.convert(name, tensor)
-                    self._last_checked = kinds
-                self._feeds[name] = self._watched[name] = tensor
+            converted = checker.convert(name, ortvalue)  # ONNX Runtime too refuses a wrong input when it is bound.
+            replaces_array = kind is np.ndarray and type(earlier) is np.ndarray
+            if replaces_array and converted is ortvalue and name not in self._stale_inputs:
                 self._inputs[name] = ortvalue
+                self._feeds[name] = ortvalue
+                return
+        elif kind is OrtValue and ortvalue._gpu is self._gpu and name in self._watched:
+            # This is the fast path for a decoder, which binds each run's outputs as the next run's inputs. A tensor
+            # whose version is 0 has been on no other stream, so swapping two such tensors changes no wait.
+            tensor = ortvalue._value
+            arrangement = self._arrangement
+            if arrangement and not (arrangement.has_device_targets or tensor.version or self._watched[name].version):
+                # A decoder's caches are alike, so checking the first one mostly serves for the rest.
+                checked = (tensor.shape, tensor.dtype, checker.declarations[name])
+                if checked != self._last_checked:
+                    checker.convert(name, tensor)
+                    self._last_checked = checked
+                self._inputs[name] = ortvalue
+                self._feeds[name] = tensor
+                self._watched[name] = tensor
                 return
         if earlier is not ortvalue or ortvalue is None:
-            feeds.spec(name)
+            checker.spec(name)  # This raises for an unknown name.
             self._inputs[name] = ortvalue
             self._stale_inputs.add(name)
-            self._is_complete = self._is_complete and earlier is not None and ortvalue is not None
+            if earlier is None or ortvalue is None:
+                self._is_complete = False
 
     def bind_output(
         self,
         name: str,
         device_type: str = "cpu",
         device_id: int = 0,
-        element_type: Any = None,
+        element_type: ElementTypeArgument = None,
         shape: Sequence[int] | None = None,
         buffer_ptr: int | None = None,
     ) -> None:
-        """With no `buffer_ptr`, each run allocates the output on that device."""
+        """Binds an output to a bare pointer. With no `buffer_ptr`, each run allocates the output on that device."""
         if buffer_ptr is None:
             if self._outputs.get(name) is device_type and device_id == self._ordinal:
                 return
             self._bind_output(name, "cuda" if self._gpu_for(name, device_type, device_id) else "cpu")
         else:
             earlier = self._outputs.get(name)
-            self._bind_output(name, self._wrap(name, earlier, device_type, device_id, element_type, shape, buffer_ptr))
+            self._bind_output(
+                name, self._wrap_pointer(name, earlier, device_type, device_id, element_type, shape, buffer_ptr)
+            )
 
     def bind_ortvalue_output(self, name: str, ortvalue: Any) -> None:
-        """Also takes an array, or a tensor with DLPack or `__cuda_array_interface__`."""
+        """Binds an output to an OrtValue, an array, or a tensor with DLPack or `__cuda_array_interface__`."""
         if not is_foreign_tensor(ortvalue) and host_array(ortvalue) is None:
             raise InvalidArgument(f"The output {name!r} must be bound to a tensor, not {type(ortvalue).__name__}")
         self._bind_output(name, ortvalue)
 
     def synchronize_inputs(self) -> None:
         """Waits for the whole GPU, as ONNX Runtime does, since any stream may be using the memory that is bound."""
-        if gpu := self._gpu:
-            with gpu.cuda.current():
-                gpu.synchronize_device()
+        if self._gpu:
+            with self._gpu.cuda.current():
+                self._gpu.synchronize_device()
 
     def synchronize_outputs(self) -> None:
         """Waits for `user_compute_stream`. Without one, a run's outputs are ready when it returns."""
-        if gpu := self._gpu:
-            with gpu.cuda.current():
-                gpu.synchronize()
+        if self._gpu:
+            with self._gpu.cuda.current():
+                self._gpu.synchronize()
 
     def get_outputs(self) -> list[OrtValue]:
-        """In the order in which they were bound."""
+        """Returns the last run's outputs, in the order in which they were bound."""
         results = self._results
         if results is None:
             raise InvalidArgument("The binding has no outputs yet: bind some, and run it")
         if len(results) == len(self._outputs):
             return list(results.values())
+        # A run returns no result for an output that it updated in place, so the bound value stands for that.
         arrangement = self._arranged()
         outputs = arrangement.values.copy()
         for name, value in results.items():
@@ -147,7 +172,7 @@ class IOBinding(onnxruntime.IOBinding):
         return outputs
 
     def get_outputs_as_ortvaluevector(self) -> Any:
-        """The last run's outputs in ONNX Runtime's C container, valid until the next such call."""
+        """Returns the last run's outputs in ONNX Runtime's C container, which is valid until the next such call."""
         vector = onnxruntime.capi._pybind_state.OrtValueVector()
         self._lent = self.get_outputs()  # The vector shares their memory, but does not keep it alive.
         for value in self._lent:
@@ -155,46 +180,68 @@ class IOBinding(onnxruntime.IOBinding):
         return vector
 
     def copy_outputs_to_cpu(self) -> list[Any]:
-        """The last run's outputs, as arrays that belong to the caller."""
+        """Returns the last run's outputs, as arrays that belong to the caller."""
         return [value.numpy() if value._gpu else copy.deepcopy(value.numpy()) for value in self.get_outputs()]
 
     def clear_binding_inputs(self) -> None:
         """Unbinds every input."""
-        self._inputs, self._feeds, self._stale_inputs, self._watched = {}, {}, set(), {}
-        self._arrangement, self._is_complete = None, False
-        self._stale_outputs.update(self._outputs)  # Nothing watches them now.
+        self._inputs = {}
+        self._feeds = {}
+        self._stale_inputs = set()
+        self._start_over()
+        self._stale_outputs.update(self._outputs)  # Converting the outputs again puts them back among the watched.
 
     def clear_binding_outputs(self) -> None:
         """Unbinds every output, and forgets the last run's results."""
-        self._outputs, self._targets, self._stale_outputs = {}, {}, set()
-        self._arrangement = self._results = None
-        self._watched, self._is_complete = {}, False
-        self._stale_inputs.update(self._inputs)  # Nothing watches them now.
+        self._outputs = {}
+        self._targets = {}
+        self._stale_outputs = set()
+        self._results = None
+        self._start_over()
+        self._stale_inputs.update(self._inputs)  # Converting the inputs again puts them back among the watched.
+
+    def _start_over(self) -> None:
+        """Forgets what was worked out from the inputs and outputs together."""
+        self._watched = {}
+        self._arrangement = None
+        self._is_complete = False
 
     def _bind_output(self, name: str, target: Any) -> None:
         if self._outputs.get(name) is target:
             return
         if name not in self._output_types:
             raise InvalidArgument(f"The model has no output {name!r}. {suggest(name, self._output_types)}")
-        if self._results is not None:  # The last run's results stay what they were.
-            self._results = dict(zip(self._outputs, self.get_outputs(), strict=True)) if name in self._outputs else None
-        self._outputs[name], self._arrangement = target, None
+        if name not in self._outputs:
+            self._results = None
+        elif self._results is not None:  # `get_outputs` goes on returning the last run's results, not the new target.
+            self._results = dict(zip(self._outputs, self.get_outputs(), strict=True))
+        self._outputs[name] = target
+        self._arrangement = None
         self._stale_outputs.add(name)
 
     def _gpu_for(self, name: str, device_type: str, device_id: int) -> DeviceResources | None:
+        """Returns the session's GPU, or None for "cpu". Raises InvalidArgument for any other device."""
         gpu = self._gpu
         if device_type == "cpu":
             return None
         if device_type not in ("cuda", "gpu") or gpu is None or device_id != gpu.cuda.ordinal:
-            ours = f"is on cuda:{gpu.cuda.ordinal}" if gpu else "has no GPU"
-            raise InvalidArgument(f"Cannot bind {name!r} on {device_type}:{device_id}: the session {ours}")
+            where = f"is on cuda:{gpu.cuda.ordinal}" if gpu else "has no GPU"
+            raise InvalidArgument(f"Cannot bind {name!r} on {device_type}:{device_id}: the session {where}")
         return gpu
 
-    def _wrap(
-        self, name: str, earlier: Any, device_type: str, device_id: int, element_type: Any, shape: Any, address: int
-    ) -> dtypes.Array | DeviceTensor:
-        """A bare pointer as a tensor, which is the `earlier` one if nothing has changed."""
-        dtype, sizes = element_dtype(element_type), checked_shape(shape)
+    def _wrap_pointer(
+        self,
+        name: str,
+        earlier: object,
+        device_type: str,
+        device_id: int,
+        element_type: ElementTypeArgument,
+        shape: Sequence[int] | None,
+        address: int,
+    ) -> Tensor:
+        """Returns a bare pointer as a tensor. That is the `earlier` one if nothing has changed."""
+        dtype = element_dtype(element_type)
+        sizes = checked_shape(shape)
         if dtype.kind not in "biufV" or (not address and 0 not in sizes):
             raise InvalidArgument(f"The buffer given for {name!r} must be a pointer, not null, to numbers")
         gpu = self._gpu_for(name, device_type, device_id)
@@ -208,13 +255,16 @@ class IOBinding(onnxruntime.IOBinding):
         return tensor
 
     def _run(self, run: Run) -> None:
-        """Called with the GPU current."""
+        """Runs the session on what is bound, and keeps the results. The GPU must be current."""
         if not self._outputs:
             raise InvalidArgument("The binding has no outputs: call bind_output first")
-        core, gpu, self._results = self._state, self._gpu, None
+        gpu = self._gpu
+        self._results = None
+
+        # Some tensor in the process has changed its version. If it is one of these, every wait is worked out again.
         last_change = device_tensors.last_change
         if last_change is not self._last_change:
-            if sum(map(_version, self._watched.values())) != self._versions:
+            if sum(map(_version, self._watched.values())) != self._version_sum:
                 self._stale_inputs.update(self._inputs)
                 self._stale_outputs.update(self._outputs)
             self._last_change = last_change
@@ -224,16 +274,17 @@ class IOBinding(onnxruntime.IOBinding):
             gpu.wait_for_consumers(self._consumers)
         if gpu and self._has_pointers and gpu.user_stream is None:
             gpu.wait_for(LEGACY_STREAM)  # A bare pointer names no stream, and most libraries work on this one.
+
         arrangement = self._arrangement or self._arranged()
-        run.on_device, run.destinations, run.in_place = (
-            arrangement.on_device,
-            arrangement.destinations,
-            arrangement.in_place,
-        )
-        results = core.execute(run, arrangement.names, self._feeds, arrangement.program)
-        delivered, targeted = {}, arrangement.targeted
+        run.on_device = arrangement.on_device
+        run.destinations = arrangement.destinations
+        run.in_place = arrangement.in_place
+        results = self._state.execute(run, arrangement.names, self._feeds, arrangement.program)
+
+        delivered = {}
+        with_targets = arrangement.with_targets
         for name, result in zip(run.delivered, results, strict=False):
-            if name not in targeted:
+            if name not in with_targets:
                 delivered[name] = OrtValue(result, gpu)
                 continue
             target = self._targets[name]
@@ -256,13 +307,15 @@ class IOBinding(onnxruntime.IOBinding):
         with Waits(self._gpu) as waits:
             for name in list(self._stale_inputs):
                 value = self._inputs[name]
-                self._store(self._feeds, name, None if value is None else checker.convert(name, value, waits))
-                if _is_settled(value, self._feeds[name]):
+                feed = None if value is None else checker.convert(name, value, waits)
+                self._store(self._feeds, name, feed)
+                if _stays_valid(value, feed):
                     self._stale_inputs.discard(name)
             for name in list(self._stale_outputs):
                 value = self._outputs[name]
-                self._store(self._targets, name, None if type(value) is str else self._target(name, value, waits))
-                if _is_settled(value, self._targets[name]):
+                target = None if type(value) is str else self._to_target(name, value, waits)
+                self._store(self._targets, name, target)
+                if _stays_valid(value, target):
                     self._stale_outputs.discard(name)
             self._watch()
             for tensor in self._watched.values():
@@ -270,46 +323,60 @@ class IOBinding(onnxruntime.IOBinding):
                     waits.after_consumers(tensor)
                     self._consumers.update(tensor.consumers)
         if not self._is_complete:
-            self._feeds, self._is_complete, self._arrangement = checker.completed(self._feeds), True, None
+            self._feeds = checker.completed(self._feeds)
+            self._is_complete = True
+            self._arrangement = None
 
     def _watch(self) -> None:
-        bound = [*self._inputs.items(), *enumerate(self._outputs.values())]
+        """Lists the bound tensors that can be exported, and records their versions."""
+        bound: list[tuple[str | int, Any]] = [*self._inputs.items(), *enumerate(self._outputs.values())]
         self._has_pointers = any(type(value) is DeviceTensor for _, value in bound)
         # `get_outputs` wraps the caller's own buffers in OrtValues, which can be exported too.
         targets = enumerate(map(self._targets.get, self._outputs))
         self._watched = {position: target for position, target in targets if type(target) is DeviceTensor}
         self._watched |= {key: value._value for key, value in bound if type(value) is OrtValue and value._gpu}
-        self._versions = sum(map(_version, self._watched.values()))
+        self._version_sum = sum(map(_version, self._watched.values()))
         self._consumers = set()
 
-    def _store(self, tensors: dict[str, Any], name: str, new: Any) -> None:
-        old, tensors[name] = tensors.get(name), new
-        is_same = old is new or (type(old) is DeviceTensor and type(new) is DeviceTensor and new.is_same(old))
-        on_device = type(old) is DeviceTensor or type(new) is DeviceTensor
-        arrangement = self._arrangement
-        if arrangement and not is_same and (tensors is self._targets or (on_device and arrangement.has_device_targets)):
+    def _store(self, tensors: dict[str, Any], name: str, new: object) -> None:
+        """Puts a converted value in `_feeds` or `_targets`, and drops the arrangement if that depends on it."""
+        old = tensors.get(name)
+        tensors[name] = new
+        if self._arrangement is None or old is new:
+            return
+        if type(old) is DeviceTensor and type(new) is DeviceTensor and new.is_same(old):
+            return
+        # An input matters only if it is on the GPU, where it may overlap an output.
+        is_on_device = type(old) is DeviceTensor or type(new) is DeviceTensor
+        if tensors is self._targets or (is_on_device and self._arrangement.has_device_targets):
             self._arrangement = None
 
-    def _target(self, name: str, value: Any, waits: Waits) -> Any:
-        if isinstance(value, OrtValue):
-            value = value._for_session(waits, name)
-        elif (shared := host_array(value)) is not None:
-            value = shared
-        elif not isinstance(value, np.ndarray | DeviceTensor):
-            value = adopt(value, waits, name, to_write=True)
-            earlier = self._targets.get(name)
-            if type(value) is DeviceTensor is type(earlier) and earlier.owner is not None and value.is_same(earlier):
-                value = earlier  # The earlier tensor knows the streams that this output has been exported to.
+    def _to_target(self, name: str, value: object, waits: Waits) -> Tensor:
+        """Returns the memory that a bound output stands for. Raises InvalidArgument if a run cannot write it."""
+        target: Tensor
+        shared = host_array(value)
+        if shared is not None:
+            target = shared
+        elif isinstance(value, OrtValue):
+            target = value._for_session(waits, name)
+        elif isinstance(value, np.ndarray | DeviceTensor):
+            target = value
+        else:
+            target = adopt(value, waits, name, to_write=True)
+            earlier: Any = self._targets.get(name)
+            both_on_gpu = type(target) is DeviceTensor and type(earlier) is DeviceTensor
+            if both_on_gpu and earlier.owner is not None and earlier.is_same(target):
+                target = earlier  # The earlier tensor knows the streams that this output has been exported to.
         declared = self._output_types[name]
-        if declared not in dtypes.BY_NAME or value.dtype != dtypes.BY_NAME[declared].dtype:
-            raise InvalidArgument(f"The output {name!r} is {declared}, but its buffer holds {value.dtype}")
-        if isinstance(value, np.ndarray) and not value.flags.writeable:
+        if declared not in dtypes.BY_NAME or target.dtype != dtypes.BY_NAME[declared].dtype:
+            raise InvalidArgument(f"The output {name!r} is {declared}, but its buffer holds {target.dtype}")
+        if isinstance(target, np.ndarray) and not target.flags.writeable:
             raise InvalidArgument(f"The array given for the output {name!r} is read-only")
-        return value
+        return target
 
 
-def _is_settled(bound: Any, converted: Any) -> bool:
-    """Whether later runs can take `converted` as it is: it is no copy, and has no producer to be asked again."""
+def _stays_valid(bound: object, converted: object) -> bool:
+    """Whether later runs can use `converted` again. A copy, or another library's tensor, is converted at each run."""
     if type(bound) is OrtValue:
         return converted is bound._value
     return bound is converted or type(bound) is str

@@ -1,20 +1,33 @@
-"""From the `device` argument to a device."""
+"""Chooses a device from a session's `device` argument."""
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 from contextlib import suppress
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, TypeAlias
 
+from trt_ep.compat.ep_devices import EpDevice, list_ep_devices
 from trt_ep.errors import DeviceError, OptionError
 from trt_ep.gpu.device import Device, open_gpu, rtx_edition
 
+if TYPE_CHECKING:
+    import onnxruntime
 
-def choose_device(device: Any, device_id: int | None) -> tuple[Device | None, str | None]:
-    """The device, and the reason if TensorRT cannot be used on it. Only "auto" ever gives a reason."""
-    device = _default(device)
+    from trt_ep.emulator import Emulator
+
+DeviceArgument: TypeAlias = "str | int | Emulator | None"
+"""One of "auto", "cuda", "cuda:N", N, "emulator" and an Emulator. None means TRT_EP_DEVICE, or else "auto"."""
+
+
+def choose_device(device: DeviceArgument, device_id: int | None) -> tuple[Device | None, str | None]:
+    """Opens the device. Returns it, with the reason if TensorRT cannot be used on it.
+
+    Only "auto" gives a reason, or None for the device. Any other argument raises DeviceError instead.
+    """
+    device = _with_default(device)
     if device != "auto":
         return _open(device, device_id), None
     gpu = None
@@ -22,57 +35,72 @@ def choose_device(device: Any, device_id: int | None) -> tuple[Device | None, st
         gpu = open_gpu(device_id or 0)
         return gpu, unsupported_by_edition(gpu)
     except DeviceError as error:
-        if gpu is None and device_id and _has_gpu():
+        if gpu is None and device_id and _has_gpu():  # The machine has GPUs, so `device_id` is a mistake.
             raise
         return gpu, str(error)
 
 
-def device_for_tensors(device_type: Any, device_id: int) -> Device:
-    """The device for an OrtValue. "cuda" means the emulator where TRT_EP_DEVICE makes sessions use that."""
+def device_for_tensors(device_type: DeviceArgument, device_id: int) -> Device:
+    """Opens the device for an OrtValue. "cuda" means the emulator if TRT_EP_DEVICE makes sessions use that."""
     if device_type in ("cuda", "gpu"):
-        return _open("emulator", device_id) if _default(None) == "emulator" else open_gpu(device_id)
+        if _with_default(None) == "emulator":
+            return _open("emulator", device_id)
+        return open_gpu(device_id)
     if isinstance(device_type, str):
         raise OptionError(f'The device type must be "cpu" or "cuda", not {device_type!r}')
     return _open(device_type, device_id)
 
 
-def tensor_device_type(device: Any) -> Any:
-    """The `device_type` of tensors that suit sessions with this `device` argument."""
-    device = _default(device)
-    return _process_emulator() if device == "emulator" else "cuda" if type(device) in (int, str) else device
+def tensor_device_type(device: DeviceArgument) -> DeviceArgument:
+    """Returns the `device_type` of the OrtValues that suit a session with this `device` argument."""
+    device = _with_default(device)
+    if device == "emulator":
+        return _process_emulator()
+    if type(device) in (int, str):
+        return "cuda"
+    return device
 
 
-def usable_devices(device: Any) -> list[Device]:
-    """Each GPU that a session with this `device` argument could use TensorRT on."""
-    found: list[Device] = []
-    with suppress(DeviceError):
+def usable_devices(device: DeviceArgument) -> list[Device]:
+    """Returns each GPU that a session with this `device` argument could use TensorRT on."""
+    usable = []
+    with suppress(DeviceError):  # The first number past the last GPU raises it.
         if names_one_gpu(device):
-            return [_open(_default(device), None)]
-        while each := choose_device(device, len(found))[0]:
-            found.append(each)
-    return [each for each in found if _default(device) != "auto" or not unsupported_by_edition(each)]
+            return [_open(_with_default(device), None)]
+        for device_id in itertools.count():
+            gpu, unsupported_reason = choose_device(device, device_id)
+            if gpu is None:
+                break
+            if not unsupported_reason:
+                usable.append(gpu)
+    return usable
 
 
-def check_device(device: Any) -> None:
-    """Raises for a `device` argument that is malformed, without starting CUDA."""
-    if is_named(device) and _default(device) != "cuda" and not names_one_gpu(device):
-        _open(_default(device), None)
+def check_device(device: DeviceArgument) -> None:
+    """Raises OptionError if the `device` argument is malformed. It does not start CUDA."""
+    device = _with_default(device)
+    if device not in ("auto", "cuda") and not names_one_gpu(device):
+        _open(device, None)
 
 
-def names_one_gpu(device: Any) -> bool:
+def names_one_gpu(device: DeviceArgument) -> bool:
     """Whether the `device` argument has a GPU's number, and so leaves `device_id` no choice."""
-    return re.fullmatch(r"(cuda:)?[0-9]+", str(_default(device))) is not None
+    return re.fullmatch(r"(cuda:)?[0-9]+", str(_with_default(device))) is not None
 
 
-def is_named(device: Any) -> bool:
+def demands_device(device: DeviceArgument) -> bool:
     """Whether the `device` argument demands a device, rather than taking one if there is any."""
-    return bool(_default(device) != "auto")
+    return _with_default(device) != "auto"
 
 
 def targets_for(target: str, device: Device | None) -> tuple[str, ...]:
-    """What `nv_target_sm` asks for. A session must be able to load what it builds."""
+    """Returns the architectures to build for under `nv_target_sm`, or none to build for the device itself.
+
+    Raises OptionError if the session's GPU could not load what it built.
+    """
     if device is None or device.architecture is None:
-        if target not in (known := rtx_edition().known_targets):
+        known = rtx_edition().known_targets
+        if target not in known:
             raise OptionError(f"nv_target_sm must be one of {', '.join(known)}, not {target!r}")
         return (target,)
     if target != device.architecture:
@@ -84,12 +112,17 @@ def targets_for(target: str, device: Device | None) -> tuple[str, ...]:
 
 
 def get_device() -> str:
-    """Says "GPU" if a session that names no device would get one, else "CPU"."""
-    return "GPU" if _default(None) == "emulator" or _has_gpu() else "CPU"
+    """Returns "GPU" if a session that names no device would get one, and else "CPU"."""
+    return "GPU" if _with_default(None) == "emulator" or _has_gpu() else "CPU"
+
+
+def get_ep_devices() -> list[EpDevice | onnxruntime.OrtEpDevice]:
+    """Returns ONNX Runtime's devices, and then one for each GPU that TensorRT can use."""
+    return list_ep_devices(usable_devices(None))
 
 
 def unsupported_by_edition(gpu: Device) -> str | None:
-    """Why the installed TensorRT is not meant for this GPU, or None if it is."""
+    """Returns why the installed TensorRT is not meant for this GPU, or None if it is."""
     if gpu.architecture and not gpu.edition.lists(gpu.architecture):
         return (
             f"{gpu.edition.label} does not list the {gpu.name} ({gpu.architecture}) as supported. "
@@ -98,8 +131,10 @@ def unsupported_by_edition(gpu: Device) -> str | None:
     return None
 
 
-def _default(device: Any) -> Any:
-    return os.environ.get("TRT_EP_DEVICE", "").strip() or "auto" if device is None else device
+def _with_default(device: DeviceArgument) -> str | int | Emulator:
+    if device is not None:
+        return device
+    return os.environ.get("TRT_EP_DEVICE", "").strip() or "auto"
 
 
 def _has_gpu() -> bool:
@@ -110,22 +145,28 @@ def _has_gpu() -> bool:
     return True
 
 
-def _open(device: Any, device_id: int | None) -> Device:
-    if type(device) in (int, str) and (match := re.fullmatch(r"cuda|(?:cuda:)?([0-9]{1,4})", str(device))):
-        ordinal = int(match[1]) if match[1] else device_id or 0
-        if device_id not in (None, ordinal):
-            raise OptionError(f"device={device!r} contradicts the provider option device_id={device_id}")
-        return open_gpu(ordinal)
-    from trt_ep.emulator.facade import EmulatedDevice, Emulator
+def _open(device: DeviceArgument, device_id: int | None) -> Device:
+    if type(device) in (int, str):
+        if device == "cuda":
+            return open_gpu(device_id or 0)
+        match = re.fullmatch(r"(?:cuda:)?([0-9]{1,4})", str(device))
+        if match:
+            ordinal = int(match[1])
+            if device_id not in (None, ordinal):
+                raise OptionError(f"device={device!r} contradicts the provider option device_id={device_id}")
+            return open_gpu(ordinal)
+    from trt_ep.emulator.facade import EmulatedDevice, Emulator  # A session on a GPU never loads the emulator.
 
-    if device == "emulator" or isinstance(device, Emulator):
-        return EmulatedDevice(_process_emulator() if device == "emulator" else device, device_id or 0)
+    if device == "emulator":
+        device = _process_emulator()
+    if isinstance(device, Emulator):
+        return EmulatedDevice(device, device_id or 0)
     raise OptionError(f'device must be "auto", "cuda:N", N, "emulator" or an Emulator, not {device!r}')
 
 
 @cache
-def _process_emulator() -> Any:
-    """One for all who ask by name, so that they can share tensors."""
+def _process_emulator() -> Emulator:
+    """Returns the one emulator that `device="emulator"` means, so that such sessions can share tensors."""
     from trt_ep.emulator import Emulator
 
     return Emulator()

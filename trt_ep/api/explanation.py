@@ -1,10 +1,9 @@
-"""What runs where, and why."""
+"""The report that `explain()` returns, and its forms as text, JSON and a Graphviz picture."""
 
 from __future__ import annotations
 
 import dataclasses
 import json
-import math
 import re
 import textwrap
 from collections import Counter, defaultdict
@@ -12,20 +11,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from trt_ep.engines.manager import EngineManager
-from trt_ep.engines.program import Program
-from trt_ep.runtime.fallback_step import FallbackStep
-from trt_ep.shapes.history import seen_profile
-from trt_ep.spec import dtypes
-from trt_ep.spec.formulas import span_of, variables
-from trt_ep.spec.options import Options
-from trt_ep.spec.partitioning import Dim, TensorSpec
-from trt_ep.spec.profiles import Span, describe
 from trt_ep.spec.terminal import printable
+from trt_ep.spec.units import format_size
 from trt_ep.spec.wording import NOT_FUSED, counted, some
-from trt_ep.store.cache.settings import format_size
 
-_FREE_DIMENSION = 64
+ASSUMED_SIZE = 64
+"""The size that a free dimension is taken to have, in estimates of the bytes that cross between steps."""
 _MAX_NAMES = 4
 _MAX_REASONS = 8
 _MAX_STEPS = 6
@@ -34,21 +25,21 @@ _DOT_ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
 
 
 @dataclass(frozen=True)
-class Partition:
+class PartitionReport:
     """One step, as `explain()` shows it."""
 
-    backend: str  # "tensorrt" or "fallback".
+    backend: str  # It is "tensorrt" or "fallback".
     op_types: Mapping[str, int]
     reason: str | None  # Why its nodes are on the fallback, or why an engine is split from the one before.
     nodes_by_reason: Mapping[str, list[str]]
     nodes: int
     flop_share: float
-    inputs: Mapping[str, str]  # Type and shape by name.
+    inputs: Mapping[str, str]  # Each tensor's type and shape, by its name.
     outputs: Mapping[str, str]
-    profiles: list[str]  # Empty until the engine is built.
+    profiles: list[str]  # The list is empty until the engine is built.
     notes: list[str]
     verification: str | None = None  # With `verify`, what the check of an engine found.
-    # For each profile, by the builder's report. The scratch memory is that of the profile's largest shapes.
+    # These two have an item for each profile, from the builder's report. Scratch memory is for the largest shapes.
     scratch_bytes: list[int] = field(default_factory=list)
     allocates_at_run_time: list[bool] = field(default_factory=list)
 
@@ -57,10 +48,10 @@ class Partition:
 class Explanation:
     """What `explain()` returns. Printed, it gives a summary, and then the steps that matter most."""
 
-    partitions: list[Partition]  # In run order.
-    node_share: float  # On TensorRT, from 0 to 1.
+    partitions: list[PartitionReport]  # They are in run order.
+    node_share: float  # The share of the nodes that is on TensorRT, from 0 to 1.
     flop_share: float
-    crossing_bytes: int = 0  # Between engines and fallback steps in one run, with free dimensions taken as 64.
+    crossing_bytes: int = 0  # An estimate of what passes between engines and fallback steps in one run.
     seen_profiles: list[dict[str, Any]] = field(default_factory=list)  # The shapes of the runs so far, for `profiles`.
 
     def __str__(self) -> str:
@@ -68,70 +59,49 @@ class Explanation:
         if len(self.partitions) > 1:
             lines.append(
                 f"{len(self.partitions)} steps. About {format_size(self.crossing_bytes)} cross between TensorRT and "
-                f"the fallback in each run, if every free dimension is {_FREE_DIMENSION}."
+                f"the fallback in each run, if every free dimension is {ASSUMED_SIZE}."
             )
-        lines += self._reasons()
-        if checked := checks(self):
-            lines += [
-                "",
-                "Checked against ONNX Runtime:",
-                *(line for each in checked for line in _wrapped("   ", each)),
-            ]
-        by_weight = sorted(range(len(self.partitions)), key=lambda at: -self.partitions[at].flop_share)
-        for at in sorted(by_weight[:_MAX_STEPS]):
-            lines += ["", f"{at + 1}. {_title(self.partitions[at])}", *_details(self.partitions[at])]
-        if hidden := by_weight[_MAX_STEPS:]:
-            lines += ["", f"{counted(len(hidden), 'smaller step')} not shown: --json and `partitions` have them all."]
+        lines += _fallback_section(self.partitions)
+        verified = verification_lines(self)
+        if verified:
+            lines += ["", "Checked against ONNX Runtime:"]
+            for line in verified:
+                lines += _wrapped("   ", line)
+        lines += _steps_section(self.partitions)
         if self.seen_profiles:
             lines += ["", "The shapes so far, as ranges to build for, which are faster on a GPU than wide ones:"]
             lines.append(f"profiles={self.seen_profiles!r}")
         return "\n".join(map(printable, lines))
 
-    def _reasons(self) -> list[str]:
-        by_reason: dict[str, list[str]] = {}
-        for part in (part for part in self.partitions if part.backend == "fallback"):
-            for why, nodes in part.nodes_by_reason.items():
-                by_reason.setdefault(why, []).extend(nodes)
-        ranked, lines = sorted(by_reason.items(), key=lambda pair: -len(pair[1])), ["", "On the fallback:"]
-        for why, nodes in ranked[:_MAX_REASONS]:
-            kinds = Counter(node.rpartition("(")[2][:-1] for node in nodes).most_common()
-            lines += _wrapped("   ", f"{some(f'{count} {op}' for op, count in kinds)}: {why}")
-        if rest := ranked[_MAX_REASONS:]:
-            lines.append(
-                f"   {counted(sum(len(nodes) for _, nodes in rest), 'node')}, for {counted(len(rest), 'other reason')}"
-            )
-        return lines if ranked else []
-
     def to_json(self) -> str:
-        """Every field and every step, as JSON text."""
+        """Returns every field and every step, as JSON text."""
         return json.dumps(dataclasses.asdict(self), indent=2)
 
     def to_dot(self) -> str:
-        """A Graphviz picture. Each edge is labelled with the tensors that it carries."""
-        lines = ['digraph partitioning {\n  node [shape=box, style="rounded,filled", fontname=Helvetica];']
-        lines.append("  edge [fontname=Helvetica, fontsize=10];")
-        source: dict[str, str] = {}
-        edges: dict[tuple[str, str], list[str]] = {}
+        """Returns a Graphviz picture. Each edge is labelled with the tensors that it carries."""
+        lines = [
+            "digraph partitioning {",
+            '  node [shape=box, style="rounded,filled", fontname=Helvetica];',
+            "  edge [fontname=Helvetica, fontsize=10];",
+        ]
         for number, part in enumerate(self.partitions, 1):
-            text = [f"{number}. {_title(part)}", some(part.op_types), *textwrap.wrap(part.reason or "", 60)[:4]]
+            reason = textwrap.wrap(part.reason or "", 60)[:4]
+            label = _dot_label([f"{number}. {_title(part)}", some(part.op_types), *reason])
             colour = "#c7e9a8" if part.backend == "tensorrt" else "#fdd9a0"
-            lines.append(f'  step{number} [label={_label(text)}, fillcolor="{colour}"];')
-            for name, kind in part.inputs.items():
-                edges.setdefault((source.get(name, "inputs"), f"step{number}"), []).append(f"{name} {kind}")
-            source |= dict.fromkeys(part.outputs, f"step{number}")
-        read = {name for part in self.partitions for name in part.inputs}
-        for part in self.partitions:
-            for name in part.outputs.keys() - read:
-                edges.setdefault((source[name], "outputs"), []).append(f"{name} {part.outputs[name]}")
-        lines.append("  inputs [shape=oval, fillcolor=white];\n  outputs [shape=oval, fillcolor=white];")
-        for (start, end), tensors in edges.items():
-            more = [f"and {len(tensors) - _MAX_NAMES} more"] * (len(tensors) > _MAX_NAMES)
-            lines.append(f"  {start} -> {end} [label={_label(sorted(tensors)[:_MAX_NAMES] + more)}];")
-        return "\n".join([*lines, "}"])
+            lines.append(f'  step{number} [label={label}, fillcolor="{colour}"];')
+        lines.append("  inputs [shape=oval, fillcolor=white];")
+        lines.append("  outputs [shape=oval, fillcolor=white];")
+        for (start, end), tensors in _edges(self.partitions).items():
+            shown = sorted(tensors)[:_MAX_NAMES]
+            if len(tensors) > _MAX_NAMES:
+                shown.append(f"and {len(tensors) - _MAX_NAMES} more")
+            lines.append(f"  {start} -> {end} [label={_dot_label(shown)}];")
+        lines.append("}")
+        return "\n".join(lines)
 
 
 def headline(explanation: Explanation) -> str:
-    """How many steps there are of each kind, and TensorRT's share."""
+    """Returns one line with the number of steps of each kind, and TensorRT's share of the model."""
     engines = sum(part.backend == "tensorrt" for part in explanation.partitions)
     return (
         f"{counted(engines, 'TensorRT engine')}, {counted(len(explanation.partitions) - engines, 'fallback step')}. "
@@ -139,8 +109,13 @@ def headline(explanation: Explanation) -> str:
     )
 
 
-def checks(explanation: Explanation) -> list[str]:
-    """With `verify`: a line for each engine's error, and for each change that mended one."""
+def unbuilt_engines(explanation: Explanation) -> list[PartitionReport]:
+    """Returns the steps on TensorRT whose engines are not built yet, because nothing has given them ranges."""
+    return [part for part in explanation.partitions if part.backend == "tensorrt" and not part.profiles]
+
+
+def verification_lines(explanation: Explanation) -> list[str]:
+    """Returns a line for what `verify` found of each engine, and one for each change that repaired an engine."""
     lines: list[str] = []
     for number, part in enumerate(explanation.partitions, 1):
         reasons = (f"{some(nodes)}: {why}" for why, nodes in part.nodes_by_reason.items())
@@ -149,79 +124,67 @@ def checks(explanation: Explanation) -> list[str]:
     return lines
 
 
-def plan_reports(explanation: Explanation) -> list[str]:
-    """A line for the memory of each engine's profiles, and one for each attention that is not fused."""
+def memory_lines(explanation: Explanation) -> list[str]:
+    """Returns a line for the memory of each engine's profiles, and one for each attention that is not fused."""
     lines: list[str] = []
     for number, part in enumerate(explanation.partitions, 1):
-        unfused = (note for note in part.notes if NOT_FUSED in note)
-        lines += (f"Step {number}: {line}" for line in (*_memory(part), *unfused))
+        unfused = [note for note in part.notes if NOT_FUSED in note]
+        lines += [f"Step {number}: {line}" for line in (*_memory(part), *unfused)]
     return lines
 
 
-def explain(program: Program) -> Explanation:
-    """The program's present partitioning, with the state of each engine."""
-    executor, options = program.executor, program.options
-    steps = [pair for pair in zip(executor.partitioning.partitions, executor.steps, strict=True) if pair[0].nodes]
-    nodes, flops = sum(spec.nodes for spec, _ in steps), sum(spec.flops for spec, _ in steps)
-    partitions, declared = [], executor.partitioning.as_declared
-    for spec, step in steps:
-        profiles, notes, memory = [], [], []
-        manager = step if isinstance(step, EngineManager) else None
-        if manager:
-            notes = _engine_notes(manager, options)
-            if manager.engine:
-                profiles = [describe(manager.inputs, profile) for profile in manager.engine.profiles]
-                memory = list(manager.engine.memory)
-        elif options.engine.precision:
-            notes = ["not in fp16: only engines are converted"]
-        if spec.guard:
-            notes.insert(
-                0, "runs only if " + " and ".join(f"{name} is {str(value).lower()}" for name, value in spec.guard)
-            )
-        partitions.append(
-            Partition(
-                spec.backend,
-                dict(spec.op_types),
-                "; ".join(spec.reasons) or None,
-                {why: list(names) for why, names in spec.reasons.items()},
-                spec.nodes,
-                spec.flops / flops if flops else spec.nodes / nodes,
-                {tensor.name: _kind(declared(tensor)) for tensor in spec.inputs},
-                {tensor.name: _kind(declared(tensor)) for tensor in spec.outputs},
-                profiles,
-                notes,
-                _verification(manager) if manager and options.verify else None,
-                [each.scratch_bytes for each in memory],
-                [each.allocates_at_run_time for each in memory],
-            )
-        )
-    left = [part for part in partitions if part.backend == "fallback"]
-    if len(left) == len(partitions):
-        return Explanation(partitions, 0.0, 0.0)
-    shares = 1 - sum(part.nodes for part in left) / nodes, max(1 - sum(part.flop_share for part in left), 0.0)
-    made_on = {tensor.name: spec.backend for spec, _ in steps for tensor in spec.outputs}
-    crossing = {
-        t.name: t for spec, _ in steps for t in spec.inputs if made_on.get(t.name, spec.backend) != spec.backend
-    }
-    seen = seen_profile(
-        executor.partitioning,
-        [
-            *(each.runner for each in program.managers),
-            *(each for each in executor.steps if isinstance(each, FallbackStep)),
-        ],
-    )
-    return Explanation(partitions, *shares, sum(map(_bytes, crossing.values())), [seen] if seen else [])
+def _fallback_section(partitions: list[PartitionReport]) -> list[str]:
+    """Returns the lines that say why nodes are on the fallback, with the most common reason first."""
+    nodes_by_reason: dict[str, list[str]] = {}
+    for part in partitions:
+        if part.backend == "fallback":
+            for reason, nodes in part.nodes_by_reason.items():
+                nodes_by_reason.setdefault(reason, []).extend(nodes)
+    if not nodes_by_reason:
+        return []
+    ranked = sorted(nodes_by_reason, key=lambda reason: len(nodes_by_reason[reason]), reverse=True)
+    lines = ["", "On the fallback:"]
+    for reason in ranked[:_MAX_REASONS]:
+        # A node is written as "name (Operator)".
+        operators = Counter(node.rpartition("(")[2][:-1] for node in nodes_by_reason[reason])
+        listed = some(f"{count} {operator}" for operator, count in operators.most_common())
+        lines += _wrapped("   ", f"{listed}: {reason}")
+    hidden = ranked[_MAX_REASONS:]
+    if hidden:
+        count = sum(len(nodes_by_reason[reason]) for reason in hidden)
+        lines.append(f"   {counted(count, 'node')}, for {counted(len(hidden), 'other reason')}")
+    return lines
 
 
-def _bytes(tensor: TensorSpec) -> int:
-    free = defaultdict[str, Span](lambda: Span(*(_FREE_DIMENSION,) * 3))
-    spans = (span_of(str(size), free) for size in tensor.shape or ())
-    return dtypes.BY_NAME[tensor.type].dtype.itemsize * math.prod(
-        max(s.opt, 0) if s else _FREE_DIMENSION for s in spans
-    )
+def _steps_section(partitions: list[PartitionReport]) -> list[str]:
+    """Returns the lines that describe the steps with the most arithmetic, in run order."""
+    ranked = sorted(range(len(partitions)), key=lambda index: partitions[index].flop_share, reverse=True)
+    lines = []
+    for index in sorted(ranked[:_MAX_STEPS]):
+        lines += ["", f"{index + 1}. {_title(partitions[index])}", *_details(partitions[index])]
+    hidden = ranked[_MAX_STEPS:]
+    if hidden:
+        lines += ["", f"{counted(len(hidden), 'smaller step')} not shown: --json and `partitions` have them all."]
+    return lines
 
 
-def _details(part: Partition) -> list[str]:
+def _edges(partitions: list[PartitionReport]) -> dict[tuple[str, str], list[str]]:
+    """Returns the tensors that pass between each two boxes of the picture."""
+    producers: dict[str, str] = {}
+    edges: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for number, part in enumerate(partitions, 1):
+        box = f"step{number}"
+        for name, type_and_shape in part.inputs.items():
+            edges[producers.get(name, "inputs"), box].append(f"{name} {type_and_shape}")
+        producers |= dict.fromkeys(part.outputs, box)
+    read = {name for part in partitions for name in part.inputs}
+    for part in partitions:
+        for name in part.outputs.keys() - read:
+            edges[producers[name], "outputs"].append(f"{name} {part.outputs[name]}")
+    return edges
+
+
+def _details(part: PartitionReport) -> list[str]:
     rows = [
         ("ops", some((f"{op} {count}" for op, count in part.op_types.items()), 2 * _MAX_NAMES)),
         ("in", some(f"{name} {kind}".rstrip() for name, kind in part.inputs.items())),
@@ -234,7 +197,7 @@ def _details(part: Partition) -> list[str]:
     return [line for label, text in rows for line in _wrapped(f"   {label:<7}", text)]
 
 
-def _memory(part: Partition) -> list[str]:
+def _memory(part: PartitionReport) -> list[str]:
     lines = []
     for scratch, allocates in zip(part.scratch_bytes, part.allocates_at_run_time, strict=True):
         how = "and more is allocated inside every run; narrower ranges avoid that" if allocates else "all static"
@@ -249,52 +212,17 @@ def _wrapped(start: str, text: str) -> list[str]:
     )
 
 
-def _verification(manager: EngineManager) -> str:
-    if not (finding := manager.verification):
-        return "not verified: it has not run yet"
-    if finding.status == "passed":
-        return f"verified: its error is {finding.error:.2g}, within {finding.tolerance:.2g}"
-    return f"{'wrong' if finding.status == 'off' else 'not verified'}: {finding.detail}"
-
-
-def _engine_notes(manager: EngineManager, options: Options) -> list[str]:
-    engine, partition = manager.runner.profile_manager.engine, manager.partition
-    notes = [f"{some(nodes)}: {note}" for note, nodes in partition.notes.items()]
-    if not manager.engine:
-        notes.append("not built yet: a run will show its shapes, and it is split if it then fails to build")
-    elif engine and options.cuda_graph:
-        branches = not partition.op_types.keys().isdisjoint(("If", "Loop", "Scan"))
-        problem = engine.graph_problem or ("it has loops or branches" if branches else None)
-        notes.append(f"no CUDA graph: {problem}" if problem else "CUDA graphs are on")
-    if engine and options.engine.precision:
-        notes.append(f"not in fp16: {partition.not_in_fp16}" if partition.not_in_fp16 else "in fp16")
-    if manager.fallback_reason:
-        notes.append(
-            f"the fallback has answered {counted(manager.fallback_runs, 'run')} in its place: {manager.fallback_reason}"
-        )
-    return notes
-
-
-def _title(part: Partition) -> str:
+def _title(part: PartitionReport) -> str:
     backend = "TensorRT" if part.backend == "tensorrt" else "Fallback"
     return f"{backend}: {counted(part.nodes, 'node')}, {_percent(part.flop_share)} of arithmetic"
 
 
-def _kind(tensor: TensorSpec) -> str:
-    element = tensor.type[len("tensor(") : -1] if tensor.type.startswith("tensor(") else tensor.type
-    sizes = map(_size, tensor.shape or ())
-    return element if tensor.shape is None else f"{element}[{','.join(sizes)}]"
-
-
-def _size(size: Dim) -> str:
-    text = "?" if size is None else str(size)
-    return "?" if "UpTo" in text else f"f({','.join(variables(text))})" if "(" in text else text
-
-
 def _percent(share: float) -> str:
-    """Never rounds a part up to the whole."""
-    return f"{min(share, 0.999) if share < 1 else share:.1%}"
+    """Formats a share, and never rounds one below 1 up to 100%."""
+    if share < 1:
+        share = min(share, 0.999)
+    return f"{share:.1%}"
 
 
-def _label(lines: Iterable[str]) -> str:
+def _dot_label(lines: Iterable[str]) -> str:
     return '"' + "\\n".join(printable(line).translate(_DOT_ESCAPES) for line in lines) + '"'

@@ -8,16 +8,21 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from trt_ep.api.device_choice import choose_device
+import onnxruntime
+
+from trt_ep.api.device_choice import DeviceArgument, choose_device
 from trt_ep.api.tool_session import ToolSession
-from trt_ep.compat.context_options import default_path
+from trt_ep.compat.ep_context import default_path
+from trt_ep.compat.model_info import ModelArgument
 from trt_ep.compat.session_options import chosen_providers
 from trt_ep.errors import Fail, OptionError
 from trt_ep.graph.io.model_file import ModelFile
 from trt_ep.spec.digest import Bytes
 from trt_ep.spec.options import Output
 
-_ERROR_IF_NO_ENGINE, _ERROR_IF_OUTPUT_EXISTS = 1, 2  # OrtCompileApiFlags.
+# These are the values of ONNX Runtime's OrtCompileApiFlags.
+_ERROR_IF_NO_ENGINE = 1
+_ERROR_IF_OUTPUT_EXISTS = 2
 
 
 class ModelCompiler:
@@ -28,40 +33,42 @@ class ModelCompiler:
 
     def __init__(
         self,
-        sess_options: Any,
-        input_model_path_or_bytes: Any,
+        sess_options: onnxruntime.SessionOptions | None,
+        input_model_path_or_bytes: ModelArgument,
         embed_compiled_data_into_model: bool = True,
         external_initializers_file_path: str | os.PathLike[str] | None = None,
         external_initializers_size_threshold: int = 1024,
         flags: int = 0,
-        graph_optimization_level: Any = None,
-        get_initializer_location_func: Any = None,
+        graph_optimization_level: onnxruntime.GraphOptimizationLevel | None = None,
+        get_initializer_location_func: object = None,
         **keywords: Any,
     ) -> None:
         if get_initializer_location_func is not None:
             raise OptionError("get_initializer_location_func is not supported. Give external_initializers_file_path.")
         self._file = ModelFile(input_model_path_or_bytes)
-        self._sess_options, self._flags, self._keywords = sess_options, int(flags), keywords
-        data_file = os.fspath(external_initializers_file_path or "")
+        self._sess_options = sess_options
+        self._flags = int(flags)
+        self._keywords = keywords
         self._output = Output(
-            None, bool(embed_compiled_data_into_model), "", data_file, external_initializers_size_threshold
+            path=None,
+            embed=bool(embed_compiled_data_into_model),
+            data_file=os.fspath(external_initializers_file_path or ""),
+            threshold=external_initializers_size_threshold,
         )
 
     def compile_to_file(self, output_model_path: str | os.PathLike[str] | None = None) -> None:
-        """By default `model.onnx` gives `model_ctx.onnx`, beside it."""
+        """Writes the compiled model. By default `model.onnx` gives `model_ctx.onnx`, beside it."""
         path = default_path(output_model_path, self._file)
         if self._flags & _ERROR_IF_OUTPUT_EXISTS and path.exists():
             raise Fail(f"{path} already exists")
-        data_file = Path(self._output.data_file)
+        output = dataclasses.replace(self._output, path=path)
+        data_file = Path(output.data_file)
         if data_file.is_absolute() and data_file.is_relative_to(path.parent):
-            self._compile(
-                dataclasses.replace(self._output, path=path, data_file=str(data_file.relative_to(path.parent)))
-            )
-        else:
-            self._compile(dataclasses.replace(self._output, path=path))
+            output = dataclasses.replace(output, data_file=str(data_file.relative_to(path.parent)))
+        self._compile(output)
 
     def compile_to_bytes(self) -> bytes:
-        """The compiled model, which must fit in 2 GB."""
+        """Returns the compiled model, which must fit in 2 GB."""
         return b"".join(self._compile(self._output))
 
     def compile_to_stream(self, write_function: Callable[[bytes], object]) -> None:
@@ -72,9 +79,14 @@ class ModelCompiler:
     def _compile(self, output: Output) -> list[Bytes]:
         keywords = dict(self._keywords)
         has_target = any(given.get("nv_target_sm") for _, given in chosen_providers(self._sess_options))
-        if has_target or choose_device(keywords.get("device"), None)[1]:
-            keywords["device"] = "emulator"  # It builds for that target, or else for Ampere and later.
+        if has_target or _lacks_tensorrt(keywords.get("device")):
+            keywords["device"] = "emulator"  # The engines are then built for the target, or else for Ampere and later.
         with ToolSession(self._file, self._sess_options, output=output, **keywords) as session:
             if self._flags & _ERROR_IF_NO_ENGINE and not session.explain().node_share:
                 raise Fail(f"No node of {self._file.label} runs on TensorRT")
             return session.compile()
+
+
+def _lacks_tensorrt(device: DeviceArgument) -> bool:
+    _, reason = choose_device(device, None)
+    return reason is not None

@@ -1,10 +1,9 @@
-"""What a session has done. It is read from the core, which can outlive the session."""
+"""Counts what a session has done. The counts come from its state, which can outlive the session."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
-from trt_ep.api.explanation import Explanation, explain
 from trt_ep.api.session_state import SessionState
 from trt_ep.engines.manager import EngineManager
 
@@ -21,9 +20,9 @@ class Stats:
     failed_builds: int = 0
 
 
-def stats_of(core: SessionState) -> Stats:
-    """A session's counts, summed over all of its programs."""
-    programs = list(core.programs.values())
+def stats_of(state: SessionState) -> Stats:
+    """Returns a session's counts, summed over all of its programs."""
+    programs = list(state.programs.values())
     steps = [step for program in programs for step in list(program.steps)]
     managers = [step for step in steps if isinstance(step, EngineManager)]
     return Stats(
@@ -33,12 +32,4 @@ def stats_of(core: SessionState) -> Stats:
         fallback_runs=sum(step.fallback_runs if isinstance(step, EngineManager) else step.runs for step in steps),
         contexts=sum(manager.runner.profile_manager.contexts for manager in managers),
         failed_builds=sum(program.compiler.failed_builds for program in programs if program.compiler),
-    )
-
-
-def explanation_of(core: SessionState) -> Explanation:
-    """The explanation of the plain program, which is the first, unless only another has run."""
-    programs = list(core.programs.values())
-    return explain(
-        next((each for each in programs if any(m.runner.profile_manager.runs for m in each.managers)), programs[0])
     )

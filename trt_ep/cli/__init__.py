@@ -48,9 +48,9 @@ class _Main(click.Group):
         except (click.exceptions.Exit, click.exceptions.NoArgsIsHelpError, click.Abort, BrokenPipeError):
             raise
         except click.ClickException as error:
-            vars(error)["message"] = one_line(error.message)
+            vars(error)["message"] = one_line(error.message)  # click declares the attribute as final.
             raise
-        except (RuntimeError, OSError, MemoryError) as error:  # TrtEpError is the first.
+        except (RuntimeError, OSError, MemoryError) as error:  # TrtEpError is a RuntimeError.
             lines = map(printable, (str(error) or type(error).__name__).split("\n"))
             raise click.ClickException("\n".join(lines)) from error
 

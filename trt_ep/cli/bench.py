@@ -18,15 +18,16 @@ import onnxruntime
 
 from trt_ep.api.tool_session import ToolSession
 from trt_ep.cli.decoding import Decoder
-from trt_ep.cli.inputs import Files, input_options, only_feed
+from trt_ep.cli.flags import session_flags
+from trt_ep.cli.inputs import Files, NamedShapes, input_options, only_feed
+from trt_ep.cli.opener import Opener
 from trt_ep.cli.output import Number, echo, print_json, print_table
-from trt_ep.cli.sessions import Opener, session_options
 from trt_ep.compat.gpu_providers import needs_gpu, why_no_cuda_fallback, why_not_loaded
 from trt_ep.errors import DeviceError
 from trt_ep.fallback.ort_model import CPU, CUDA
 from trt_ep.gpu.device import open_gpu
 
-Row = dict[str, Any]
+ResultRow = dict[str, Any]
 MakeFeed = Callable[[ToolSession], dict[str, Any]]
 _WARM_UP_RUNS = 3
 
@@ -48,14 +49,14 @@ def _thread_counts(context: click.Context, parameter: click.Parameter, text: str
     help="Time a language model instead: one prompt, sized by --shape, and then this many tokens.",
 )
 @input_options
-@session_options
+@session_flags
 def command(
     model: Path,
     threads: list[int],
     seconds: float,
     decode: int | None,
     files: Files,
-    shapes: Any,
+    shapes: NamedShapes,
     as_json: bool,
     **options: Any,
 ) -> None:
@@ -72,24 +73,33 @@ def command(
     if as_json:
         print_json([row | {"emulated": opener.emulated} for row in rows])
     else:
-        print_table(header, [[f"{v:.3f}" if isinstance(v, float) else v for v in row.values()] for row in rows])
+        print_table(header, [list(map(_cell, row.values())) for row in rows])
 
 
-def _time_runs(opener: Opener, model: Path, make_feed: MakeFeed, threads: list[int], seconds: float) -> list[Row]:
-    def rows_for(runner: str, run: Callable[[], object], around: Callable[[], Any] = nullcontext) -> Iterator[Row]:
+def _cell(value: object) -> object:
+    return f"{value:.3f}" if isinstance(value, float) else value
+
+
+def _time_runs(opener: Opener, model: Path, make_feed: MakeFeed, threads: list[int], seconds: float) -> list[ResultRow]:
+    def rows_for(
+        runner: str, run: Callable[[], object], around: Callable[[], Any] = nullcontext
+    ) -> Iterator[ResultRow]:
         for count in threads:
             yield {"runner": runner, "threads": count, **measure(run, count, seconds, around)}
 
-    rows: list[Row] = []
+    rows: list[ResultRow] = []
     for mode in ("shared", "per_thread"):
         with opener.open(model, contexts=mode) as session:
             feed = make_feed(session)
             outputs = session.run(None, feed)
             rows += rows_for(f"trt_ep {mode}", partial(session.run, None, feed))
-            if mode == "per_thread" and (bare := session.bare_loop(feed, outputs)):
+            if mode == "shared":  # The bare loop is timed only once.
+                continue
+            bare = session.bare_loop(feed, outputs)
+            if bare:
                 with bare.current(), closing(bare):
                     rows += rows_for("bare TensorRT loop", partial(bare.run, feed), bare.current)
-            elif mode == "per_thread":
+            else:
                 echo(
                     "No bare loop: it needs one engine for the whole model, with shapes that no values decide.",
                     err=True,
@@ -100,7 +110,7 @@ def _time_runs(opener: Opener, model: Path, make_feed: MakeFeed, threads: list[i
     return rows
 
 
-def _time_decoding(opener: Opener, model: Path, make_feed: MakeFeed, tokens: int) -> list[Row]:
+def _time_decoding(opener: Opener, model: Path, make_feed: MakeFeed, tokens: int) -> list[ResultRow]:
     rows = []
     with opener.open(model) as session:
         feed = make_feed(session)
@@ -125,7 +135,7 @@ def measure(
     seconds: float,
     around: Callable[[], AbstractContextManager[Any]] = nullcontext,
 ) -> dict[str, float]:
-    """Latency percentiles and throughput, with every thread calling `run` back to back."""
+    """Returns latency percentiles and throughput, with every thread calling `run` back to back inside `around()`."""
     ready = threading.Barrier(threads)
 
     def work(_: int) -> list[float]:
@@ -154,8 +164,8 @@ def measure(
 
 def _onnxruntime_sessions(
     opener: Opener, ours: ToolSession, model: Path, feed: dict[str, Any]
-) -> Iterator[tuple[str, str, Any]]:
-    """Each provider's name, where it runs, and its session."""
+) -> Iterator[tuple[str, str, onnxruntime.InferenceSession]]:
+    """Yields a session for each of ONNX Runtime's providers that works, after its name and where it runs."""
     if ours.is_compiled and not opener.source:
         echo("ONNX Runtime is left out: it cannot run a compiled file. Give --source.", err=True)
         return
@@ -173,12 +183,14 @@ def _onnxruntime_sessions(
             echo(f"ONNX Runtime's {provider} is left out: {error}", err=True)
             continue
         if session.get_providers()[0] == provider:
-            place = ("CPU" if provider == CPU else "its own device") + ", beside the emulator" * opener.emulated
+            place = "CPU" if provider == CPU else "its own device"
+            if opener.emulated:
+                place += ", beside the emulator"
             yield f"onnxruntime {provider.removesuffix('ExecutionProvider')}", place, session
 
 
 def _working_providers() -> Iterator[str]:
-    """Says why each other provider is left out, before ONNX Runtime can say it in its own log."""
+    """Yields the providers that work. It says why each other one is left out, so that ONNX Runtime need not log it."""
     for provider in onnxruntime.get_available_providers():
         try:
             reason = needs_gpu(provider) and (why_no_cuda_fallback(open_gpu(0)) or why_not_loaded(provider))

@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import dataclasses
 import time
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import click
 
-from trt_ep.api.explanation import checks, plan_reports
-from trt_ep.cli.inputs import Files, input_options, load_feeds
+from trt_ep.api.explanation import headline, memory_lines, unbuilt_engines, verification_lines
+from trt_ep.cli.flags import session_flags
+from trt_ep.cli.inputs import Files, NamedShapes, input_options, load_feeds
+from trt_ep.cli.opener import Opener
 from trt_ep.cli.output import echo, print_json
-from trt_ep.cli.sessions import Opener, session_options
 from trt_ep.errors import NewShapeError
 from trt_ep.gpu.device import rtx_edition
 from trt_ep.spec.options import Output
-from trt_ep.store.cache.settings import format_size
+from trt_ep.spec.units import format_size
 
 
 def _targets(context: click.Context, parameter: click.Parameter, texts: tuple[str, ...]) -> tuple[str, ...]:
@@ -25,7 +25,8 @@ def _targets(context: click.Context, parameter: click.Parameter, texts: tuple[st
         return ()
     known = rtx_edition().known_targets
     wanted = {item.strip().lower().replace("_", "") for text in texts for item in text.split(",")}
-    if unknown := wanted.difference(known):
+    unknown = wanted.difference(known)
+    if unknown:
         raise click.BadParameter(f"TensorRT-RTX builds for {', '.join(known)}, not for {min(unknown)!r}")
     return tuple(target for target in known if target in wanted)
 
@@ -43,13 +44,13 @@ def _targets(context: click.Context, parameter: click.Parameter, texts: tuple[st
 @click.option("--output", type=click.Path(dir_okay=False), metavar="FILE.onnx", help="Also write one compiled file.")
 @click.option("--plans-beside", is_flag=True, help="With --output: keep the plans in files of their own.")
 @input_options
-@session_options
+@session_flags
 def command(
     models: tuple[Path, ...],
     output: str | None,
     plans_beside: bool,
     files: Files,
-    shapes: Any,
+    shapes: NamedShapes,
     as_json: bool,
     **options: Any,
 ) -> None:
@@ -73,7 +74,7 @@ def command(
 
 
 def _build(
-    opener: Opener, model: Path, output: Output | None, files: Files, shapes: Any, as_json: bool
+    opener: Opener, model: Path, output: Output | None, files: Files, shapes: NamedShapes, as_json: bool
 ) -> dict[str, Any]:
     started = time.monotonic()
     with opener.open(model, output=output) as session:
@@ -81,34 +82,43 @@ def _build(
             session.warmup(*load_feeds(session, files, shapes))
         if output:
             session.compile()
-        explanation, stats = session.explain(), session.stats()
-    engines = [part for part in explanation.partitions if part.backend == "tensorrt"]
-    if unbuilt := next((part for part in engines if not part.profiles), None):
-        tensors = ", ".join(f"{name} {kind}" for name, kind in unbuilt.inputs.items())
+        explanation = session.explain()
+        stats = session.stats()
+    unbuilt = unbuilt_engines(explanation)
+    if unbuilt:
+        tensors = ", ".join(f"{name} {kind}" for name, kind in unbuilt[0].inputs.items())
         advice = "sample inputs with --input" if opener.profiles else "--profile, or sample inputs with --input"
         raise click.ClickException(f"{model}: an engine needs ranges for {tensors}. Give {advice}.")
-    try:
-        # A cache that could not be written is only a warning to a session.
-        with nullcontext() if output else opener.open(model, build=False):
-            pass
-    except NewShapeError as error:
-        raise click.ClickException(f"{model} was built, but not kept: {error}") from None
+    if not output:
+        _check_cached(opener, model)
     seconds = time.monotonic() - started
     if not as_json:
-        echo(f"{model}: {str(explanation).splitlines()[0]}")
+        echo(f"{model}: {headline(explanation)}")
         targets = ", ".join(opener.targets) or "this GPU"
         echo(
             f"  Built {stats.engine_builds}, found {stats.cache_hits} in the cache, for {targets}, in {seconds:.1f} s."
         )
         if output and output.path:
             echo(f"  Wrote {output.path}, {format_size(output.path.stat().st_size)}.")
-        for line in (*plan_reports(explanation), *checks(explanation)):
+        for line in (*memory_lines(explanation), *verification_lines(explanation)):
             echo(f"  {line}")
     if opener.verify and opener.emulated:
         echo(
             "  With no GPU, only the conversion was checked. Use --verify on the GPU to check its kernels.", err=as_json
         )
-    return {"model": str(model), "targets": opener.targets, "seconds": seconds} | {
+    return {
+        "model": str(model),
+        "targets": opener.targets,
+        "seconds": seconds,
         **dataclasses.asdict(stats),
         **dataclasses.asdict(explanation),
     }
+
+
+def _check_cached(opener: Opener, model: Path) -> None:
+    """Fails unless the model now opens from the cache. A session only warns when it cannot write there."""
+    try:
+        with opener.open(model, build=False):
+            pass
+    except NewShapeError as error:
+        raise click.ClickException(f"{model} was built, but not kept: {error}") from None

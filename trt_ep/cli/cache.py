@@ -12,12 +12,12 @@ from typing import Any
 import click
 
 from trt_ep.cli.output import FilePath, cache_dir_option, echo, json_option, print_json, print_table
+from trt_ep.spec.units import format_age, format_size, parse_age, parse_size
 from trt_ep.spec.wording import counted
 from trt_ep.store.cache import settings
 from trt_ep.store.cache.bundle import BadBundle, export_bundle, import_bundle
 from trt_ep.store.cache.entry import Damaged, decode
 from trt_ep.store.cache.folder import Store, StoredFile
-from trt_ep.store.cache.settings import format_age, format_size
 
 _SHORT_KEY = 12
 _dry_run_option = click.option("--dry-run", is_flag=True, help="Only say what would be done.")
@@ -25,7 +25,7 @@ _keys_argument = click.argument("keys", nargs=-1)
 
 
 def _parsed(parse: Callable[[str], float]) -> Callable[[str], float]:
-    """An option's type that keeps the parser's message, which older versions of click drop."""
+    """Returns an option's type that keeps the parser's message, which older versions of click drop."""
 
     def convert(text: str) -> float:
         try:
@@ -42,6 +42,8 @@ def command() -> None:
 
 
 def _subcommand(name: str) -> Callable[[Callable[..., None]], click.Command]:
+    """Returns a decorator that makes a subcommand, which gets the Store and has `--cache-dir` and `--json`."""
+
     def decorate(function: Callable[..., None]) -> click.Command:
         @functools.wraps(function)
         def with_store(cache_dir: Path | None, **options: Any) -> None:
@@ -70,18 +72,8 @@ def _list(store: Store, keys: Sequence[str], as_json: bool) -> None:
     if as_json:
         print_json(entries)
         return
-    rows = [
-        (
-            e["key"][:_SHORT_KEY],
-            e["kind"],
-            format_size(e["size"]),
-            format_age(time.time() - e["last_used"]),
-            *_summary(e),
-        )
-        for e in entries
-    ]
-    if rows:
-        print_table(("key", "kind", "size", "used", "model", "contents"), rows)
+    if entries:
+        print_table(("key", "kind", "size", "used", "model", "contents"), list(map(_table_row, entries)))
     total = format_size(sum(entry["size"] for entry in entries))
     echo(f"{counted(len(entries), 'entry', 'entries')}, {total} of {format_size(store.size_limit)}, in {store.root}")
 
@@ -105,27 +97,30 @@ def _show(store: Store, key: str, as_json: bool) -> None:
 def _verify(store: Store, keys: Sequence[str], as_json: bool) -> None:
     """Checks entries against their checksums, and exits with 1 if any is damaged."""
     files = _select(store, keys)
-    damaged = {_key(file): problem for file in files if (problem := _problem(store, file))}
+    problems = {_key(file): _problem(store, file) for file in files}
+    damaged = {key: problem for key, problem in problems.items() if problem}
     if as_json:
         print_json({"checked": len(files), "damaged": damaged})
     else:
         for key, problem in damaged.items():
             echo(f"{key[:_SHORT_KEY]} {problem}")
-        echo(f"{len(files)} checked, {len(damaged)} damaged." + " Remove them with: trt-ep cache prune" * bool(damaged))
+        advice = " Remove them with: trt-ep cache prune" if damaged else ""
+        echo(f"{len(files)} checked, {len(damaged)} damaged.{advice}")
     if damaged:
         raise click.exceptions.Exit(1)
 
 
 @_subcommand("prune")
-@click.option(
-    "--max-size", type=_parsed(settings.parse_size), metavar="SIZE", help="Such as 2GB. Default: TRT_EP_CACHE_SIZE."
-)
-@click.option("--older-than", type=_parsed(settings.parse_age), metavar="AGE", help="Time since last use, such as 30d.")
+@click.option("--max-size", type=_parsed(parse_size), metavar="SIZE", help="Such as 2GB. Default: TRT_EP_CACHE_SIZE.")
+@click.option("--older-than", type=_parsed(parse_age), metavar="AGE", help="Time since last use, such as 30d.")
 @_dry_run_option
 def _prune(store: Store, max_size: int | None, older_than: float | None, dry_run: bool, as_json: bool) -> None:
     """Removes damaged entries, old ones, and the least recently used beyond a size."""
-    limits = store.size_limit if max_size is None else max_size, float("inf") if older_than is None else older_than
-    surplus = store.surplus(*limits)
+    if max_size is None:
+        max_size = store.size_limit
+    if older_than is None:
+        older_than = float("inf")
+    surplus = store.surplus(max_size, older_than)
     damaged = [file for file in store.files() if file not in surplus and _problem(store, file)]
     _remove(store, surplus + damaged, dry_run, as_json)
 
@@ -144,7 +139,8 @@ def _clear(store: Store, keys: Sequence[str], dry_run: bool, as_json: bool) -> N
 @_dry_run_option
 def _export(store: Store, bundle: Path, keys: Sequence[str], dry_run: bool, as_json: bool) -> None:
     """Writes the given entries, or all of them, to BUNDLE."""
-    if not (files := _select(store, keys)):
+    files = _select(store, keys)
+    if not files:
         raise click.ClickException(f"The cache in {store.root} is empty")
     if not dry_run:
         export_bundle(store, [file.name for file in files], bundle)
@@ -164,13 +160,17 @@ def _key(file: StoredFile) -> str:
 
 
 def _select(store: Store, prefixes: Sequence[str]) -> list[StoredFile]:
-    files, chosen = store.files(), []
+    """Returns the one entry whose key starts with each prefix, or every entry if there are no prefixes."""
+    files = store.files()
+    if not prefixes:
+        return files
+    chosen = []
     for prefix in prefixes:
         matches = [file for file in files if prefix and file.name.startswith(prefix.lower())]
         if len(matches) != 1:
             raise click.ClickException(f"{len(matches) or 'No'} entries have a key that starts with {prefix!r}")
         chosen += matches
-    return list(dict.fromkeys(chosen)) if prefixes else files
+    return list(dict.fromkeys(chosen))
 
 
 def _describe(store: Store, file: StoredFile) -> dict[str, Any]:
@@ -182,14 +182,20 @@ def _describe(store: Store, file: StoredFile) -> dict[str, Any]:
     return {**header.about, **known, "created": header.created, "parts": header.key.parts}
 
 
-def _summary(entry: dict[str, Any]) -> tuple[str, str]:
-    parts, contents = entry.get("parts", {}), entry.get("damaged", "")
+def _table_row(entry: dict[str, Any]) -> tuple[str, ...]:
+    age = format_age(time.time() - entry["last_used"])
+    key = entry["key"][:_SHORT_KEY]
+    return key, entry["kind"], format_size(entry["size"]), age, entry.get("model", ""), _contents(entry)
+
+
+def _contents(entry: dict[str, Any]) -> str:
     if "nodes" in entry:
-        precision = ", fp16" * ("fp16" in parts.get("precision", ""))
-        contents = f"{counted(entry['nodes'], 'node')}{precision}, for {parts.get('target')}"
-    elif isinstance(entry.get("steps"), list):
-        contents = f"{entry['steps'].count('tensorrt')} of {len(entry['steps'])} steps on TensorRT"
-    return entry.get("model", ""), contents
+        parts = entry.get("parts", {})
+        precision = ", fp16" if "fp16" in parts.get("precision", "") else ""
+        return f"{counted(entry['nodes'], 'node')}{precision}, for {parts.get('target')}"
+    if isinstance(entry.get("steps"), list):
+        return f"{entry['steps'].count('tensorrt')} of {len(entry['steps'])} steps on TensorRT"
+    return str(entry.get("damaged", ""))
 
 
 def _problem(store: Store, file: StoredFile) -> str | None:
@@ -197,14 +203,15 @@ def _problem(store: Store, file: StoredFile) -> str | None:
         decode(store.read(file.name), file.name)
     except Damaged as problem:
         return str(problem)
-    except FileNotFoundError:  # Evicted meanwhile.
+    except FileNotFoundError:  # Another process has evicted it since it was listed.
         pass
     return None
 
 
 def _remove(store: Store, files: Sequence[StoredFile], dry_run: bool, as_json: bool) -> None:
-    for file in () if dry_run else files:
-        store.remove(file.name)
+    if not dry_run:
+        for file in files:
+            store.remove(file.name)
     _report("remove", "Removed", {file.name: file.size for file in files}, dry_run, as_json)
 
 
@@ -212,7 +219,11 @@ def _report(verb: str, done: str, sizes: dict[str, int], dry_run: bool, as_json:
     keys = [name.partition(".")[0] for name in sizes]
     if as_json:
         print_json({"dry_run": dry_run, "keys": keys, "size": sum(sizes.values())})
+        return
+    amount = f"{counted(len(keys), 'entry', 'entries')}, {format_size(sum(sizes.values()))}"
+    if dry_run:
+        echo(f"Would {verb} {amount}.")
+        for key in keys:
+            echo(f"  {key[:_SHORT_KEY]}")
     else:
-        listed = "".join(f"\n  {key[:_SHORT_KEY]}" for key in keys) * dry_run
-        amount = f"{counted(len(keys), 'entry', 'entries')}, {format_size(sum(sizes.values()))}"
-        click.echo(f"{f'Would {verb}' if dry_run else done} {amount}.{listed}")
+        echo(f"{done} {amount}.")

@@ -7,7 +7,9 @@ from typing import Any
 
 import click
 import numpy as np
+import onnxruntime
 
+from trt_ep.api.session import InferenceSession
 from trt_ep.api.tool_session import ToolSession
 from trt_ep.spec import dtypes
 
@@ -15,7 +17,10 @@ _STEP_INPUTS = {"input_ids", "attention_mask", "position_ids"}
 
 
 class Decoder:
-    """What a model's names say of how to decode with it. `feed` is a sample, which gives the prompt and the heads."""
+    """Decodes with a language model whose inputs have the usual names.
+
+    `feed` is a sample input. It gives the prompt, and the number and width of each KV cache's heads.
+    """
 
     def __init__(self, session: ToolSession, feed: dict[str, Any], tokens: int) -> None:
         pasts = [name for name in feed if name not in _STEP_INPUTS]
@@ -26,32 +31,43 @@ class Decoder:
                 "caches, and that gives its logits and then the same caches"
             )
         self._caches = dict(zip(pasts, presents, strict=True))
-        self._feed, self._tokens = feed, tokens
-        self._rows, self._prompt = feed["input_ids"].shape
-        self.first_feed = self._step_inputs(feed["input_ids"], self._prompt, self._prompt)
+        self._feed = feed
+        self._tokens = tokens
+        self._on_gpu = session.on_gpu
+        self._rows, self._prompt_length = feed["input_ids"].shape
+        self.first_feed = self._step_inputs(feed["input_ids"], self._prompt_length, self._prompt_length)
         self.first_feed |= {name: feed[name][:, :, :0] for name in pasts}
-        self.can_stay_in_place = session.caches == self._caches and not session.is_compiled
+        self.can_stay_in_place = session.kv_caches == self._caches and not session.is_compiled
 
-    def measure(self, session: Any, device: tuple[str, int], in_place: bool = False) -> dict[str, float]:
+    def measure(
+        self, session: InferenceSession | onnxruntime.InferenceSession, device: tuple[str, int], in_place: bool = False
+    ) -> dict[str, float]:
         """Times the second of two passes, since the first builds. Only trt_ep's sessions are measured in place."""
-        first, *rest = [self._decode(session, device, in_place) for _ in range(2)][-1]
+        self._decode(session, device, in_place)
+        first, *rest = self._decode(session, device, in_place)
         percentiles = {f"p{rank}_ms": float(np.percentile(rest, rank)) * 1000 for rank in (50, 90, 99)}
         return {"prompt_ms": first * 1000, **percentiles, "tokens_per_second": self._rows * len(rest) / sum(rest)}
 
-    def _decode(self, session: Any, device: tuple[str, int], in_place: bool) -> list[float]:
-        """The seconds that the prompt took, and then each token."""
-        binding, ids, longest = session.io_binding(), self._feed["input_ids"], self._prompt + self._tokens
+    def _decode(
+        self, session: InferenceSession | onnxruntime.InferenceSession, device: tuple[str, int], in_place: bool
+    ) -> list[float]:
+        """Returns the seconds that the prompt took, and then those of each token."""
+        binding = session.io_binding()
+        ids = self._feed["input_ids"]
+        longest = self._prompt_length + self._tokens
         binding.bind_output(self._logits)
         for past, present in self._caches.items():
             _, heads, _, width = self._feed[past].shape
-            zeros = np.zeros((self._rows, heads, longest * in_place, width), self._feed[past].dtype)
+            length = longest if in_place else 0
+            zeros = np.zeros((self._rows, heads, length, width), self._feed[past].dtype)
             if in_place:
-                binding.bind_ortvalue_input(past, cache := session.on_gpu(zeros))
+                cache = self._on_gpu(zeros)
+                binding.bind_ortvalue_input(past, cache)
                 binding.bind_ortvalue_output(present, cache)
             else:
                 binding.bind_cpu_input(past, zeros)
         stamps = [time.perf_counter()]
-        for total in range(self._prompt, longest + 1):
+        for total in range(self._prompt_length, longest + 1):
             for name, array in self._step_inputs(ids, total, longest if in_place else total).items():
                 binding.bind_cpu_input(name, array)
             if not in_place:
@@ -61,13 +77,15 @@ class Decoder:
                     binding.bind_output(present, *device)
             session.run_with_iobinding(binding)
             outputs = binding.get_outputs()
-            for past, present in zip(() if in_place else self._caches, outputs[1:], strict=False):
-                binding.bind_ortvalue_input(past, present)
+            if not in_place:
+                for past, grown in zip(self._caches, outputs[1:], strict=True):
+                    binding.bind_ortvalue_input(past, grown)
             ids = outputs[0].numpy()[:, -1:].argmax(-1).astype(ids.dtype)
             stamps.append(time.perf_counter())
         return list(np.diff(stamps))
 
     def _step_inputs(self, ids: dtypes.Array, total: int, width: int) -> dict[str, dtypes.Array]:
+        """Returns one step's inputs besides the caches. `total` counts all tokens so far, and `width` is the mask's."""
         rows = {"attention_mask": np.arange(width) < total, "position_ids": np.arange(total - ids.shape[1], total)}
         given = {name: row for name, row in rows.items() if name in self._feed}
         tiled = {name: np.tile(row, (self._rows, 1)).astype(self._feed[name].dtype) for name, row in given.items()}

@@ -16,15 +16,16 @@ import click
 from trt_ep.cli import packages
 from trt_ep.cli.output import cache_dir_option, echo, json_option, print_json
 from trt_ep.gpu import edition as editions
+from trt_ep.spec.units import format_size
 from trt_ep.spec.wording import counted
 from trt_ep.store.cache.folder import Store
-from trt_ep.store.cache.settings import cache_folder, format_size, size_limit
+from trt_ep.store.cache.settings import cache_folder, size_limit
 
 _RELU = '<ir_version: 10, opset_import: ["": 17]> self_test (float[2] x) => (float[2] y) { y = Relu(x) }'
 
 
-class Finding(NamedTuple):
-    """One line of the report. It is a gap if it has advice."""
+class Diagnosis(NamedTuple):
+    """One line of the report. It has advice only if something is missing or broken."""
 
     status: str
     advice: str | None = None
@@ -36,111 +37,120 @@ class Finding(NamedTuple):
 def command(cache_dir: Path | None, as_json: bool) -> None:
     """Reports what is installed and working, and what to do about each gap."""
     opens_models, detail = packages.try_onnxruntime()
-    findings = {
+    report = {
         "onnxruntime": _onnxruntime(opens_models, detail),
         "edition": _guarded(_edition),
         "driver": _guarded(_driver),
     }
     if opens_models:
-        findings["gpu"] = _guarded(_gpu)
-        findings["self-test"] = _guarded(lambda: _self_test(findings["gpu"].advice is None))
-        findings["fallback"] = _guarded(_fallback)
+        report["gpu"] = _guarded(_gpu)
+        report["self-test"] = _guarded(lambda: _self_test(report["gpu"].advice is None))
+        report["fallback"] = _guarded(_fallback)
     else:
-        findings |= dict.fromkeys(("gpu", "self-test", "fallback"), Finding("not checked", "Mend ONNX Runtime first."))
-    findings["cache"] = _cache(cache_dir)
+        report |= dict.fromkeys(
+            ("gpu", "self-test", "fallback"), Diagnosis("not checked", "Repair ONNX Runtime first.")
+        )
+    report["cache"] = _cache(cache_dir)
     if as_json:
-        print_json({name: finding._asdict() for name, finding in findings.items()})
+        print_json({name: diagnosis._asdict() for name, diagnosis in report.items()})
     else:
-        for name, finding in findings.items():
-            echo(f"{'gap' if finding.advice else 'ok':<5}{name:<13}{finding.status}")
-            if finding.advice:
-                echo(f"{'':<18}{finding.advice}")
-    if findings["self-test"].advice:
+        for name, diagnosis in report.items():
+            echo(f"{'gap' if diagnosis.advice else 'ok':<5}{name:<13}{diagnosis.status}")
+            if diagnosis.advice:
+                echo(f"{'':<18}{diagnosis.advice}")
+    if report["self-test"].advice:
         raise click.exceptions.Exit(1)
 
 
-def _guarded(check: Callable[[], Finding]) -> Finding:
-    """One package that does not load must not cost the rest of the report."""
+def _guarded(check: Callable[[], Diagnosis]) -> Diagnosis:
+    """Runs a check and reports any error as its result, so that one broken package does not end the report."""
     try:
         return check()
     except Exception as error:
-        return Finding(f"{type(error).__name__}: {error}", "A package may be missing or broken. Run: pip check")
+        return Diagnosis(f"{type(error).__name__}: {error}", "A package may be missing or broken. Run: pip check")
 
 
-def _onnxruntime(opens_models: bool, detail: str) -> Finding:
+def _onnxruntime(opens_models: bool, detail: str) -> Diagnosis:
     owners = packages.owners("onnxruntime")
     listed = " and ".join(f"{name} {version}" for name, version in owners.items())
     if len(owners) > 1:
-        status = f"installed twice: {listed} share one folder" + (
-            "" if opens_models else f", and it is broken: {detail}"
-        )
+        status = f"installed twice: {listed} share one folder"
+        if not opens_models:
+            status += f", and it is broken: {detail}"
     elif opens_models:
-        return Finding(listed or f"onnxruntime {detail}")
+        return Diagnosis(listed or f"onnxruntime {detail}")
     else:
         status = f"{listed} is broken: {detail}" if owners else f"not installed: {detail}"
-    return Finding(status, f"Run: {packages.onnxruntime_repair()}")
+    return Diagnosis(status, f"Run: {packages.onnxruntime_repair()}")
 
 
-def _edition() -> Finding:
-    labels, advice = [], None
+def _edition() -> Diagnosis:
+    labels = []
+    advice = None
     for name in filter(editions.is_installed, (editions.FULL, editions.RTX)):
         try:
             labels.append(editions.load_edition(name).label)
         except ImportError as error:
             advice = f"{name} is installed, but does not load: {error}. Install it again."
-        if len(owners := packages.owners(name)) > 1:
+        owners = packages.owners(name)
+        if len(owners) > 1:
             advice = f"{' and '.join(owners)} overwrite each other. Keep one, as docs/install.md describes."
-    missing = "tensorrt-rtx-cu12" if packages.cuda_versions().get("cuda-bindings") == 12 else "tensorrt-rtx"
-    return Finding(", ".join(labels) or "none", advice or (None if labels else f"Run: pip install {missing}"))
+    if not labels and not advice:
+        package = "tensorrt-rtx-cu12" if packages.cuda_versions().get("cuda-bindings") == 12 else "tensorrt-rtx"
+        advice = f"Run: pip install {package}"
+    return Diagnosis(", ".join(labels) or "none", advice)
 
 
-def _driver() -> Finding:
+def _driver() -> Diagnosis:
     from cuda.bindings import runtime as cudart
 
     status, version = cudart.cudaDriverGetVersion()
     needs = packages.cuda_versions()
     needed = max(needs.values(), default=12)
     if status or not version:
-        return Finding("none", f"Install an NVIDIA driver for CUDA {needed}. In a container, pass --gpus all.")
-    major, advice = version // 1000, None
-    if too_new := [name for name, cuda in needs.items() if cuda > major]:
+        return Diagnosis("none", f"Install an NVIDIA driver for CUDA {needed}. In a container, pass --gpus all.")
+    major = version // 1000
+    too_new = [name for name, cuda in needs.items() if cuda > major]
+    advice = None
+    if too_new:
         advice = f"It is too old for {', '.join(too_new)}. Update it to one for CUDA {needed}"
         advice += ", or change to the CUDA 12 install in docs/install.md." if major == 12 else "."
-    return Finding(f"for CUDA {major}.{version % 1000 // 10}", advice)
+    return Diagnosis(f"for CUDA {major}.{version % 1000 // 10}", advice)
 
 
-def _gpu() -> Finding:
+def _gpu() -> Diagnosis:
     from trt_ep.api.device_choice import unsupported_by_edition
     from trt_ep.errors import TrtEpError
     from trt_ep.gpu.device import open_gpu
 
     try:
         gpu = open_gpu(0)
-        return Finding(f"{gpu.name} ({gpu.architecture}), with {gpu.edition.label}", unsupported_by_edition(gpu))
+        return Diagnosis(f"{gpu.name} ({gpu.architecture}), with {gpu.edition.label}", unsupported_by_edition(gpu))
     except TrtEpError as error:
-        return Finding(
+        return Diagnosis(
             str(error), "Sessions use ONNX Runtime alone. trt-ep build, explain and the emulator still work."
         )
 
 
-def _self_test(on_gpu: bool) -> Finding:
+def _self_test(on_gpu: bool) -> Diagnosis:
     import numpy as np
     import onnx.parser
 
     from trt_ep.api.session import InferenceSession
     from trt_ep.errors import TrtEpError
 
-    device, where = ("cuda:0", "GPU 0") if on_gpu else ("emulator", "the emulator")
+    device = "cuda:0" if on_gpu else "emulator"
+    where = "GPU 0" if on_gpu else "the emulator"
     try:
         with InferenceSession(onnx.parser.parse_model(_RELU), device=device, cache=False, strict=True) as session:
             results = session.run(None, {"x": np.array([2, -2], np.float32)})[0].tolist()
     except TrtEpError as error:
-        return Finding(f"failed on {where}: {error}", "Close the gaps above, and try again.")
+        return Diagnosis(f"failed on {where}: {error}", "Close the gaps above, and try again.")
     wrong = None if results == [2, 0] else f"Its results are wrong: {results}. Do not use this installation."
-    return Finding(f"built an engine and ran it on {where}", wrong)
+    return Diagnosis(f"built an engine and ran it on {where}", wrong)
 
 
-def _fallback() -> Finding:
+def _fallback() -> Diagnosis:
     import onnxruntime
 
     from trt_ep.compat.gpu_providers import why_no_cuda_fallback, why_not_loaded
@@ -148,8 +158,8 @@ def _fallback() -> Finding:
     from trt_ep.fallback.ort_model import CPU, CUDA
     from trt_ep.gpu.device import open_gpu
 
-    def on(provider: str, advice: str | None = None) -> Finding:
-        return Finding(f"onnxruntime {onnxruntime.__version__}, {provider}", advice)
+    def on(provider: str, advice: str | None = None) -> Diagnosis:
+        return Diagnosis(f"onnxruntime {onnxruntime.__version__}, {provider}", advice)
 
     if CUDA not in onnxruntime.get_available_providers():
         return on(CPU, f"This build has no CUDA provider. Run: {packages.onnxruntime_repair()}")
@@ -163,19 +173,20 @@ def _fallback() -> Finding:
     return on(CPU, f"The CUDA provider does not start: {reason}") if reason else on(CUDA)
 
 
-def _cache(given: Path | None) -> Finding:
+def _cache(given: Path | None) -> Diagnosis:
     try:
         folder = cache_folder(given)
     except ValueError as error:
-        return Finding("none", str(error))
+        return Diagnosis("none", str(error))
     try:
         store = Store(folder, size_limit())
         sizes = [file.size for file in store.files()]
         used = f"{format_size(sum(sizes))} of {format_size(store.size_limit)}"
         status = f"{folder}: {counted(len(sizes), 'entry', 'entries')}, {used}"
-        tempfile.TemporaryFile(dir=next(path for path in (folder, *folder.parents) if os.path.exists(path))).close()
+        nearest_existing = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+        tempfile.TemporaryFile(dir=nearest_existing).close()
     except ValueError as error:
-        return Finding(str(folder), str(error))
+        return Diagnosis(str(folder), str(error))
     except OSError as error:
-        return Finding(status, f"It cannot be written ({error.strerror}). Set TRT_EP_CACHE_DIR to a folder that can.")
-    return Finding(status)
+        return Diagnosis(status, f"It cannot be written ({error.strerror}). Set TRT_EP_CACHE_DIR to a folder that can.")
+    return Diagnosis(status)

@@ -14,7 +14,8 @@ import click
 
 from trt_ep.api.arguments import check_keywords
 from trt_ep.api.device_choice import choose_device
-from trt_ep.cli.sessions import Flags, session_options
+from trt_ep.cli.flags import Flags, session_flags
+from trt_ep.cli.startup.summary import ExecRequest
 from trt_ep.host.posix import replace_process
 
 _STARTUP = Path(__file__).parent / "startup"
@@ -22,7 +23,7 @@ _STARTUP = Path(__file__).parent / "startup"
 
 @click.command("exec", context_settings={"allow_interspersed_args": False})
 @click.option("-m", "is_module", is_flag=True, help="SCRIPT is the name of a module, as for python -m.")
-@session_options
+@session_flags
 @click.argument("script")
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
 def command(is_module: bool, script: str, arguments: tuple[str, ...], as_json: bool, **options: Any) -> None:
@@ -35,26 +36,31 @@ def command(is_module: bool, script: str, arguments: tuple[str, ...], as_json: b
     keywords = {name: value for name, value in flags.keywords.items() if value}
     keywords = {name: os.path.abspath(value) if isinstance(value, Path) else value for name, value in keywords.items()}
     check_keywords(flags.provider_options, keywords)
-    is_emulated = _say_where(flags)
-    plan = {
+    is_emulated = _announce_device(flags)
+    source = os.path.abspath(flags.source) if flags.source and is_emulated else None
+    request: ExecRequest = {
         "keywords": keywords,
         "provider_options": flags.provider_options,
-        "source": flags.source and os.path.abspath(flags.source) if is_emulated else None,
+        "source": source,
         "as_json": as_json,
         "pid": os.getpid(),
         "file": os.path.join(tempfile.gettempdir(), f"trt_ep-exec-{secrets.token_hex(16)}"),
     }
     environment = {
         **os.environ,
-        "TRT_EP_EXEC": f"{os.getpid()}\n{sys.prefix}\n{json.dumps(plan)}",
+        "TRT_EP_EXEC": f"{os.getpid()}\n{sys.prefix}\n{json.dumps(request)}",
         "PYTHONPATH": os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")])),
     }
     # Python itself runs the program, so arguments, signals, tracebacks and exit codes are all its own.
-    replace_process([sys.executable, *["-m"] * is_module, script, *arguments], environment)
+    python = [sys.executable, "-m"] if is_module else [sys.executable]
+    replace_process([*python, script, *arguments], environment)
 
 
-def _say_where(flags: Flags) -> bool:
-    """Returns whether that is the emulator, which this command never picks: a program is only slower for it."""
+def _announce_device(flags: Flags) -> bool:
+    """Tells the user if the program will not run on a GPU. Returns whether it will run on the emulator.
+
+    Unlike the other commands, this one never picks the emulator unasked, since that would only slow the program.
+    """
     device, reason = choose_device(flags.device, None)
     if reason and flags.strict:
         raise click.ClickException(f"--strict, and TensorRT cannot be used. {reason}.")

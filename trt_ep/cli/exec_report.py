@@ -1,4 +1,4 @@
-"""Inside a process under `trt-ep exec`: puts the patch in force, and keeps a record of each session."""
+"""Runs inside each process under `trt-ep exec`. It puts the patch in force, and keeps a record of each session."""
 
 from __future__ import annotations
 
@@ -7,101 +7,111 @@ import itertools
 import json
 import os
 import weakref
-from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import trt_ep
-from trt_ep.api.explanation import checks, headline
+from trt_ep.api.explain import explain
+from trt_ep.api.explanation import headline, verification_lines
 from trt_ep.api.session import InferenceSession
 from trt_ep.api.session_state import SessionState
-from trt_ep.api.stats import explanation_of, stats_of
-from trt_ep.cli.startup.summary import Record, print_summary
-from trt_ep.compat.patch.hooks import Patch
-from trt_ep.compat.patch.session import Settings
+from trt_ep.api.stats import stats_of
+from trt_ep.cli.startup.summary import ExecRequest, SessionRecord, print_summary
 from trt_ep.host import finalizers
 from trt_ep.host.posix import after_fork, append_privately
+from trt_ep.patching.hooks import Patch
+from trt_ep.patching.session import PatchSettings
 
 
-def start(plan_text: str) -> Report:
-    """Patches this process, and returns its report. `plan_text` is what the command left in the environment."""
-    plan = json.loads(plan_text)
-    keywords = plan["keywords"]
+def start(request_json: str) -> ExecReport:
+    """Patches this process, and returns its report. `request_json` is what the command left in the environment."""
+    request: ExecRequest = json.loads(request_json)
+    keywords = request["keywords"]
     if "repro_folder" in keywords:
         keywords["repro_folder"] = Path(keywords["repro_folder"])
-    if plan["source"]:
-        keywords["device"] = trt_ep.emulator.Emulator(source=plan["source"])
-    report = Report(plan)
-    Patch(Settings(keywords, plan["provider_options"], report))
+    if request["source"]:
+        keywords["device"] = trt_ep.emulator.Emulator(source=request["source"])
+    report = ExecReport(request)
+    Patch(PatchSettings(keywords, request["provider_options"], report))
     return report
 
 
-class Report:
+class ExecReport:
     """A record of each session. The program's first process prints them, and the others append theirs to a file."""
 
-    def __init__(self, plan: Mapping[str, Any]) -> None:
-        self._plan = plan
+    def __init__(self, request: ExecRequest) -> None:
+        self._request = request
         self._numbers = itertools.count()
         self._forget()
         after_fork(self._forget)
 
-    def opened(self, session: InferenceSession, core: SessionState) -> None:
-        self._open[core] = self._new_id()
-        self._note(core, final=False)
-        weakref.finalize(session, finalizers.defer, partial(self._end, core)).atexit = False
+    def opened(self, session: InferenceSession, state: SessionState) -> None:
+        self._open[state] = self._new_id()
+        self._update(state, final=False)
+        weakref.finalize(session, finalizers.defer, partial(self._end, state)).atexit = False
 
-    def ran(self, core: SessionState) -> None:
-        """Has a worker write its record at runs 1, 2, 4 and so on, since a pool ends its workers with a signal."""
-        if core.runs.bit_count() == 1 and not self._is_first_process:
-            self._note(core, final=False)
+    def ran(self, state: SessionState) -> None:
+        """In a child process, writes the record after runs 1, 2, 4 and so on, since a pool kills its workers."""
+        if state.runs.bit_count() == 1 and not self._is_first_process:
+            self._update(state, final=False)
 
     def passed_on(self, model: str, reason: str) -> None:
-        where = f"On ONNX Runtime, without TensorRT: {reason.partition(chr(10))[0]}"
+        first_line = reason.partition("\n")[0]
+        where = f"On ONNX Runtime, without TensorRT: {first_line}"
         self._keep(
-            {"id": self._new_id(), "model": model, "where": where}
-            | {"checks": [], "flop_share": 0.0, "counts": {}, "final": True}
+            SessionRecord(id=self._new_id(), model=model, where=where, checks=[], flop_share=0.0, counts={}, final=True)
         )
 
     def finish(self) -> None:
         """At exit, completes the records, and in the first process prints them."""
         finalizers.flush()
-        for core in list(self._open):
-            self._end(core)
+        for state in list(self._open):
+            self._end(state)
         if self._is_first_process:
-            print_summary(self._plan, list(self._records.values()))
+            print_summary(self._request, list(self._records.values()))
 
     def _forget(self) -> None:
-        self._is_first_process = os.getpid() == self._plan["pid"]
+        """Starts with no records. A forked child does too, since its parent reports the sessions so far."""
+        self._is_first_process = os.getpid() == self._request["pid"]
         self._open: dict[SessionState, str] = {}
-        self._records: dict[str, Record] = {}
+        self._records: dict[str, SessionRecord] = {}
 
     def _new_id(self) -> str:
         return f"{os.getpid()}.{next(self._numbers)}"
 
-    def _end(self, core: SessionState) -> None:
-        self._note(core, final=True)
-        self._open.pop(core, None)
+    def _end(self, state: SessionState) -> None:
+        self._update(state, final=True)
+        self._open.pop(state, None)
 
-    def _note(self, core: SessionState, final: bool) -> None:
-        if not (identity := self._open.get(core)):
+    def _update(self, state: SessionState, final: bool) -> None:
+        record_id = self._open.get(state)
+        if not record_id:
             return
-        explanation, gpu = explanation_of(core), core.gpu
-        if gpu and not core.options.without_tensorrt:
+        explanation = explain(state)
+        gpu = state.gpu
+        if gpu and not state.options.without_tensorrt:
             device = gpu.cuda.device
             name = f"the {device.name}" if device.is_hardware else "the emulator"
             where = f"On {name}: {headline(explanation)}"
         else:
-            where = f"On ONNX Runtime, without TensorRT: {core.options.without_tensorrt}"
-        counts = {"runs": core.runs, **dataclasses.asdict(stats_of(core))}
+            where = f"On ONNX Runtime, without TensorRT: {state.options.without_tensorrt}"
+        counts = {"runs": state.runs, **dataclasses.asdict(stats_of(state))}
         del counts["contexts"]
-        record = {"id": identity, "model": core.file.label, "where": where, "checks": checks(explanation)}
-        self._keep(record | {"flop_share": explanation.flop_share, "counts": counts, "final": final})
+        record = SessionRecord(
+            id=record_id,
+            model=state.file.label,
+            where=where,
+            checks=verification_lines(explanation),
+            flop_share=explanation.flop_share,
+            counts=counts,
+            final=final,
+        )
+        self._keep(record)
 
-    def _keep(self, record: Record) -> None:
+    def _keep(self, record: SessionRecord) -> None:
         if self._is_first_process:
             self._records[record["id"]] = record
         else:
             with suppress(OSError):  # The summary is not worth failing the program for.
-                append_privately(self._plan["file"], json.dumps(record).encode() + b"\n")
+                append_privately(self._request["file"], json.dumps(record).encode() + b"\n")

@@ -7,9 +7,11 @@ from typing import Any
 
 import click
 
-from trt_ep.cli.inputs import Files, input_options, only_feed
+from trt_ep.api.explanation import unbuilt_engines
+from trt_ep.cli.flags import session_flags
+from trt_ep.cli.inputs import Files, NamedShapes, input_options, only_feed
+from trt_ep.cli.opener import Opener
 from trt_ep.cli.output import echo
-from trt_ep.cli.sessions import Opener, session_options
 from trt_ep.errors import TrtEpError
 
 
@@ -23,9 +25,9 @@ from trt_ep.errors import TrtEpError
     help="Write each engine's graph there, as TensorRT gets it.",
 )
 @input_options
-@session_options
+@session_flags
 def command(
-    model: Path, dot: bool, dump: Path | None, files: Files, shapes: Any, as_json: bool, **options: Any
+    model: Path, dot: bool, dump: Path | None, files: Files, shapes: NamedShapes, as_json: bool, **options: Any
 ) -> None:
     """Shows what in MODEL runs where, and why. Needs no GPU.
 
@@ -36,7 +38,7 @@ def command(
     with Opener(**options).open(model) as session:
         if files or shapes or options["verify"]:
             session.warmup(only_feed(session, files, shapes))
-        elif any(part.backend == "tensorrt" and not part.profiles for part in session.explain().partitions):
+        elif unbuilt_engines(session.explain()):
             try:
                 session.warmup(only_feed(session, files, shapes))
             except TrtEpError as error:
@@ -46,6 +48,12 @@ def command(
                     f"Not every engine was built. Give --input or --shape, since sample inputs gave: {error}", err=True
                 )
         explanation = session.explain()
-        for path in session.dump(dump) if dump else ():
-            echo(f"Wrote {path}", err=True)
-    click.echo(explanation.to_dot() if dot else explanation.to_json() if as_json else str(explanation))
+        if dump:
+            for path in session.dump(dump):
+                echo(f"Wrote {path}", err=True)
+    if dot:
+        click.echo(explanation.to_dot())
+    elif as_json:
+        click.echo(explanation.to_json())
+    else:
+        click.echo(str(explanation))

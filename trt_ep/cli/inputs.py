@@ -10,11 +10,15 @@ import numpy as np
 
 from trt_ep.api.tool_session import ToolSession
 from trt_ep.errors import InvalidArgument
+from trt_ep.spec.dtypes import Array
 from trt_ep.spec.profiles import Shape
 from trt_ep.spec.shape_text import named_shapes, parse_shape
 from trt_ep.spec.wording import some
 
 Files = Mapping[str, list[str]]
+"""The paths that `--input` gives for each input."""
+NamedShapes = Mapping[str, Shape]
+"""What `--shape` gives: the shapes of inputs, and the sizes of named dimensions."""
 
 _UNNAMED = ""
 
@@ -33,11 +37,15 @@ def _shapes(context: click.Context, parameter: click.Parameter, texts: tuple[str
     shapes: dict[str, Shape] = {}
     for text in texts:
         try:
-            shapes.update(named_shapes(text) if "=" in text or ":" in text else [(_UNNAMED, parse_shape(text))])
+            if "=" in text or ":" in text:
+                shapes.update(named_shapes(text))
+            else:
+                shapes[_UNNAMED] = parse_shape(text)
         except ValueError:
             raise click.BadParameter(f"{text!r} is not of the form INPUT=1x3x224x224 or DIM=8") from None
-    if negative := [name or texts[-1] for name, shape in shapes.items() if min(shape, default=0) < 0]:
-        raise click.BadParameter(f"{negative[0]!r} has a negative size")
+    for name, shape in shapes.items():
+        if any(size < 0 for size in shape):
+            raise click.BadParameter(f"{name or texts[-1]!r} has a negative size")
     return shapes
 
 
@@ -56,34 +64,38 @@ def input_options(command: Callable[..., None]) -> Callable[..., None]:
     )(command)
 
 
-def load_feeds(session: ToolSession, files: Files, shapes: Mapping[str, Shape]) -> list[dict[str, Any]]:
-    """One feed for each mention of the input that is named most often."""
+def load_feeds(session: ToolSession, files: Files, shapes: NamedShapes) -> list[dict[str, Any]]:
+    """Returns a feed for each mention of the input that is named most often. Other inputs repeat their last file."""
     if _UNNAMED in shapes:
         shapes = {name or _only_free_input(session, [*files, *shapes]): shape for name, shape in shapes.items()}
-    samples = range(max(map(len, files.values()), default=1))
-    loaded = ({name: _load(paths[min(sample, len(paths) - 1)]) for name, paths in files.items()} for sample in samples)
-    return [session.sample_feed(known, shapes) for known in loaded]
+    feeds = []
+    for index in range(max(map(len, files.values()), default=1)):
+        loaded = {name: _load(paths[min(index, len(paths) - 1)]) for name, paths in files.items()}
+        feeds.append(session.sample_feed(loaded, shapes))
+    return feeds
 
 
-def only_feed(session: ToolSession, files: Files, shapes: Mapping[str, Shape]) -> dict[str, Any]:
-    """The feed for a command that runs one, and so takes each `--input` only once."""
-    if repeated := [name for name, paths in files.items() if len(paths) > 1]:
-        raise click.UsageError(f"--input gives {repeated[0]!r} more than once")
+def only_feed(session: ToolSession, files: Files, shapes: NamedShapes) -> dict[str, Any]:
+    """Returns the feed for a command that runs just one, and so takes each `--input` only once."""
+    for name, paths in files.items():
+        if len(paths) > 1:
+            raise click.UsageError(f"--input gives {name!r} more than once")
     return load_feeds(session, files, shapes)[0]
 
 
 def _only_free_input(session: ToolSession, given: list[str]) -> str:
-    """The input that a shape with no name is for."""
+    """Returns the name of the input that a `--shape` with no name is for."""
     inputs = [arg for arg in session.get_inputs() if arg.name not in given]
-    names = [arg.name for arg in inputs if not all(isinstance(size, int) for size in arg.shape)]
-    if len(names := names or [arg.name for arg in inputs]) != 1:
+    with_free_sizes = [arg for arg in inputs if not all(isinstance(size, int) for size in arg.shape)]
+    names = [arg.name for arg in with_free_sizes or inputs]
+    if len(names) != 1:
         raise click.UsageError(
             f"--shape must say which input it is for, as NAME=SHAPE: {some(names) or 'none is left'}"
         )
     return names[0]
 
 
-def _load(path: str) -> Any:
+def _load(path: str) -> Array:
     try:
         with open(path, "rb") as file:
             return np.lib.format.read_array(file)

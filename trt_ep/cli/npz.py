@@ -1,4 +1,8 @@
-"""Saves outputs for `np.load`. Not with `np.savez`, which takes any name for a path, or for one of its parameters."""
+"""Saves outputs for `np.load`.
+
+`np.savez` cannot do it: it takes names as keywords, so it refuses an output called "file", and it writes a name such
+as "../y" into the archive as a path.
+"""
 
 from __future__ import annotations
 
@@ -16,14 +20,15 @@ from trt_ep.cli.output import echo
 from trt_ep.spec.terminal import printable
 from trt_ep.store.cache.folder import replacing
 
-_LONGEST_NAME = 4000  # Bytes, which is about the most that a path can have.
-_CLIMBS = re.compile(r"(^|/)\.\./|\\|^[A-Za-z]:/")
+_MAX_NAME_BYTES = 4000  # A path can have little more than this.
+_LEAVES_FOLDER = re.compile(r"(^|/)\.\./|\\|^[A-Za-z]:/")
 
 
 def save_outputs(path: Path, outputs: Mapping[str, Any]) -> None:
     """Writes the outputs to an .npz file, and says which of them could not keep their names."""
-    if others := [name for name, value in outputs.items() if not isinstance(value, np.ndarray)]:
-        raise click.ClickException(f"Cannot save the output {others[0]!r} in {path}: it is not a tensor")
+    for name, value in outputs.items():
+        if not isinstance(value, np.ndarray):
+            raise click.ClickException(f"Cannot save the output {name!r} in {path}: it is not a tensor")
     keys = _keys(outputs)
     try:
         with replacing(path) as temporary, zipfile.ZipFile(temporary, "w") as archive:
@@ -32,15 +37,21 @@ def save_outputs(path: Path, outputs: Mapping[str, Any]) -> None:
                     np.save(file, value.astype(str) if value.dtype == object else value, allow_pickle=False)
     except OSError as error:
         raise click.ClickException(f"Cannot write {path}: {error.strerror}") from None
-    for name in (name for name, key in keys.items() if key != name):
-        echo(f"The output {name!r} is saved as {keys[name]!r}.", err=True)
+    for name, key in keys.items():
+        if key != name:
+            echo(f"The output {name!r} is saved as {key!r}.", err=True)
 
 
 def _keys(names: Collection[str]) -> dict[str, str]:
-    """`np.load` also finds a member by its whole name, so the key "y.npy" would give the output "y"."""
+    """Returns the key to save each output under, which is its own name if that is safe and does not clash.
+
+    `np.load` also finds a member by its file's name, so the key "y.npy" clashes with the key "y".
+    """
     keys = {name: name for name in names if _is_safe(name) and not (name.endswith(".npy") and name[:-4] in names)}
-    for name in (name for name in names if name not in keys):
-        key = quote(name, safe="")[:_LONGEST_NAME]
+    for name in names:
+        if name in keys:
+            continue
+        key = quote(name, safe="")[:_MAX_NAME_BYTES]
         while not {key, f"{key}.npy", key.removesuffix(".npy")}.isdisjoint(keys.values()):
             key += "_"
         keys[name] = key
@@ -48,5 +59,5 @@ def _keys(names: Collection[str]) -> dict[str, str]:
 
 
 def _is_safe(name: str) -> bool:
-    """Whether a name may be a member's. Exporters write a leading slash, which tools that unpack an archive drop."""
-    return printable(name) == name and not _CLIMBS.search(name) and len(name.encode()) <= _LONGEST_NAME
+    """Whether a name is safe in an archive. A leading slash is, since the tools that unpack an archive drop it."""
+    return printable(name) == name and not _LEAVES_FOLDER.search(name) and len(name.encode()) <= _MAX_NAME_BYTES

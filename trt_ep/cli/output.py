@@ -17,7 +17,8 @@ class Number(click.FloatRange):
     """A float option that, unlike click's own, refuses NaN and infinity."""
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        if not math.isfinite(number := super().convert(value, param, ctx)):
+        number = super().convert(value, param, ctx)
+        if not math.isfinite(number):
             self.fail(f"{value} is not a finite number.", param, ctx)
         return number
 

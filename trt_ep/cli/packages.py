@@ -1,4 +1,4 @@
-"""What pip has installed, and the commands that mend it. It imports none of those packages, since any may be broken."""
+"""Finds what pip has installed, and the commands that repair it. It imports none of it, since any may be broken."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ print(onnxruntime.__version__)
 
 
 def owners(module: str) -> dict[str, str]:
-    """The name and version of each package that wrote to the folder that `module` is imported from."""
+    """Returns the name and version of each package that wrote to the folder that `module` is imported from."""
     names = metadata.packages_distributions().get(module, [])
     found = [metadata.distribution(name) for name in names if name]
     folders = [os.path.realpath(str(package.locate_file(module))) for package in found]
@@ -37,12 +37,12 @@ def owners(module: str) -> dict[str, str]:
 
 
 def try_onnxruntime() -> tuple[bool, str]:
-    """Whether ONNX Runtime opens a model, and then its version, or else the cause.
+    """Tries to open a model. Returns True and ONNX Runtime's version, or False and the cause.
 
     The trial has a process of its own, because a damaged library can crash whoever loads it.
     """
-    command, environment = [*python_command(), "-c", _ONNXRUNTIME_TRIAL], python_environment()
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, errors="replace")
+    command = [*python_command(), "-c", _ONNXRUNTIME_TRIAL]
+    done = subprocess.run(command, env=python_environment(), capture_output=True, text=True, errors="replace")
     if done.returncode < 0:
         return False, f"it crashes ({signal.strsignal(-done.returncode)})"
     last_line = (done.stderr if done.returncode else done.stdout).strip().rpartition("\n")[2]
@@ -50,18 +50,20 @@ def try_onnxruntime() -> tuple[bool, str]:
 
 
 def cuda_versions() -> dict[str, int]:
-    """The major version of CUDA that each installed package was built for."""
+    """Returns the major version of CUDA that each installed package was built for."""
     versions = {name: cuda for cuda in (12, 13) for name in (f"tensorrt-rtx-cu{cuda}", f"tensorrt-cu{cuda}")}
     versions = {name: cuda for name, cuda in versions.items() if _release(name)}
-    if release := _release("cuda-bindings"):
-        versions["cuda-bindings"] = release[0]
-    if release := _release(_GPU_BUILD):
-        versions[_GPU_BUILD] = 12 if release < _FIRST_FOR_CUDA_13 else 13
+    bindings_release = _release("cuda-bindings")
+    if bindings_release:
+        versions["cuda-bindings"] = bindings_release[0]
+    onnxruntime_release = _release(_GPU_BUILD)
+    if onnxruntime_release:
+        versions[_GPU_BUILD] = 12 if onnxruntime_release < _FIRST_FOR_CUDA_13 else 13
     return versions
 
 
 def onnxruntime_repair() -> str:
-    """The command that leaves onnxruntime-gpu alone in its folder, at the version that it had."""
+    """Returns the command that makes onnxruntime-gpu the only package in its folder, at the version that it had."""
     if _release(_GPU_BUILD) >= _OLDEST_ONNXRUNTIME:
         wanted = f"{_GPU_BUILD}=={metadata.version(_GPU_BUILD)}"
     else:
@@ -70,19 +72,23 @@ def onnxruntime_repair() -> str:
 
 
 def cuda_libraries_install() -> str:
-    """The command that installs the libraries that the CUDA provider needs."""
+    """Returns the command that installs the libraries that the CUDA provider needs."""
     return reinstall((), f"{_GPU_BUILD}[cuda,cudnn]{_RELEASES[_cuda_of_environment()]}")
 
 
 def reinstall(packages: Iterable[str], wanted: str) -> str:
-    """The command that replaces packages. All go first, since removing one takes the files that they share."""
-    pip, names = [sys.executable, "-m", "pip"], list(packages)
+    """Returns the command that replaces packages. It removes all first, since removing one takes their shared files."""
+    pip = [sys.executable, "-m", "pip"]
+    names = list(packages)
     removal = f"{shlex.join([*pip, 'uninstall', '-y', *names])} && " if names else ""
     return removal + shlex.join([*pip, "install", wanted])
 
 
 def _cuda_of_environment() -> int:
-    """cuDNN decides first: its two builds share a folder, so installing the other would break PyTorch."""
+    """Returns the major version of CUDA to install packages for.
+
+    An installed cuDNN decides. Its two builds share a folder, so installing the other would break PyTorch.
+    """
     for cuda in _RELEASES:
         if _release(f"nvidia-cudnn-cu{cuda}"):
             return cuda
@@ -91,7 +97,7 @@ def _cuda_of_environment() -> int:
 
 
 def _release(name: str) -> tuple[int, ...]:
-    """A package's major and minor version, or nothing if it is not installed."""
+    """Returns a package's major and minor version, or an empty tuple if it is not installed."""
     try:
         return tuple(map(int, re.findall(r"\d+", metadata.version(name))[:2]))
     except metadata.PackageNotFoundError:

@@ -1,1 +1,1 @@
-"""What imitates ONNX Runtime: its options, its providers and its rarer methods."""
+"""What imitates ONNX Runtime: its options, its providers, its devices, and its session's less common methods."""

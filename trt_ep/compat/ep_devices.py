@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import onnxruntime
 from onnxruntime.capi import _pybind_state as unpatched
 
-from trt_ep.api.device_choice import usable_devices
 from trt_ep.errors import InvalidArgument, OptionError
 from trt_ep.gpu.device import Device
 
@@ -17,25 +17,26 @@ PLUGIN = "NvTensorRTRTXExecutionProvider"
 _LIBRARY = "onnxruntime_providers_nv_tensorrt_rtx"
 _NVIDIA = 0x10DE
 
-# The names that the devices go by. trt_ep needs no library, so they are listed before a program registers one.
 _registered: list[str] = []
+# Each GPU is listed under each of these provider names. trt_ep needs no library, so the plug-in's own name is there
+# until a program registers or unregisters one.
 _listed = [PLUGIN]
 
 
 @dataclass(frozen=True)
 class HardwareDevice:
-    """As ONNX Runtime's OrtHardwareDevice."""
+    """A GPU, with the attributes of ONNX Runtime's OrtHardwareDevice."""
 
     device_id: int
     metadata: dict[str, str] = field(compare=False)
-    type: Any = onnxruntime.OrtHardwareDeviceType.GPU
+    type: onnxruntime.OrtHardwareDeviceType = onnxruntime.OrtHardwareDeviceType.GPU
     vendor: str = "NVIDIA"
     vendor_id: int = _NVIDIA
 
 
 @dataclass(frozen=True)
 class EpDevice:
-    """TensorRT on one GPU, as ONNX Runtime's OrtEpDevice, which Python cannot make."""
+    """TensorRT on one GPU. It imitates ONNX Runtime's OrtEpDevice, which Python code cannot create."""
 
     ep_name: str
     device: HardwareDevice
@@ -43,8 +44,8 @@ class EpDevice:
     ep_metadata: dict[str, str] = field(default_factory=dict, compare=False)
     ep_options: dict[str, str] = field(default_factory=dict, compare=False)
 
-    def memory_info(self, memory_type: Any) -> Any:
-        """The OrtMemoryInfo of this GPU, or of the host for HOST_ACCESSIBLE."""
+    def memory_info(self, memory_type: onnxruntime.OrtDeviceMemoryType) -> onnxruntime.OrtMemoryInfo:
+        """Returns the OrtMemoryInfo of this GPU, or that of the host for HOST_ACCESSIBLE."""
         on_host = memory_type == onnxruntime.OrtDeviceMemoryType.HOST_ACCESSIBLE
         return memory_info(None if on_host else self.device.device_id)
 
@@ -53,25 +54,21 @@ class EpDevice:
 
 
 def ep_device(device: Device, ep_name: str) -> EpDevice:
-    """The entry for one GPU."""
+    """Describes a GPU as a device of the named provider."""
     return EpDevice(ep_name, HardwareDevice(device.ordinal, {"Description": device.name}))
 
 
-def memory_info(ordinal: int | None) -> Any:
-    """An OrtMemoryInfo for a GPU, or for the host."""
-    allocator, kind = onnxruntime.OrtAllocatorType.ORT_DEVICE_ALLOCATOR, onnxruntime.OrtMemType.DEFAULT
-    return onnxruntime.OrtMemoryInfo("Cpu" if ordinal is None else "Cuda", allocator, ordinal or 0, kind)
+def memory_info(ordinal: int | None) -> onnxruntime.OrtMemoryInfo:
+    """Returns an OrtMemoryInfo for the GPU with this number, or for the host if it is None."""
+    name = "Cpu" if ordinal is None else "Cuda"
+    allocator = onnxruntime.OrtAllocatorType.ORT_DEVICE_ALLOCATOR
+    return onnxruntime.OrtMemoryInfo(name, allocator, ordinal or 0, onnxruntime.OrtMemType.DEFAULT)
 
 
-def get_ep_devices() -> list[Any]:
-    """ONNX Runtime's devices, and then one for each GPU that TensorRT can use."""
-    return list_ep_devices(None)
-
-
-def list_ep_devices(device: Any) -> list[Any]:
-    """As `get_ep_devices`, for sessions with this `device` argument."""
-    theirs = [each for each in unpatched.get_ep_devices() if each.ep_name not in (PLUGIN, *_listed)]
-    return [*theirs, *(ep_device(each, name) for each in usable_devices(device) for name in _listed)]
+def list_ep_devices(gpus: Sequence[Device]) -> list[EpDevice | onnxruntime.OrtEpDevice]:
+    """Returns ONNX Runtime's own devices, followed by TensorRT on each of these GPUs."""
+    others = [each for each in unpatched.get_ep_devices() if each.ep_name not in (PLUGIN, *_listed)]
+    return [*others, *(ep_device(gpu, name) for gpu in gpus for name in _listed)]
 
 
 def register_execution_provider_library(registration_name: str, library_path: str | os.PathLike[str], /) -> None:

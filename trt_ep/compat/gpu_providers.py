@@ -1,7 +1,7 @@
-"""Whether ONNX Runtime's GPU providers work here, found out without a word on the terminal.
+"""Finds out whether ONNX Runtime's GPU providers work here, without printing anything.
 
-ONNX Runtime lists each provider that it was built with. When one does not load, it reports that through its default
-logger, whose level cannot be read and so could not be put back, and goes on with the CPU.
+ONNX Runtime lists each provider that it was built with. When one does not load, it logs that and goes on with the CPU.
+Its logger cannot be silenced for a moment, because the level cannot be read and so could not be put back.
 """
 
 from __future__ import annotations
@@ -28,7 +28,8 @@ _LIBRARIES = {
 _CUDNN = "libcudnn.so.9"
 
 _checking = process_lock()
-# With the provider's default options. Faults are not kept: the program may yet load a library, or free memory.
+# These are the devices on which the CUDA provider has run, each with the provider's default options. A failure is not
+# remembered, because the program may yet load a library or free memory.
 _working_devices: dict[Device, dict[str, str]] = {}
 
 
@@ -38,7 +39,7 @@ def needs_gpu(provider: str) -> bool:
 
 
 def why_not_loaded(provider: str) -> str | None:
-    """Why the libraries of one of ONNX Runtime's providers do not load, or None if they do. It does not start CUDA."""
+    """Returns why a provider's libraries do not load, or None if they do. It does not start CUDA."""
     if provider not in unpatched.get_available_providers():
         return "it is not installed"
     if needs_gpu(provider):
@@ -53,7 +54,7 @@ def why_not_loaded(provider: str) -> str | None:
 
 
 def why_no_cuda_fallback(device: Device) -> str | None:
-    """Why the CUDA provider cannot run a node on a real GPU, or None if it has."""
+    """Runs one node on the CUDA provider on a real GPU. Returns why that failed, or None if it worked."""
     with _checking:
         if device in _working_devices:
             return None
@@ -61,13 +62,13 @@ def why_no_cuda_fallback(device: Device) -> str | None:
 
 
 def default_options(provider: str, device: Device | None) -> dict[str, str]:
-    """The options that a fallback provider reports when it is given none."""
+    """Returns the options that a fallback provider reports when it is given none."""
     return _working_devices.get(device, {}) if provider == CUDA and device else {}
 
 
 @cache
 def _preload_nvidia_packages() -> None:
-    """CUDA's libraries from pip, such as PyTorch's, are not on the loader's path."""
+    """Loads CUDA's libraries from pip packages, such as PyTorch's, which are not on the loader's path."""
     # preload_dlls prints a line for each missing library. Redirecting stdout would silence the other threads too.
     onnxruntime.print = lambda *words, **keywords: None
     try:
@@ -77,16 +78,20 @@ def _preload_nvidia_packages() -> None:
 
 
 def _load(provider: str) -> ctypes.CDLL:
-    """Safe only after `import onnxruntime`, which sets the host that the library's initializers call."""
+    """Loads a provider's library. That is safe only after `import onnxruntime`, whose code the library calls."""
     return ctypes.CDLL(str(Path(onnxruntime.__file__).parent / "capi" / _LIBRARIES[provider]))
 
 
 def _try_driver() -> str | None:
-    """The provider's CUDA runtime may be newer than ours. This is its first call, whose failure it would log."""
+    """Returns why the provider's CUDA runtime, which may be newer than trt_ep's, cannot use the driver, or None.
+
+    This makes the same first call as the provider, which would log its failure.
+    """
     library = _load(CUDA)  # Its handle also finds the C functions of the libraries that it links to.
     try:
-        count_devices, describe = library["cudaGetDeviceCount"], library["cudaGetErrorString"]
-    except AttributeError:  # A build with the runtime linked statically.
+        count_devices = library["cudaGetDeviceCount"]
+        describe = library["cudaGetErrorString"]
+    except AttributeError:  # This build has the runtime linked statically.
         return None
     describe.restype = ctypes.c_char_p
     status = count_devices(ctypes.byref(ctypes.c_int()))
@@ -94,10 +99,11 @@ def _try_driver() -> str | None:
 
 
 def _try_one_node(device: Device) -> str | None:
-    """A provider that loads may still have no kernels for this GPU, or no room on it."""
+    """Returns why a node does not run, or None. A provider that loads may lack kernels for the GPU, or memory."""
     options = onnxruntime.SessionOptions()
-    options.log_severity_level, options.intra_op_num_threads = 4, 1
-    model = get_example("sigmoid.onnx")  # Making one would import onnx, which a cached session does without.
+    options.log_severity_level = 4
+    options.intra_op_num_threads = 1
+    model = get_example("sigmoid.onnx")  # Making a model would import onnx, which a warm start avoids.
     with Cuda(device).current():
         try:
             providers = [(CUDA, {"device_id": device.ordinal})]
@@ -112,6 +118,6 @@ def _try_one_node(device: Device) -> str | None:
 
 
 def _without_source_locations(message: str) -> str:
-    """ONNX Runtime puts C++ signatures before a failed CUDA call's cause, and files and lines after it."""
+    """Returns only a failed CUDA call's cause, which ONNX Runtime surrounds with C++ signatures and files."""
     found = re.search(r"\w+ failure \d+: [^;]*", message)
     return (found[0] if found else message).strip()

@@ -1,10 +1,9 @@
-"""What SessionOptions and the model together decide, found without loading onnx, which a warm start does without."""
+"""Reads the settings that depend on both SessionOptions and the model. It avoids onnx, which is slow to import."""
 
 from __future__ import annotations
 
 import json
 import os
-from typing import Any
 
 import onnxruntime
 
@@ -24,8 +23,8 @@ _CONFIGURABLE = {
 }
 
 
-def fixed_sizes(file: ModelFile, session_options: Any) -> FixedSizes:
-    """The free axes that the options override, by name or by denotation.
+def fixed_sizes(file: ModelFile, session_options: onnxruntime.SessionOptions | None) -> FixedSizes:
+    """Returns the free axes that the options override, by name or by denotation, with their sizes.
 
     SessionOptions has no getter for the overrides, so ONNX Runtime applies them to a model of just the inputs.
     """
@@ -33,13 +32,13 @@ def fixed_sizes(file: ModelFile, session_options: Any) -> FixedSizes:
         return ()
     try:
         inputs = Subgraph(wire.inputs_alone(file.data))
-        declared = probe(inputs, None).get_inputs()
-    except (ValueError, TrtEpError):  # The loader has better words for a broken model.
+        declared = probe_session(inputs, None).get_inputs()
+    except (ValueError, TrtEpError):  # Loading the model will give a better message.
         return ()
     if all(isinstance(size, int) for arg in declared for size in arg.shape):
         return ()
     try:
-        overridden = probe(inputs, session_options).get_inputs()
+        overridden = probe_session(inputs, session_options).get_inputs()
     except TrtEpError as error:
         if "free dimension override" not in str(error):
             raise
@@ -54,15 +53,21 @@ def fixed_sizes(file: ModelFile, session_options: Any) -> FixedSizes:
     )
 
 
-def probe(model: Subgraph, session_options: Any) -> Any:
-    """A quiet session of ONNX Runtime's that is never run, on the providers that the options hold."""
-    level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC  # The overrides are a pass of this level.
-    quiet: dict[str, Any] = {"intra_op_num_threads": 1, "inter_op_num_threads": 1, "log_severity_level": 4}
-    return OrtModel(model, session_options, (), graph_optimization_level=level, **quiet).session
+def probe_session(model: Subgraph, session_options: onnxruntime.SessionOptions | None) -> onnxruntime.InferenceSession:
+    """Opens a silent ONNX Runtime session that is never run, to see what the options do to it."""
+    return OrtModel(
+        model,
+        session_options,
+        providers=(),  # The session then takes those that the options hold.
+        graph_optimization_level=onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC,  # This level applies overrides.
+        intra_op_num_threads=1,
+        inter_op_num_threads=1,
+        log_severity_level=4,
+    ).session
 
 
-def options_in_model(file: ModelFile, read_config_from_model: Any) -> Any:
-    """The SessionOptions in the model's metadata, if they are asked for. They replace the caller's."""
+def options_in_model(file: ModelFile, read_config_from_model: object) -> onnxruntime.SessionOptions | None:
+    """Returns the SessionOptions in the model's metadata, or None if it has none or they are not asked for."""
     if read_config_from_model is None:
         read_config_from_model = os.environ.get("ORT_LOAD_CONFIG_FROM_MODEL")
     if read_config_from_model not in (1, "1"):
@@ -71,13 +76,16 @@ def options_in_model(file: ModelFile, read_config_from_model: Any) -> Any:
         entries = wire.Message(file.data).messages(wire.METADATA)
     except ValueError:
         return None
-    if not (config := {each.text(wire.KEY): each.text(wire.VALUE) for each in entries}.get("ort_config")):
+    metadata = {entry.text(wire.KEY): entry.text(wire.VALUE) for entry in entries}
+    config = metadata.get("ort_config")
+    if not config:
         return None
     options = onnxruntime.SessionOptions()
     try:
         given = json.loads(config).get("session_options", {})
         for name in given.keys() & _CONFIGURABLE:
-            setattr(options, name, type(getattr(options, name))(given[name]))
+            option_type = type(getattr(options, name))
+            setattr(options, name, option_type(given[name]))
     except (ValueError, TypeError, AttributeError) as error:
         raise OptionError(f"The metadata ort_config of {file.label} cannot be read: {error}") from None
     return options

@@ -10,12 +10,11 @@ import os
 import re
 import weakref
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import onnxruntime
 
-from trt_ep.compat.model_settings import probe
+from trt_ep.compat.model_settings import probe_session
 from trt_ep.errors import AdapterInOptions, TrtEpError, WeightsInOptions
 from trt_ep.fallback import given_weights
 from trt_ep.fallback.ort_model import OrtModel, config_entry, one_off
@@ -27,46 +26,54 @@ from trt_ep.spec.partitioning import Subgraph
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 
 # Field numbers in onnx.proto:
-_GRAPH_OUTPUTS, _SPARSE_INITIALIZERS = 12, 15  # GraphProto
+_GRAPH_OUTPUTS = 12  # GraphProto
+_SPARSE_INITIALIZERS = 15  # GraphProto
 _OP_TYPE = 4  # NodeProto
 _TENSOR = 5  # AttributeProto
-_TENSOR_NAME, _RAW_DATA, _EXTERNAL_DATA = 8, 9, 13  # TensorProto
+_TENSOR_NAME = 8  # TensorProto
+_RAW_DATA = 9  # TensorProto
+_EXTERNAL_DATA = 13  # TensorProto
 _SPARSE_VALUES = 1  # SparseTensorProto
 _VALUE_NAME = 1  # ValueInfoProto
 # Whole fields, as they are serialized:
-_IR_VERSION_10, _OPSET_17, _FLOAT, _EXTERNAL = b"\x08\x0a", b"\x10\x11", b"\x10\x01", b"\x70\x01"
-_CONSTANT_OR_GRAPH = re.compile(rb"\x22\x08Constant|\xa0\x01\x05")  # A node's operator, or an attribute's type.
+_IR_VERSION_10 = b"\x08\x0a"
+_OPSET_17 = b"\x10\x11"
+_FLOAT = b"\x10\x01"
+_EXTERNAL = b"\x70\x01"
+# This matches a serialized node whose operator is Constant, or one of whose attributes is a graph.
+_CONSTANT_OR_GRAPH = re.compile(rb"\x22\x08Constant|\xa0\x01\x05")
 
-_seen_run_options: weakref.WeakSet[Any] = weakref.WeakSet()
+_seen_run_options: weakref.WeakSet[onnxruntime.RunOptions] = weakref.WeakSet()
 
 
-def check_session_options(file: ModelFile, options: Any) -> None:
+def check_session_options(file: ModelFile, options: onnxruntime.SessionOptions | None) -> None:
     """Raises WeightsInOptions if ONNX Runtime would take any of the model's weights from the options."""
     if options is None:
         return
     try:
         constants = list(_constants(Message(file.data).message(wire.GRAPH)))
-    except (ValueError, RecursionError):  # The loader has better words for a broken model.
+    except (ValueError, RecursionError):  # Loading the model will give a better message.
         return
     names = {name for name, _ in constants}
     try:
-        session = probe(_tiny_model(external=False), options)
+        session = probe_session(_tiny_model(external=False), options)
     except TrtEpError as error:
         if "Failed to find existing initializer" not in str(error):
             raise
         raise WeightsInOptions("add_external_initializers gives some") from None
-    if name := given_weights.find_given(session, names):
+    name = given_weights.find_given(session, names)
+    if name:
         raise WeightsInOptions(f"add_initializer gives {name!r}")
     if any(is_external for _, is_external in constants):
         _check_external_data(file, options)
     given_weights.watch(options, names)
 
 
-def check_run_options(options: Any, has_overridable: bool) -> None:
+def check_run_options(options: object, has_overridable: bool) -> None:
     """Raises AdapterInOptions if the options have a LoRA adapter.
 
-    An adapter overrides initializers. For a model with none that can be overridden it is only a mistake,
-    so such a model does not pay to have the same options tried at every run.
+    An adapter overrides initializers, and can be added to options that have been used before. So the options are tried
+    at every run only for a model with overridable initializers. For any other model they are tried once.
     """
     if not isinstance(options, onnxruntime.RunOptions) or (options in _seen_run_options and not has_overridable):
         return
@@ -80,19 +87,19 @@ def check_run_options(options: Any, has_overridable: bool) -> None:
     _seen_run_options.add(options)
 
 
-def _check_external_data(file: ModelFile, options: Any) -> None:
+def _check_external_data(file: ModelFile, options: onnxruntime.SessionOptions | None) -> None:
     folder = config_entry(options, _DATA_FOLDER)
     if folder and file.path and os.path.realpath(folder) != os.path.realpath(file.path.parent):
         raise WeightsInOptions(f"{_DATA_FOLDER} takes them from {folder}")
     try:
-        probe(_tiny_model(external=True), options)
-    except TrtEpError as error:  # The model's file is absent, and the error says where ONNX Runtime looked for it.
+        probe_session(_tiny_model(external=True), options)
+    except TrtEpError as error:  # The tiny model's data file is absent, and the error says where it was sought.
         if "table user provided" in str(error):
             raise WeightsInOptions("add_external_initializers_from_files_in_memory gives some") from None
 
 
 def _constants(graph: Message) -> Iterator[tuple[str, bool]]:
-    """The name of each tensor that ONNX Runtime holds as an initializer, and whether its data is external."""
+    """Yields the name of each tensor that ONNX Runtime holds as an initializer, and whether its data is external."""
     sparse = [each.message(_SPARSE_VALUES) for each in graph.messages(_SPARSE_INITIALIZERS)]
     for tensor in (*graph.messages(wire.INITIALIZERS), *sparse):
         yield tensor.text(_TENSOR_NAME), bool(tensor.all(_EXTERNAL_DATA))
@@ -118,7 +125,7 @@ def _tiny_session() -> OrtModel:
 
 
 def _tiny_model(external: bool) -> Subgraph:
-    """A model with no inputs, whose output is a scalar initializer. It is made without onnx, which is slow to load."""
+    """Returns a model whose only output is a scalar initializer. It is made without onnx, which is slow to load."""
     name = [b"trt_ep.probe"]
     if external:
         location = [*field(wire.KEY, [b"location"]), *field(wire.VALUE, name)]

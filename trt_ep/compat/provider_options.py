@@ -5,82 +5,101 @@ from __future__ import annotations
 import logging
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from trt_ep.errors import OptionError, suggest
 from trt_ep.spec.budget import parse_budget
+from trt_ep.spec.profiles import Shape
 from trt_ep.spec.shape_text import named_shapes
 
 log = logging.getLogger("trt_ep")
 
 TENSORRT_PROVIDERS = ("TensorrtExecutionProvider", "NvTensorRTRTXExecutionProvider")
+PROFILE_SETTINGS = ("min_shapes", "opt_shapes", "max_shapes")
 
 
 class Unset(str):
-    """A reported default, for an option where every number means something. Given back, it sets nothing."""
+    """A default as `get_provider_options` reports it, for an option whose every number means something.
+
+    It reads as that number. Given back to `set_providers`, it leaves the option unset.
+    """
 
 
-def _boolean(value: Any) -> bool:
+def _boolean(value: object) -> bool:
     text = str(value).strip().lower()
     if text not in ("true", "false", "1", "0"):
         raise ValueError("true, false, 1 or 0")
     return text in ("true", "1")
 
 
-def _integer(least: int = -(2**63), most: int = 2**64 - 1) -> Callable[[Any], int]:
-    def parse(value: Any) -> int:
-        if not re.fullmatch(r"[-+]?[0-9]{1,20}", text := str(value).strip()) or not least <= int(text) <= most:
-            raise ValueError("an integer" + f" from {least}" * (least >= -1) + f" to {most}" * (most < 2**32))
+def _integer(least: int | None = None, most: int | None = None) -> Callable[[object], int]:
+    """Returns a parser of integers that fit in 64 bits and lie within the given bounds."""
+    allowed = range(-(2**63) if least is None else least, 2**64 if most is None else most + 1)
+    expected = "an integer"
+    if least is not None:
+        expected += f" from {least}"
+    if most is not None:
+        expected += f" to {most}"
+
+    def parse(value: object) -> int:
+        text = str(value).strip()
+        if not re.fullmatch(r"[-+]?[0-9]{1,20}", text) or int(text) not in allowed:
+            raise ValueError(expected)
         return int(text)
 
     return parse
 
 
-def _items(separator: str) -> Callable[[Any], tuple[str, ...]]:
-    def parse(value: Any) -> tuple[str, ...]:
+def _items(separator: str) -> Callable[[object], tuple[str, ...]]:
+    def parse(value: object) -> tuple[str, ...]:
         parts = value if isinstance(value, list | tuple) else str(value).split(separator)
-        return tuple(item for part in parts if (item := str(part).strip()))
+        items = (str(part).strip() for part in parts)
+        return tuple(item for item in items if item)
 
     return parse
 
 
-def _target(value: Any) -> str:
-    if not re.fullmatch(r"sm[0-9]{2,3}", text := str(value).strip().lower().replace("_", "")):
+def _target(value: object) -> str:
+    text = str(value).strip().lower().replace("_", "")
+    if not re.fullmatch(r"sm[0-9]{2,3}", text):
         raise ValueError("an architecture such as sm89")
     return text
 
 
-def _tactics(value: Any) -> tuple[str, ...]:
+def _tactics(value: object) -> tuple[str, ...]:
     changes = tuple(item.upper() for item in _items(",")(value))
     if not all(re.fullmatch(r"[-+]\w+", change) for change in changes):
         raise ValueError("a list such as -CUBLAS,+JIT_CONVOLUTIONS")
     return changes
 
 
-def _shapes(value: Any) -> dict[str, list[tuple[int, ...]]]:
-    """The k-th mention of a name belongs to the k-th profile."""
-    text, found = str(value).strip().rstrip(",;"), dict[str, list[tuple[int, ...]]]()
+def _shapes(value: object) -> dict[str, list[Shape]]:
+    """Returns the shapes of each name. The k-th mention of a name belongs to the k-th profile."""
+    text = str(value).strip().rstrip(",;")
+    if not text:
+        return {}
+    shapes: dict[str, list[Shape]] = {}
     try:
-        for name, shape in named_shapes(text) if text else ():
-            found.setdefault(name, []).append(shape)
+        for name, shape in named_shapes(text):
+            shapes.setdefault(name, []).append(shape)
     except ValueError:
         raise ValueError("a list such as ids:1x8,mask:1x8") from None
-    return found
+    return shapes
 
 
 class Option(NamedTuple):
     """One row of the table: a provider option's names, its verdict, and the setting that it makes."""
 
-    names: str  # Separated by spaces.
-    variables: str  # Less the prefix ORT_TENSORRT_, unless they start with ORT_.
+    names: str  # Spaces separate the names.
+    variables: str  # These environment variables take the prefix ORT_TENSORRT_, unless they start with ORT_.
     verdict: Literal["works", "accepted", "refused"]
     meaning: str
     setting: str = ""
-    parse: Callable[[Any], Any] = str
+    parse: Callable[[object], object] = str  # It raises ValueError with a description of what it expected.
 
 
-def _works(names: str, variables: str, setting: str, parse: Callable[[Any], Any], meaning: str) -> Option:
+def _works(names: str, variables: str, setting: str, parse: Callable[[object], object], meaning: str) -> Option:
     return Option(names, variables, "works", meaning, setting, parse)
 
 
@@ -89,7 +108,7 @@ def _accepted(names: str, variables: str, meaning: str) -> Option:
 
 
 def _refused(names: str, variables: str, meaning: str) -> Option:
-    """Unless it is given as off: false, 0 or empty."""
+    """Returns the row of an option that is an error, unless its value is false, 0 or empty."""
     return Option(names, variables, "refused", meaning)
 
 
@@ -199,7 +218,7 @@ BY_VARIABLE = {
 
 
 def read_options(given: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings that provider options make."""
+    """Converts provider options to settings. Raises OptionError for one that is unknown, malformed or refused."""
     for name in given:
         if name not in BY_NAME:
             raise OptionError(f"There is no TensorRT provider option {name!r}. {suggest(name, BY_NAME)}")
@@ -207,7 +226,7 @@ def read_options(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def read_environment() -> dict[str, Any]:
-    """The settings that ONNX Runtime's environment variables make. Warns of an unknown one."""
+    """Converts ONNX Runtime's environment variables to settings, and warns of each unknown one."""
     for name in os.environ:
         if name.startswith(_PREFIX) and name not in BY_VARIABLE:
             log.warning("The environment variable %s means nothing here. %s", name, suggest(name, BY_VARIABLE))
@@ -233,14 +252,18 @@ def _settings(given: Mapping[str, Any], table: Mapping[str, Option]) -> dict[str
         raise OptionError("has_user_compute_stream is set, but user_compute_stream is not")
     if not settings.pop("has_user_stream", True):
         settings.pop("user_stream", None)
-    if any(shapes := [settings.pop(f"{bound}_shapes", {}) for bound in ("min", "opt", "max")]):
-        settings |= {"profiles": _profiles(*shapes), "profiles_name_inner_tensors": True}
+    bounds = [settings.pop(name, {}) for name in PROFILE_SETTINGS]
+    if any(bounds):
+        settings["profiles"] = _profiles(bounds)
+        settings["profiles_name_inner_tensors"] = True
     return settings
 
 
-def _profiles(*bounds: Mapping[str, list[tuple[int, ...]]]) -> list[dict[str, Any]]:
-    counts = {name: {len(bound.get(name, ())) for bound in bounds} for each in bounds for name in each}
-    total = max(map(max, counts.values()))
-    if uneven := [name for name, count in counts.items() if count != {total}]:
-        raise OptionError(f"The min, opt and max profile shapes must each mention {uneven[0]!r} {total} time(s)")
-    return [{name: tuple(bound[name][index] for bound in bounds) for name in counts} for index in range(total)]
+def _profiles(bounds: Sequence[Mapping[str, list[Shape]]]) -> list[dict[str, tuple[Shape, ...]]]:
+    """Converts the min, opt and max shapes of each name to the form of the keyword `profiles`."""
+    names = dict.fromkeys(name for bound in bounds for name in bound)
+    count = max(len(shapes) for bound in bounds for shapes in bound.values())
+    for name in names:
+        if any(len(bound.get(name, ())) != count for bound in bounds):
+            raise OptionError(f"The min, opt and max profile shapes must each mention {name!r} {count} time(s)")
+    return [{name: tuple(bound[name][index] for bound in bounds) for name in names} for index in range(count)]

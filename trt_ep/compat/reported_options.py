@@ -10,22 +10,27 @@ from trt_ep.compat.provider_options import OPTIONS, TENSORRT_PROVIDERS, Option, 
 from trt_ep.spec.options import BuildOptions
 
 _DEFAULTS = {**vars(BuildOptions()), "cache": True, "context_embed_mode": True}
-_TEXTS = ("path", "paths", "prefix", "name", "file", "shapes", "exclude", "sm")  # How such options' names end.
+# An option whose name ends in one of these words holds text, and is reported as empty when it is not set.
+_TEXT_ENDINGS = ("path", "paths", "prefix", "name", "file", "shapes", "exclude", "sm")
 
 
 def reported_options(provider: str, given: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, str]:
-    """Each option's value in effect. `settings` is what the options, the keywords and the environment came to."""
-    foreign = "nv_" if provider == TENSORRT_PROVIDERS[0] else "trt_"
+    """Returns each option's value in effect. `settings` combine the options, the keywords and the environment."""
+    other_prefix = "nv_" if provider == TENSORRT_PROVIDERS[0] else "trt_"
     settings = {**_DEFAULTS, **settings, "has_user_stream": "user_stream" in settings}
     given = {name: value for name, value in given.items() if type(value) is not Unset}
-    reported: dict[str, str] = {}
+    reported = {}
     for option in OPTIONS:
-        names = [name for name in option.names.split() if not name.startswith(foreign)]
-        if option.verdict == "works":  # Its names are aliases, which could come to contradict each other.
-            names = [] if given.keys() & set(option.names.split()) else names[:1]
-        reported |= {name: _in_effect(name, option, settings) for name in names}
+        aliases = option.names.split()
+        names = [name for name in aliases if not name.startswith(other_prefix)]
+        # Only one alias of a working option is reported. A program that changed one of two would contradict the other.
+        if option.verdict == "works":
+            names = names[:1] if given.keys().isdisjoint(aliases) else []
+        for name in names:
+            reported[name] = _in_effect(name, option, settings)
     for name, value in given.items():
-        reported[name] = {"true": "1", "false": "0"}.get(str(value).lower(), "" if value is None else _text(value))
+        text = "" if value is None else _text(value)
+        reported[name] = {"true": "1", "false": "0"}.get(text.lower(), text)
     return reported
 
 
@@ -36,11 +41,15 @@ def _in_effect(name: str, option: Option, settings: Mapping[str, Any]) -> str:
     if value is not None:
         return _text(value, ";" if option.setting == "plugins" else ",")
     if option.setting == "min_engine_nodes":
-        return Unset("1")  # A plain 1 would also keep the engines that do not pay.
-    return "" if name.rpartition("_")[2] in _TEXTS else "0"
+        return Unset("1")  # Given back, a plain "1" would keep the small engines that the default drops.
+    return "" if name.rpartition("_")[2] in _TEXT_ENDINGS else "0"
 
 
-def _text(value: Any, separator: str = ",") -> str:
+def _text(value: object, separator: str = ",") -> str:
     if isinstance(value, list | tuple | set | frozenset):
         return separator.join(map(str, value))
-    return os.fspath(value) if isinstance(value, os.PathLike) else str(int(value) if type(value) is bool else value)
+    if isinstance(value, bool):
+        return str(int(value))
+    if isinstance(value, os.PathLike):
+        return os.fsdecode(value)
+    return str(value)

@@ -1,4 +1,4 @@
-"""ONNX Runtime's SessionOptions, with the providers that are chosen through it, less what would be silently lost."""
+"""ONNX Runtime's SessionOptions. It remembers its providers, and refuses weights that no engine would get."""
 
 from __future__ import annotations
 
@@ -12,20 +12,23 @@ import onnxruntime
 from onnxruntime.datasets import get_example
 
 from trt_ep.compat.ep_devices import PLUGIN, EpDevice
-from trt_ep.compat.model_settings import probe
+from trt_ep.compat.model_settings import probe_session
 from trt_ep.compat.provider_options import BY_NAME, TENSORRT_PROVIDERS
 from trt_ep.errors import OptionError, WeightsInOptions
 from trt_ep.fallback.ort_model import CPU
 from trt_ep.spec.options import Provider
 from trt_ep.spec.partitioning import Subgraph
 
-_PLUGIN_NAMES = ("NvTensorRtRtx", "NvTensorRTRTX")  # Short forms that `add_provider` takes.
-_chosen: weakref.WeakKeyDictionary[Any, list[Provider]] = weakref.WeakKeyDictionary()
+_PLUGIN_NAMES = ("NvTensorRtRtx", "NvTensorRTRTX")  # ONNX Runtime's `add_provider` also takes these short forms.
+_chosen: weakref.WeakKeyDictionary[onnxruntime.SessionOptions, list[Provider]] = weakref.WeakKeyDictionary()
 
 
-def add_provider(original: Callable[..., None], options: Any, name: str, given: Mapping[str, Any], /) -> None:
-    """Notes the choice. ONNX Runtime's `original` method is not told of TensorRT, which it would try to load."""
-    name = PLUGIN if name in _PLUGIN_NAMES else name
+def add_provider(
+    original: Callable[..., None], options: onnxruntime.SessionOptions, name: str, given: Mapping[str, Any], /
+) -> None:
+    """Records the provider. ONNX Runtime's `original` method is not told of TensorRT, which it would try to load."""
+    if name in _PLUGIN_NAMES:
+        name = PLUGIN
     if name not in TENSORRT_PROVIDERS:
         original(options, name, given)
         name = name.removesuffix("ExecutionProvider") + "ExecutionProvider"
@@ -33,9 +36,13 @@ def add_provider(original: Callable[..., None], options: Any, name: str, given: 
 
 
 def add_provider_for_devices(
-    original: Callable[..., None], options: Any, devices: Sequence[Any], given: Mapping[str, Any], /
+    original: Callable[..., None],
+    options: onnxruntime.SessionOptions,
+    devices: Sequence[EpDevice | onnxruntime.OrtEpDevice],
+    given: Mapping[str, Any],
+    /,
 ) -> None:
-    """Notes the provider that the devices belong to. As in `add_provider`, `original` is not told of TensorRT."""
+    """Records the provider that the devices belong to. As in `add_provider`, `original` is not told of TensorRT."""
     if not any(isinstance(device, EpDevice) for device in devices):
         original(options, devices, given)
         provider = devices[0].ep_name, {**devices[0].ep_options, **given}
@@ -46,27 +53,27 @@ def add_provider_for_devices(
     _chosen.setdefault(options, []).append(provider)
 
 
-def has_providers(original: Callable[..., bool], options: Any, /) -> bool:
+def has_providers(original: Callable[..., bool], options: onnxruntime.SessionOptions, /) -> bool:
     """Whether any provider was chosen, counting those that ONNX Runtime was not told of."""
     return options in _chosen or original(options)
 
 
-def chosen_providers(options: Any) -> list[Provider]:
-    """The providers that were added to SessionOptions of either class, in order."""
+def chosen_providers(options: onnxruntime.SessionOptions | None) -> list[Provider]:
+    """Returns the providers that were added to the options, in order. They may be trt_ep's class or ONNX Runtime's."""
     if not isinstance(options, onnxruntime.SessionOptions) or not options.has_providers():
         return []
     if options in _chosen:
         return list(_chosen[options])
     # ONNX Runtime's own class has no getter for them, but a session that is made with it has.
-    session = probe(Subgraph(Path(get_example("sigmoid.onnx")).read_bytes()), options)
+    session = probe_session(Subgraph(Path(get_example("sigmoid.onnx")).read_bytes()), options)
     return [
         (name, _plugin_options(options) if name == PLUGIN else session.get_provider_options().get(name, {}))
         for name in session.get_providers()
     ]
 
 
-def _plugin_options(options: Any) -> dict[str, str]:
-    """ONNX Runtime keeps a plug-in's options as session entries."""
+def _plugin_options(options: onnxruntime.SessionOptions) -> dict[str, str]:
+    """Returns the options of NVIDIA's plug-in, which ONNX Runtime keeps as session entries."""
     found = {}
     for name in BY_NAME:
         with suppress(RuntimeError):  # ONNX Runtime raises for an entry that is not set.
@@ -77,7 +84,7 @@ def _plugin_options(options: Any) -> dict[str, str]:
 class SessionOptions(onnxruntime.SessionOptions):
     """Options for the fallback. Profiling, providers and free-dimension overrides apply to the whole session."""
 
-    def add_initializer(self, *arguments: Any) -> NoReturn:
+    def add_initializer(self, *arguments: object) -> NoReturn:
         raise WeightsInOptions("this call gives some")
 
     add_external_initializers = add_external_initializers_from_files_in_memory = add_initializer
@@ -86,12 +93,14 @@ class SessionOptions(onnxruntime.SessionOptions):
         """Appends a provider, for sessions that are given no `providers`."""
         add_provider(_add_provider, self, name, options)
 
-    def add_provider_for_devices(self, devices: Sequence[Any], options: Mapping[str, Any], /) -> None:
+    def add_provider_for_devices(
+        self, devices: Sequence[EpDevice | onnxruntime.OrtEpDevice], options: Mapping[str, Any], /
+    ) -> None:
         """Appends the provider of these devices, which come from `get_ep_devices`."""
         add_provider_for_devices(_add_provider_for_devices, self, devices, options)
 
-    def set_provider_selection_policy(self, policy: Any, /) -> None:
-        """Every policy but PREFER_CPU means the default providers."""
+    def set_provider_selection_policy(self, policy: onnxruntime.OrtExecutionProviderDevicePolicy, /) -> None:
+        """Chooses the CPU for PREFER_CPU, and the default providers for any other policy."""
         prefers_cpu = policy == onnxruntime.OrtExecutionProviderDevicePolicy.PREFER_CPU
         _chosen.setdefault(self, [(CPU, {})] if prefers_cpu else [])
 
@@ -100,6 +109,6 @@ class SessionOptions(onnxruntime.SessionOptions):
         return has_providers(onnxruntime.SessionOptions.has_providers, self)
 
 
-# Taken now, since `patch` wraps them, and a choice must be noted once.
+# These are looked up now, before `patch` can wrap them. Calling the wrappers would record each provider twice.
 _add_provider = onnxruntime.SessionOptions.add_provider
 _add_provider_for_devices = onnxruntime.SessionOptions.add_provider_for_devices

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from trt_ep.errors import OptionError
 
 
 class LoraAdapter:
-    """Refuses to be made: RunOptions has no getter for its adapters, so a run would leave them out in silence."""
+    """Raises when created. RunOptions has no getter for its adapters, so a run would silently leave them out."""
 
     def __init__(self) -> None:
         raise OptionError(
@@ -18,7 +16,7 @@ class LoraAdapter:
 
 
 class SessionIOBinding:
-    """Refuses to be made: it binds to ONNX Runtime's C session, and a session of trt_ep's has none."""
+    """Raises when created. It binds to ONNX Runtime's C session, and a session of trt_ep's has none."""
 
-    def __init__(self, session: Any) -> None:
+    def __init__(self, session: object) -> None:
         raise OptionError("SessionIOBinding is not supported. Use the session's io_binding().")

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import asyncio
 import itertools
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
 
 from trt_ep.api.session import InferenceSession
 from trt_ep.errors import OptionError, TrtEpError
+from trt_ep.spec.dtypes import Array
 
-Tensors = Mapping[str, Any]
+Tensors = Mapping[str, Array]
+Outcome = list[Array] | TrtEpError
+"""One request's outputs, or its error."""
 
 
 def check_batchable(session: InferenceSession) -> None:
@@ -24,29 +27,44 @@ def check_batchable(session: InferenceSession) -> None:
         raise OptionError("max_batch_size cannot be used with a model whose initializers can be overridden")
 
 
-def group(requests: Sequence[Tensors]) -> list[list[int]]:
-    """The positions of requests that can be joined. Nothing is padded."""
+async def run_batch(session: InferenceSession, requests: Sequence[Tensors]) -> list[Outcome]:
+    """Returns each request's outcome. An error is returned, because raising it would fail the whole batch."""
+    groups = _joinable_groups(requests)
+    runs = [_run_joined(session, [requests[position] for position in group]) for group in groups]
+    outcomes: dict[int, Outcome] = {}
+    for group, results in zip(groups, await asyncio.gather(*runs), strict=True):
+        outcomes.update(zip(group, results, strict=True))
+    return [outcomes[position] for position in range(len(requests))]
+
+
+def _joinable_groups(requests: Sequence[Tensors]) -> list[list[int]]:
+    """Returns the positions of the requests, grouped by all their sizes after the first. Nothing is padded."""
     groups: dict[object, list[int]] = {}
     for position, feeds in enumerate(requests):
-        has_rows = len({len(value) for value in feeds.values()}) == 1
-        key = tuple(sorted((name, value.shape[1:]) for name, value in feeds.items())) if has_rows else position
-        groups.setdefault(key, []).append(position)
+        row_counts = {len(value) for value in feeds.values()}
+        if len(row_counts) == 1:
+            shapes = tuple(sorted((name, value.shape[1:]) for name, value in feeds.items()))
+            groups.setdefault(shapes, []).append(position)
+        else:  # Its inputs differ in their first size, so its share of a joint result would be unknown.
+            groups[position] = [position]
     return list(groups.values())
 
 
-async def run_together(session: InferenceSession, requests: Sequence[Tensors]) -> list[Any]:
-    """Each request's outputs, or its error. If the joint run fails, each runs alone to find whose fault that is."""
+async def _run_joined(session: InferenceSession, requests: Sequence[Tensors]) -> list[Outcome]:
+    """Runs the requests as one. If that fails, each runs alone, so that only the one at fault gets the error."""
     if len(requests) > 1:
-        ends = list(itertools.accumulate(len(next(iter(feeds.values()))) for feeds in requests))
+        row_counts = [len(next(iter(feeds.values()))) for feeds in requests]
+        *boundaries, total = itertools.accumulate(row_counts)
         with suppress(TrtEpError):
             joined = {name: np.concatenate([feeds[name] for feeds in requests]) for name in requests[0]}
             outputs = await session.arun(None, joined)
-            if all(output.shape[:1] == (ends[-1],) for output in outputs):
-                return [list(parts) for parts in zip(*(np.split(output, ends[:-1]) for output in outputs), strict=True)]
-    results: list[Any] = []
+            if all(output.shape[:1] == (total,) for output in outputs):
+                pieces = [np.split(output, boundaries) for output in outputs]
+                return [list(of_one_request) for of_one_request in zip(*pieces, strict=True)]
+    outcomes: list[Outcome] = []
     for feeds in requests:
         try:
-            results.append(await session.arun(None, feeds))
+            outcomes.append(await session.arun(None, feeds))
         except TrtEpError as error:
-            results.append(error)
-    return results
+            outcomes.append(error)
+    return outcomes

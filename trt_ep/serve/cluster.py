@@ -21,7 +21,7 @@ _PRIVATE = {
 
 @contextmanager
 def private_if_new() -> Iterator[None]:
-    """A block in which a new Ray starts on loopback, with token authentication and without usage statistics.
+    """Within the block, a new Ray starts on loopback, with token authentication and without usage statistics.
 
     The settings end with the block, so that the program or its children can still join another cluster.
     """

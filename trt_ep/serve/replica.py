@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import asyncio
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -14,11 +13,13 @@ from ray import serve
 from starlette.requests import Request
 from starlette.responses import Response
 
+from trt_ep.api.explanation import unbuilt_engines
+from trt_ep.api.stats import Stats
 from trt_ep.api.tool_session import ToolSession
+from trt_ep.compat.model_info import ModelArgument
 from trt_ep.errors import DeviceLost, InvalidArgument, OptionError, suggest
 from trt_ep.serve import batching, routes
-
-Tensors = Mapping[str, Any]
+from trt_ep.serve.batching import Tensors
 
 
 class Replica:
@@ -26,7 +27,7 @@ class Replica:
 
     def __init__(
         self,
-        model: Any,
+        model: ModelArgument,
         *,
         name: str | None = None,
         warmup: Sequence[Tensors] = (),
@@ -48,7 +49,7 @@ class Replica:
         session_options.setdefault("device", os.environ.get("TRT_EP_DEVICE") or "cuda:0")
         self.session = ToolSession(model, **session_options)
         self.session.warmup(*warmup)
-        if any(part.backend == "tensorrt" and not part.profiles for part in self.session.explain().partitions):
+        if unbuilt_engines(self.session.explain()):
             raise OptionError(
                 "An engine has no ranges yet, so the replica cannot be warmed. Give `profiles` or `warmup`."
             )
@@ -62,8 +63,8 @@ class Replica:
                 max_concurrent_batches=self.session.concurrent_runs,
             )
 
-            async def run_batch(requests: list[Tensors]) -> list[Any]:
-                return await self._run_batch(requests)
+            async def run_batch(requests: list[Tensors]) -> list[batching.Outcome]:
+                return await batching.run_batch(self.session, requests)
 
             self._join_batch = batched(run_batch)
 
@@ -85,25 +86,14 @@ class Replica:
             self._lost = error
             raise
 
-    def stats(self) -> Any:
-        """The counts of this replica's session."""
+    def stats(self) -> Stats:
+        """Returns the counts of this replica's session."""
         return self.session.stats()
 
     def check_health(self) -> None:
-        """Raises after a sticky error, so that Ray replaces the replica: a new process is the one cure."""
+        """Raises after a sticky CUDA error, so that Ray replaces the replica. Only a new process can use the GPU."""
         if self._lost:
             raise self._lost
 
     async def __call__(self, request: Request) -> Response:
         return await routes.answer(self, request)
-
-    async def _run_batch(self, requests: list[Tensors]) -> list[Any]:
-        """A request's error is returned as its result: one that was raised would fail them all."""
-        groups = batching.group(requests)
-        results = await asyncio.gather(*(batching.run_together(self.session, [requests[i] for i in g]) for g in groups))
-        by_position = {
-            i: result
-            for group, each in zip(groups, results, strict=True)
-            for i, result in zip(group, each, strict=True)
-        }
-        return [by_position[position] for position in range(len(requests))]

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import re
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
 
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 from trt_ep import __version__
+from trt_ep.api.session import InferenceSession
 from trt_ep.errors import BuildError, DeviceError, DeviceLost, SessionClosed, TrtEpError
 from trt_ep.serve import protocol
-
-if TYPE_CHECKING:
-    from trt_ep.serve.replica import Replica
+from trt_ep.spec.dtypes import Array
 
 _ROUTE = re.compile(
     r"/v2(?:/health/(?P<health>live|ready)|/models/(?P<model>[^/]+)(?:/versions/(?P<version>[^/]+))?"
@@ -22,56 +22,82 @@ _ROUTE = re.compile(
 _JSON_LENGTH = "Inference-Header-Content-Length"
 
 
-class _Refusal(Exception):
+class ServedModel(Protocol):
+    """What the routes need of a replica."""
+
+    name: str
+    max_request_bytes: int
+
+    @property
+    def session(self) -> InferenceSession: ...
+
+    async def infer(self, feeds: Mapping[str, Array], output_names: Sequence[str]) -> dict[str, Any]: ...
+
+    def check_health(self) -> None: ...
+
+
+class _HttpError(Exception):
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
 
 
-async def answer(replica: Replica, request: Request) -> Response:
-    """The response to one HTTP request. trt_ep's errors become JSON, with a status that says whose fault it is."""
+async def answer(model: ServedModel, request: Request) -> Response:
+    """Answers one HTTP request. trt_ep's errors become JSON, with a status that says who is at fault."""
     try:
-        return await _route(replica, request)
-    except _Refusal as refusal:
-        status, message = refusal.status, str(refusal)
+        return await _route(model, request)
+    except _HttpError as error:
+        return _error_response(error, error.status)
+    except DeviceLost as error:
+        return _error_response(error, 503)
+    except (DeviceError, BuildError, SessionClosed) as error:
+        return _error_response(error, 500)
     except TrtEpError as error:
-        ours = isinstance(error, DeviceError | BuildError | SessionClosed)
-        status, message = 503 if isinstance(error, DeviceLost) else 500 if ours else 400, str(error)
-    return JSONResponse({"error": message.encode(errors="replace").decode()}, status)
+        return _error_response(error, 400)
 
 
-async def _route(replica: Replica, request: Request) -> Response:
+def _error_response(error: Exception, status: int) -> Response:
+    message = str(error).encode(errors="replace").decode()  # It may quote a lone surrogate from the request.
+    return JSONResponse({"error": message}, status)
+
+
+async def _route(model: ServedModel, request: Request) -> Response:
     prefix = request.scope.get("root_path", "").rstrip("/")  # Ray puts the application's route_prefix there.
     route = _ROUTE.fullmatch(request.scope["path"].removeprefix(prefix))
     if not route:
-        raise _Refusal(404, f"There is no route {request.scope['path']}. Try {prefix}/v2/models/{replica.name}")
-    if route["model"] not in (None, replica.name) or route["version"] not in (None, "1"):
-        raise _Refusal(404, f"This server has only the model {replica.name!r}, in version 1")
-    if request.method != (method := "POST" if route["action"] == "infer" else "GET"):
-        raise _Refusal(405, f"This route takes {method}")
+        raise _HttpError(404, f"There is no route {request.scope['path']}. Try {prefix}/v2/models/{model.name}")
+    if route["model"] not in (None, model.name) or route["version"] not in (None, "1"):
+        raise _HttpError(404, f"This server has only the model {model.name!r}, in version 1")
+    method = "POST" if route["action"] == "infer" else "GET"
+    if request.method != method:
+        raise _HttpError(405, f"This route takes {method}")
     if route["action"] == "infer":
-        return await _infer(replica, request)
+        return await _infer(model, request)
     if route["health"] or route["action"]:
-        replica.check_health()
-        return JSONResponse({route["health"] or "ready": True} | ({"name": replica.name} if route["model"] else {}))
+        model.check_health()
+        if route["health"]:
+            return JSONResponse({route["health"]: True})
+        return JSONResponse({"ready": True, "name": model.name})
     if not route["model"]:
         return JSONResponse({"name": "trt_ep", "version": __version__, "extensions": ["binary_tensor_data"]})
-    inputs, outputs = map(protocol.describe, (replica.session.get_inputs(), replica.session.get_outputs()))
-    about: dict[str, Any] = {"name": replica.name, "versions": ["1"], "platform": "onnx"}
-    return JSONResponse(about | {"inputs": inputs, "outputs": outputs})
+    inputs = protocol.describe(model.session.get_inputs())
+    outputs = protocol.describe(model.session.get_outputs())
+    return JSONResponse(
+        {"name": model.name, "versions": ["1"], "platform": "onnx", "inputs": inputs, "outputs": outputs}
+    )
 
 
-async def _infer(replica: Replica, request: Request) -> Response:
+async def _infer(model: ServedModel, request: Request) -> Response:
     if request.headers.get("Content-Encoding", "identity") != "identity":
-        raise _Refusal(415, "Compressed requests are not accepted")
+        raise _HttpError(415, "Compressed requests are not accepted")
     body = bytearray()
     async for chunk in request.stream():
         body += chunk
-        if len(body) > replica.max_request_bytes:
-            raise _Refusal(413, f"The request is larger than max_request_bytes, {replica.max_request_bytes}")
+        if len(body) > model.max_request_bytes:
+            raise _HttpError(413, f"The request is larger than max_request_bytes, {model.max_request_bytes}")
     asked = protocol.read_request(bytes(body), request.headers.get(_JSON_LENGTH))
-    outputs = await replica.infer(asked.feeds, list(asked.outputs))
-    text, binary = protocol.write_response(replica.name, asked, outputs)
+    outputs = await model.infer(asked.feeds, list(asked.outputs))
+    text, binary = protocol.write_response(model.name, asked, outputs)
     if binary is None:
         return Response(text, media_type="application/json")
     return Response(text + binary, headers={_JSON_LENGTH: str(len(text))}, media_type="application/octet-stream")

@@ -1,7 +1,7 @@
-"""Python runs this as it starts under `trt-ep exec`, in the program and in each Python process that that starts.
+"""Python runs this file as it starts under `trt-ep exec`, in the program and in each Python process that it starts.
 
-It imports nothing of note, and patches only once the program imports onnxruntime or trt_ep. So what the program
-first puts in the environment, for CUDA, OpenMP or ONNX Runtime, still counts. Any version of Python may read this file.
+It imports little, and patches only once the program imports onnxruntime or trt_ep. So the variables that the program
+first sets for CUDA, OpenMP or ONNX Runtime still count. Any version of Python must be able to read this file.
 """
 
 from __future__ import annotations
@@ -19,15 +19,15 @@ _FOLDER = os.path.dirname(os.path.abspath(__file__))
 
 
 class _PatchAfterImport:
-    """A finder that leaves the finding to the others."""
+    """An import finder that lets the other finders load onnxruntime or trt_ep, and then puts the patch in force."""
 
-    def __init__(self, plan: str) -> None:
-        self._plan = plan
+    def __init__(self, request: str) -> None:
+        self._request = request
         self.report: Any = None
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        # trt_ep too, or its own import of onnxruntime would patch while its modules are half made.
-        if name not in ("onnxruntime", "trt_ep") or not self._plan:
+        # trt_ep is watched too. Otherwise its own import of onnxruntime would patch before its modules were complete.
+        if name not in ("onnxruntime", "trt_ep") or not self._request:
             return None
         others = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
@@ -43,23 +43,24 @@ class _PatchAfterImport:
         return spec
 
     def patch(self) -> None:
-        plan, self._plan = self._plan, ""
-        if plan:
+        request = self._request
+        self._request = ""  # The patch is made only once.
+        if request:
             if not importlib.util.find_spec("trt_ep"):  # The command was run from a clone that is not installed.
                 sys.path.append(os.path.dirname(os.path.dirname(os.path.dirname(_FOLDER))))
-            self.report = importlib.import_module("trt_ep.cli.exec_report").start(plan)
+            self.report = importlib.import_module("trt_ep.cli.exec_report").start(request)
 
 
 def _start() -> None:
-    pid, prefix, plan = os.environ["TRT_EP_EXEC"].split("\n", 2)
-    if prefix != sys.prefix:  # Another environment's Python.
+    pid, prefix, request = os.environ["TRT_EP_EXEC"].split("\n", 2)
+    if prefix != sys.prefix:  # This Python belongs to another environment, which may not have trt_ep.
         return
-    finder = _PatchAfterImport(plan)
+    finder = _PatchAfterImport(request)
     sys.meta_path.insert(0, finder)
     if "onnxruntime" in sys.modules:
         finder.patch()
 
-    @atexit.register  # The first to be registered, and so the last to run.
+    @atexit.register  # This handler is registered first, and so runs after the sessions have closed.
     def finish() -> None:
         if finder.report:
             finder.report.finish()
@@ -67,11 +68,11 @@ def _start() -> None:
             import json
             import runpy
 
-            runpy.run_path(os.path.join(_FOLDER, "summary.py"))["print_summary"](json.loads(plan), [])
+            runpy.run_path(os.path.join(_FOLDER, "summary.py"))["print_summary"](json.loads(request), [])
 
 
-def _run_the_usual_one() -> None:
-    """This file hides any sitecustomize that the installation has."""
+def _run_hidden_sitecustomize() -> None:
+    """Runs the installation's own sitecustomize, if it has one, which this file hides."""
     sys.path[:] = [folder for folder in sys.path if os.path.abspath(folder) != _FOLDER]
     ours = sys.modules.pop(__name__)
     try:
@@ -83,7 +84,7 @@ def _run_the_usual_one() -> None:
 
 if __name__ == "sitecustomize":
     try:
-        _run_the_usual_one()
+        _run_hidden_sitecustomize()
     finally:
         if "TRT_EP_EXEC" in os.environ:
             _start()
