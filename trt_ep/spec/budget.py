@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-import re
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
-_UNITS = {"": 1, "B": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
+from trt_ep.spec.units import parse_amount
+
+_UNITS = {"": 1, "b": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "%": 1}
+_EXPECTED = "-1 (automatic), 0 (off), 1 (the least), bytes with B, K, M or G, or a percentage up to 100%"
 
 
 class Budget(NamedTuple):
@@ -15,15 +17,18 @@ class Budget(NamedTuple):
     amount: float = 0
 
 
-def parse_budget(value: Any) -> Budget | None:
-    """A budget as typed, or None for a bare 0, which turns streaming off. Raises ValueError with what was expected."""
-    text = str(value).strip().upper()
+def parse_budget(value: object) -> Budget | None:
+    """Returns the budget, or None for a bare 0, which turns streaming off. Raises ValueError with what was expected."""
+    text = str(value).strip()
     special = {"0": None, "-1": Budget("automatic"), "1": Budget("bytes")}
     if text in special:
         return special[text]
-    if match := re.fullmatch(r"([0-9]{1,20}(?:\.[0-9]+)?) ?([BKMG%]?)", text):
-        if match[2] != "%":
-            return Budget("bytes", float(match[1]) * _UNITS[match[2]])
-        if float(match[1]) <= 100:
-            return Budget("percent", float(match[1]))
-    raise ValueError("-1 (automatic), 0 (off), 1 (the least), bytes with B, K, M or G, or a percentage up to 100%")
+    try:
+        amount = parse_amount(text, _UNITS, _EXPECTED)
+    except ValueError:
+        raise ValueError(_EXPECTED) from None
+    if not text.endswith("%"):
+        return Budget("bytes", amount)
+    if amount > 100:
+        raise ValueError(_EXPECTED)
+    return Budget("percent", amount)

@@ -8,13 +8,13 @@ from blake3 import blake3
 
 Bytes = bytes | memoryview
 
-_WORTH_THREADS = 1 << 22
+_MIN_BYTES_FOR_THREADS = 1 << 22
 _MAX_THREADS = 16
 
 
 def digest(*chunks: Bytes) -> str:
-    """64 hex digits. Where one chunk ends and the next begins is part of what is hashed."""
-    hasher = _threaded_hasher() if any(len(chunk) >= _WORTH_THREADS for chunk in chunks) else blake3()
+    """Returns the chunks' hash as 64 hex digits. Where one chunk ends and the next begins is hashed too."""
+    hasher = _threaded_hasher() if any(len(chunk) >= _MIN_BYTES_FOR_THREADS for chunk in chunks) else blake3()
     for chunk in chunks:
         hasher.update(len(chunk).to_bytes(8, "little"))
         hasher.update(chunk)
@@ -22,7 +22,7 @@ def digest(*chunks: Bytes) -> str:
 
 
 def _threaded_hasher() -> blake3:
-    """With threads of its own. Those that blake3 shares are gone after a fork, and it would wait for them."""
+    """Returns a hasher with threads of its own. blake3's shared threads are gone after a fork, and it would hang."""
     try:
         return blake3(max_threads=min(os.cpu_count() or 1, _MAX_THREADS))
     except BaseException as error:

@@ -17,14 +17,14 @@ class ElementType(NamedTuple):
     name: str
     onnx: int
     numpy_name: str
-    tensorrt: str | None  # Set for the types that an engine can take in and give out.
+    tensorrt: str | None  # It is None for a type that cannot enter or leave an engine.
     dlpack_code: int | None
 
     @property
     def dtype(self) -> np.dtype[Any]:
         """The NumPy type, which for bfloat16 and float8 comes from ml_dtypes."""
         if self.name in NOT_IN_NUMPY:
-            importlib.import_module("ml_dtypes")  # It teaches NumPy the name, and is too slow to import always.
+            importlib.import_module("ml_dtypes")  # This registers the name with NumPy. It is slow, so it is done late.
         return np.dtype(self.numpy_name)
 
 
@@ -62,6 +62,6 @@ INDEX_TYPES = ("tensor(int32)", "tensor(int64)")
 
 
 def tensorrt_name(type_name: str) -> str | None:
-    """TensorRT's name for a type such as "tensor(float)", or None if it cannot enter or leave an engine."""
+    """Returns TensorRT's name for a type such as "tensor(float)", or None if it cannot enter or leave an engine."""
     entry = BY_NAME.get(type_name)
     return entry.tensorrt if entry else None

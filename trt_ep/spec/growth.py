@@ -13,10 +13,10 @@ from trt_ep.spec.formulas import span_of
 from trt_ep.spec.profiles import Axis, Shapes, Span
 
 MAX_TENSOR_BYTES = 1 << 32
-"""This leaves room for the padded copies that TensorRT makes, which the network does not show."""
+"""The limit is well below 8 GB, because TensorRT makes padded copies that the network does not show."""
 
 Measure = Callable[[Shapes], int | None]
-"""Gives the bytes of the network's largest tensor for these input shapes, or None if they do not suit the model."""
+"""A Measure returns the bytes of the network's largest tensor for some input shapes, or None if they do not fit."""
 
 
 @dataclass(frozen=True)
@@ -24,9 +24,9 @@ class AxisGroup:
     """Axes that are equally long, and grow together."""
 
     axes: tuple[Axis, ...]
-    usual: float  # The group whose size is the least multiple of this is doubled next.
+    usual: float  # A typical size. The group whose size is smallest in proportion to this is doubled next.
     most: int
-    power: int = 1  # The multiple is raised to this, so that an image's area keeps pace with its batch.
+    power: int = 1  # That proportion is raised to this power, so that an image's area keeps pace with its batch.
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Growth:
 
     start: Shapes
     groups: tuple[AxisGroup, ...]
-    formulas: Mapping[Axis, str] = field(default_factory=dict)  # For axes that follow from others, such as a mask's.
+    formulas: Mapping[Axis, str] = field(default_factory=dict)  # Some axes, such as a mask's, follow from others.
     names: Mapping[str, Axis] = field(default_factory=dict)  # The axis that each name in a formula stands for.
 
     def doubled(self, shapes: Shapes, groups: tuple[AxisGroup, ...]) -> Shapes:
@@ -47,7 +47,8 @@ class Growth:
                 sizes[at][axis] = max(min(2 * size or 1, group.most), -group.most)
         known = {name: Span(*[sizes[at][axis]] * 3) for name, (at, axis) in self.names.items()}
         for (at, axis), formula in self.formulas.items():
-            if span := span_of(formula, known):
+            span = span_of(formula, known)
+            if span:
                 sizes[at][axis] = span.opt
         return tuple(map(tuple, sizes))
 
@@ -65,14 +66,18 @@ def generous_limits(growth: Growth, measure: Measure) -> Shapes | None:
     while moves:
         move = min(moves, key=lambda groups: _progress(groups, shapes))
         larger = growth.doubled(shapes, move)
-        size = measure(larger) if larger != shapes else budget + 1
+        if larger == shapes:  # These axes have reached their upper bounds.
+            moves.remove(move)
+            continue
+        size = measure(larger)
         if size is not None and size <= budget:
             shapes = larger
             largest = size
             continue
         moves.remove(move)
-        # The model's own limit, such as its table of positions, lies before the next doubling. The range takes that
-        # in, though its end cannot be measured. Attention's scores grow with the square of a length.
+        # Shapes that cannot be measured have passed a limit of the model's own, such as its table of positions. To
+        # cover every size up to that limit, the axes are doubled once more at the end. That is charged as four times
+        # the bytes, because attention's scores grow with the square of a length.
         if size is None and 4 * largest <= budget:
             overshot.append(move)
             budget //= 4
@@ -82,7 +87,7 @@ def generous_limits(growth: Growth, measure: Measure) -> Shapes | None:
 
 
 def _independent_moves(growth: Growth, measure: Measure) -> list[tuple[AxisGroup, ...]]:
-    """Returns the sets of groups that can each be doubled alone. Groups may be bound in ways that no name shows."""
+    """Returns the sets of groups that can each be doubled alone. Groups with different names may have to be equal."""
 
     def size_of(group: AxisGroup, shapes: Shapes) -> int:
         at, axis = group.axes[0]
@@ -97,14 +102,15 @@ def _independent_moves(growth: Growth, measure: Measure) -> list[tuple[AxisGroup
         return measure(growth.doubled(shapes, groups)) is not None
 
     moves: list[tuple[AxisGroup, ...]] = []
-    bound: dict[int, tuple[AxisGroup, ...]] = {}
+    coupled_by_size: dict[int, tuple[AxisGroup, ...]] = {}
     for group in growth.groups:
         if can_grow((group,)):
             moves.append((group,))
         else:
-            bound[size_of(group, shapes)] = (*bound.get(size_of(group, shapes), ()), group)
+            size = size_of(group, shapes)
+            coupled_by_size[size] = (*coupled_by_size.get(size, ()), group)
     rest: tuple[AxisGroup, ...] = ()  # Doubling these together keeps any sum or ratio between them.
-    for equal in bound.values():
+    for equal in coupled_by_size.values():
         if len(equal) > 1 and can_grow(equal):
             moves.append(equal)
         else:
@@ -113,4 +119,5 @@ def _independent_moves(growth: Growth, measure: Measure) -> list[tuple[AxisGroup
 
 
 def _progress(groups: tuple[AxisGroup, ...], shapes: Shapes) -> float:
+    """Returns how far the least grown of these groups has grown, in proportion to its usual size."""
     return min((abs(shapes[at][axis]) / group.usual) ** group.power for group in groups for at, axis in group.axes[:1])

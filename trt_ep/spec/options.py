@@ -13,10 +13,10 @@ NewShapePolicy = Literal["build", "background", "fallback", "error"]
 Provider = tuple[str, Mapping[str, Any]]
 FixedSizes = tuple[tuple[str, int, int], ...]
 """Free-dimension overrides, each as an input, an axis and its size."""
-Progress = Callable[[str, str], None]
-"""Takes what the compiler is doing, and TensorRT's phase, which is empty when a job ends."""
+ProgressCallback = Callable[[str, str], None]
+"""It is called with what the compiler is doing, and with TensorRT's phase, which is empty when a job ends."""
 SessionOptions = Any
-"""ONNX Runtime's class of that name, which has no types, or None."""
+"""ONNX Runtime's SessionOptions, or None. That package has no type information."""
 
 # Without a bound, a server with a thread for each request would fill the GPU with contexts.
 MAX_THREAD_CONTEXTS = 32
@@ -52,18 +52,20 @@ class PlacementOptions:
 class Variant(NamedTuple):
     """What a run can ask for that changes the graph itself. Each variant is compiled as a program of its own."""
 
-    overridden: tuple[str, ...] = ()  # Initializers that are fed.
-    in_place: tuple[tuple[str, tuple[int, ...]], ...] = ()  # Caches, and their shapes but for the batch.
+    overridden: tuple[str, ...] = ()  # The initializers that the feed replaces.
+    in_place: tuple[
+        tuple[str, tuple[int, ...]], ...
+    ] = ()  # Each KV cache updated in place, and its shape after axis 0.
 
 
 @dataclass(frozen=True)
 class Output:
     """Where and how a compiled file is written."""
 
-    path: Path | None  # None for one in memory.
+    path: Path | None  # It is None for a compiled model in memory.
     embed: bool = True
     node_prefix: str = ""
-    data_file: str = ""  # For the fallback's constants that have more bytes than `threshold`.
+    data_file: str = ""  # This file gets those of the fallback's constants that have more bytes than `threshold`.
     threshold: int = 1024
 
 
@@ -75,19 +77,19 @@ class Options:
     placement: PlacementOptions = PlacementOptions()
     fixed_sizes: FixedSizes = ()  # They change the graph, and reach a plan's key through its digest.
     profiles: tuple[Mapping[str, Any], ...] = ()
-    profiles_name_inner_tensors: bool = False  # ONNX Runtime's profile strings must, so such names are no error.
+    profiles_name_inner_tensors: bool = False  # ONNX Runtime's profile strings name them, so that is no error.
     targets: tuple[str, ...] = ()  # GPUs to build for, in place of the session's device.
     contexts: int = 1
     per_thread: bool = False
     on_new_shape: NewShapePolicy = "build"
     cache_dir: Path | None = None
     build: bool = True
-    has_source: bool = True  # A compiled file has no nodes that could stand in for an engine.
+    has_source: bool = True  # It is False for a compiled file, which lacks the nodes that its engines came from.
     output: Output | None = None
     weight_budget: Budget | None = None
     strict: bool = False
     verify: bool | float = False
-    repro_folder: Path | None = None  # Where `verify` writes the smallest models that are off.
+    repro_folder: Path | None = None  # Where `verify` writes the smallest models that give wrong answers.
     without_tensorrt: str | None = None  # Why TensorRT is not used.
     expects_int8: bool = False
     cuda_graph: bool = False
@@ -95,6 +97,6 @@ class Options:
     verbose_builds: bool = False
     dump_subgraphs: bool = False
     fallback_providers: tuple[Provider, ...] = (("CPUExecutionProvider", {}),)
-    disabled_optimizers: tuple[str, ...] = ()  # ONNX Runtime's, on the fallback.
-    on_progress: Progress | None = None
+    disabled_optimizers: tuple[str, ...] = ()  # These optimizers of ONNX Runtime's are turned off on the fallback.
+    on_progress: ProgressCallback | None = None
     session_options: SessionOptions = field(default=None, compare=False)

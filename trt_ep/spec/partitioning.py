@@ -6,12 +6,15 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from trt_ep.spec.conditions import Condition
 from trt_ep.spec.digest import Bytes, digest
 from trt_ep.spec.profiles import LARGEST_SIZE, Profile, Shape, Shapes, Ties
 from trt_ep.spec.wording import counted
+
+if TYPE_CHECKING:
+    from trt_ep.spec.dtypes import Array
 
 RULES = 3
 """The version of trt_ep's own rules: all that decides where a node runs and what TensorRT gets for it."""
@@ -29,7 +32,7 @@ class TensorSpec:
     name: str
     type: str  # As ONNX Runtime writes it: "tensor(float)", "seq(tensor(int64))". Empty if unknown.
     shape: tuple[Dim, ...] | None = None
-    values: tuple[Dim, ...] | None = None  # Of a small integer tensor that is computed from shapes.
+    values: tuple[Dim, ...] | None = None  # A small integer tensor that is computed from shapes has known values.
 
 
 @dataclass(frozen=True)
@@ -40,17 +43,22 @@ class Port:
     dtype: str
     shape: tuple[int, ...]
     is_shape_tensor: bool = False
-    saturates: bool = False  # Whether its values only bound slices, so that all beyond any axis's size mean the same.
+    saturates: bool = False  # Whether its values are only the bounds of slices, so that huge ones can be clamped.
 
-    def values_in(self, array: Any) -> Shape:
+    def values_in(self, array: Array) -> Shape:
         """Returns a shape tensor's values as TensorRT is given them. A profile holds only those of 32 bits."""
         values = array.ravel().tolist()
-        return tuple([max(min(n, LARGEST_SIZE), -LARGEST_SIZE) for n in values] if self.saturates else values)
+        if self.saturates:
+            values = [max(min(value, LARGEST_SIZE), -LARGEST_SIZE) for value in values]
+        return tuple(values)
 
     @property
     def sizes(self) -> tuple[int, ...]:
         """What a profile gives ranges for: the dimensions or, of a shape tensor, the elements. A free one is -1."""
-        return (-1,) * (self.shape[0] if self.shape else 1) if self.is_shape_tensor else self.shape
+        if not self.is_shape_tensor:
+            return self.shape
+        elements = self.shape[0] if self.shape else 1
+        return (-1,) * elements
 
 
 @dataclass(frozen=True)
@@ -68,7 +76,7 @@ class Network:
         return any(-1 in port.sizes for port in self.inputs)
 
     def sizes_of(self, arrays: Sequence[Any]) -> Shapes:
-        """What a profile must hold for these inputs."""
+        """Returns what a profile must hold for these inputs: each one's shape or, for a shape tensor, its values."""
         pairs = zip(arrays, self.inputs, strict=True)
         return tuple(port.values_in(array) if port.is_shape_tensor else array.shape for array, port in pairs)
 
@@ -81,12 +89,12 @@ class Subgraph:
     weights: Mapping[str, Bytes] = field(default_factory=dict)
 
     def digests(self) -> tuple[str, str]:
-        """The hashes of the graph and of the weights."""
+        """Returns the hashes of the graph and of the weights."""
         return digest(self.model), digest(*self.weights.values())
 
 
 def lengths_name(attention: str) -> str:
-    """The name of an Attention node's `nonpad_kv_seqlen`. The parser ignores it, so the builder looks it up."""
+    """Returns the name of an Attention node's `nonpad_kv_seqlen`. The parser ignores it, so the builder looks it up."""
     return f"lengths_of_{attention}"
 
 
@@ -94,7 +102,7 @@ def lengths_name(attention: str) -> str:
 class ProfileMemory:
     """What the builder says of one profile's activations."""
 
-    scratch_bytes: int  # For the profile's largest shapes.
+    scratch_bytes: int  # It is what the profile's largest shapes need.
     allocates_at_run_time: bool  # Whether TensorRT allocates more, inside every enqueue.
 
 
@@ -105,9 +113,9 @@ class BuildRecord:
     digests: tuple[str, str]
     profiles: tuple[Profile, ...]
     plan: str
-    streamable_bytes: int = 0  # Of the weights, if the builder was told to let them be streamed.
+    streamable_bytes: int = 0  # The bytes of weights that can be streamed, if the build allowed streaming.
     ties: Ties = ()
-    memory: tuple[ProfileMemory, ...] = ()  # For each profile. Older plans have none.
+    memory: tuple[ProfileMemory, ...] = ()  # There is one for each profile, and none in an older plan's record.
 
 
 @dataclass(frozen=True)
@@ -121,16 +129,16 @@ class Partition:
     op_types: Mapping[str, int]
     flops: float
     reasons: Mapping[str, list[str]]  # Why nodes are on the fallback, or an engine starts here, with node names.
-    digests: tuple[str, str] = ("", "")  # Of the subgraph that TensorRT gets.
+    digests: tuple[str, str] = ("", "")  # The hashes of the graph and the weights that TensorRT gets.
     network: Network = Network()
     notes: Mapping[str, list[str]] = field(default_factory=dict)  # What changed on the way to TensorRT.
-    not_in_fp16: str | None = None  # Why not, if that was asked for.
+    not_in_fp16: str | None = None  # Why nothing was converted to fp16, if fp16 was asked for.
     guard: Guard = ()
     conditions: tuple[Condition, ...] = ()
 
     @property
     def extent(self) -> str:
-        """For messages, as in "an engine of 3 nodes"."""
+        """Its size as a message gives it, such as "3 nodes"."""
         return counted(self.nodes, "node")
 
     @property
@@ -140,7 +148,7 @@ class Partition:
 
     @property
     def identity(self) -> object:
-        """Equal for the same partition in two partitionings of one model, and for no other."""
+        """A value that is equal for the same partition in two partitionings of one model, and for no other."""
         return self.backend, self.boundary, self.guard, self.digests
 
     def is_reached(self, values: Mapping[str, Any]) -> bool:
@@ -152,9 +160,9 @@ class Partition:
 class Constraints:
     """What TensorRT's failures have shown, by node name. Each later partitioning starts from them."""
 
-    rejected: dict[str, str] = field(default_factory=dict)  # For the fallback, with the reason.
-    in_fp32: dict[str, str] = field(default_factory=dict)  # Not to be converted to fp16, with the reason.
-    expanded: dict[str, int] = field(default_factory=dict)  # To be replaced by ONNX's function body, this many deep.
+    rejected: dict[str, str] = field(default_factory=dict)  # Nodes that go to the fallback, with the reason.
+    in_fp32: dict[str, str] = field(default_factory=dict)  # Nodes that are not converted to fp16, with the reason.
+    expanded: dict[str, int] = field(default_factory=dict)  # Nodes replaced by ONNX's function body, with the depth.
     opened: dict[str, str] = field(default_factory=dict)  # Ifs whose branches are partitioned apart, with the reason.
     cuts: list[tuple[str, str, str]] = field(default_factory=list)  # Two nodes that cannot share an engine, and why.
 
@@ -194,7 +202,7 @@ class Partitioning:
     caches: Mapping[str, str] = field(default_factory=dict)  # Inputs that an output could update in place.
     target: Target = Target()
     rules: int = RULES
-    fallbacks: Mapping[int, Subgraph] = field(default_factory=dict)  # By the partition's position.
+    fallbacks: Mapping[int, Subgraph] = field(default_factory=dict)  # The key is the partition's position.
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
@@ -208,18 +216,27 @@ class Partitioning:
         return tuple(merged(spec) if spec.shape else spec for spec in self.signature.inputs)
 
     def as_declared(self, spec: TensorSpec) -> TensorSpec:
-        """With the user's names for dimensions. Formulas have one for each axis, since equal names prove nothing."""
+        """Returns the tensor with the model's own names for its dimensions.
 
-        def declared(symbol: re.Match[str]) -> str:
-            name, axis = self.symbols.get(symbol[0], (None, 0))
-            return str((self._declared.get(name) or {}).get(axis) or "?") if name else symbol[0]
+        Formulas use a separate symbol for each input axis, because two axes with one name need not be equal.
+        """
+        if not spec.shape:
+            return spec
+        sizes: list[Dim] = []
+        for size in spec.shape:
+            if isinstance(size, str):
+                size = re.sub(r"\w+", self._declared_name, size)
+            sizes.append(None if size == "?" else size)
+        return replace(spec, shape=tuple(sizes))
 
-        sizes = (re.sub(r"\w+", declared, size) if isinstance(size, str) else size for size in spec.shape or ())
-        return replace(spec, shape=tuple(None if size == "?" else size for size in sizes)) if spec.shape else spec
+    def _declared_name(self, word: re.Match[str]) -> str:
+        """Returns the model's name for a symbol, or "?" if it has none. Any other word of a formula stays as it is."""
+        if word[0] not in self.symbols:
+            return word[0]
+        name, axis = self.symbols[word[0]]
+        return str(self._declared_sizes.get((name, axis)) or "?")
 
     @cached_property
-    def _declared(self) -> dict[str | None, dict[int, Dim]]:
-        return {
-            spec.name: dict(enumerate(spec.shape or ()))
-            for spec in (*self.signature.inputs, *self.signature.overridable)
-        }
+    def _declared_sizes(self) -> dict[tuple[str, int], Dim]:
+        inputs = (*self.signature.inputs, *self.signature.overridable)
+        return {(spec.name, axis): size for spec in inputs for axis, size in enumerate(spec.shape or ())}

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
+_Item = TypeVar("_Item")
 Shape = tuple[int, ...]
 # One entry for each engine input: its shape or, for a shape tensor, its values.
 Shapes = tuple[Shape, ...]
@@ -33,12 +34,12 @@ PartialProfile = tuple[tuple[Span | None, ...], ...]
 
 
 def exactly(shapes: Shapes) -> Profile:
-    """The profile that holds only these shapes."""
+    """Returns the profile that holds only these shapes."""
     return tuple(tuple(Span(size, size, size) for size in shape) for shape in shapes)
 
 
 def opt_shapes(profile: Profile) -> Shapes:
-    """The shapes that a profile is tuned for."""
+    """Returns the shapes that a profile is tuned for."""
     return tuple(tuple(span.opt for span in spans) for spans in profile)
 
 
@@ -56,7 +57,7 @@ def keeps_ties(ties: Ties, shapes: Shapes) -> bool:
 
 
 def covers(profile: Profile, wanted: PartialProfile) -> bool:
-    """Whether it holds all that `wanted` is known to."""
+    """Whether the profile holds every range that `wanted` has."""
     return all(
         want is None or (span.min <= want.min and want.max <= span.max)
         for span, want in zip(_flat(profile), _flat(wanted), strict=True)
@@ -64,7 +65,7 @@ def covers(profile: Profile, wanted: PartialProfile) -> bool:
 
 
 def nearest(profiles: Sequence[Profile], shapes: Shapes) -> int | None:
-    """The index of the profile that holds `shapes` and has its opt shapes closest to them."""
+    """Returns the index of the profile that holds `shapes` and has the closest opt shapes. None if none holds them."""
 
     def distance(index: int) -> int:
         return sum(abs(span.opt - size) for span, size in zip(_flat(profiles[index]), _flat(shapes), strict=True))
@@ -73,7 +74,7 @@ def nearest(profiles: Sequence[Profile], shapes: Shapes) -> int | None:
 
 
 def describe(names: Sequence[str], profile: PartialProfile) -> str:
-    """For messages, as in `x[1:2:8,3]`."""
+    """Formats a profile for a message, as in `x[1:2:8,3]`."""
 
     def size(span: Span | None) -> str:
         if span is None:
@@ -83,5 +84,5 @@ def describe(names: Sequence[str], profile: PartialProfile) -> str:
     return ", ".join(f"{name}[{','.join(map(size, spans))}]" for name, spans in zip(names, profile, strict=True))
 
 
-def _flat(nested: Iterable[Iterable[Any]]) -> Iterator[Any]:
+def _flat(nested: Iterable[Iterable[_Item]]) -> Iterator[_Item]:
     return (item for inner in nested for item in inner)

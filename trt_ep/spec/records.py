@@ -11,12 +11,17 @@ class Refusals:
     """What the builder has refused for one engine."""
 
     builds: dict[str, str] = field(default_factory=dict)  # The error, by a digest of the profiles.
-    widths: list[tuple[int, int, int]] = field(default_factory=list)  # An input, an axis, and how narrow.
+    widths: list[tuple[int, int, int]] = field(default_factory=list)  # An input, an axis, and how far to narrow it.
 
 
 @dataclass(frozen=True)
 class VerificationResult:
-    """What `verify` made of an engine. It is unjudged, and checked again, if its inputs gave nothing to compare."""
+    """What `verify` found of an engine.
+
+    The status is stored, so its words cannot change. "off" means that the answers were wrong. "unverified" means that
+    no comparison can tell, as for random numbers. "unjudged" means that these inputs gave nothing to compare, so the
+    engine is checked again.
+    """
 
     status: Literal["passed", "unverified", "unjudged", "off"]
     error: float

@@ -15,7 +15,7 @@ _RANGE = rf"{_SHAPE}(?:\s*:\s*{_SHAPE}\s*:\s*{_SHAPE})?"
 
 
 def parse_shape(text: str) -> Shape:
-    """The sizes in one shape's text. Raises ValueError."""
+    """Returns the sizes in one shape's text. Raises ValueError."""
     if not re.fullmatch(_SHAPE, text.strip()):
         raise ValueError(text)
     return tuple(map(int, re.findall(_SIZE, text)))
@@ -28,17 +28,21 @@ def named_shapes(text: str) -> list[tuple[str, Shape]]:
 
 
 def named_ranges(text: str) -> list[tuple[str, list[str]]]:
-    """As `named_shapes`, with one shape or `MIN:OPT:MAX` for each name. Each shape is left for `parse_shape`."""
+    """Reads as `named_shapes` does, but a name may also have `MIN:OPT:MAX`. The shapes are returned as text."""
     return [(name, shapes.split(":")) for name, shapes in _entries(text, "=" if "=" in text else ":", _RANGE)]
 
 
 def _entries(text: str, sign: str, value: str) -> list[tuple[str, str]]:
+    """Splits a list into names and values. `sign` comes between the two, and `value` is a value's pattern."""
     name = "[^=]+?" if sign == "=" else ".+?"
     entry = re.compile(rf"\s*(?:'(.+?)'|\"(.+?)\"|({name}))\s*{sign}\s*({value})\s*(?:[,;]\s*|$)")
-    found, at = list[tuple[str, str]](), 0
-    while at < len(text) or not found:
-        if not (match := entry.match(text, at)):
+    found: list[tuple[str, str]] = []
+    position = 0
+    while position < len(text) or not found:
+        match = entry.match(text, position)
+        if not match:
             raise ValueError(text)
-        found.append((match[1] or match[2] or match[3], match[4]))
-        at = match.end()
+        single_quoted, double_quoted, bare, value_text = match.groups()
+        found.append((single_quoted or double_quoted or bare, value_text))
+        position = match.end()
     return found

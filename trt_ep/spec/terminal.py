@@ -1,26 +1,26 @@
-"""Keeps a model's names, and the messages that quote them, from steering the terminal that shows them."""
+"""Escapes control characters, so that the names in a model cannot send commands to the terminal that shows them."""
 
 from __future__ import annotations
 
 import logging
 import re
 
-# Control characters, the marks that reorder or break a line, and the halves of pairs that no encoding can write.
+# This matches control characters, the marks that reorder or break a line, and lone surrogates.
 _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _LOGGERS = (
     *("trt_ep", "trt_ep.tensorrt", "trt_ep.emulator"),
-    # These warn of a model's faults, by name, while trt_ep loads it.
+    # These loggers quote a model's names while trt_ep loads it.
     *("onnx_ir.serde", "onnx_ir._convenience", "onnx_shape_inference._context", "onnx_shape_inference._functions"),
 )
 
 
 def printable(text: str) -> str:
-    """The text, with each character that a terminal would obey written as Python escapes it."""
+    """Returns the text, with each character that a terminal would obey written as Python escapes it."""
     return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def one_line(message: str) -> str:
-    """As `printable`, for a message whose own line breaks cannot be told from those in the names that it quotes."""
+    """Returns a printable message on one line. Its own line breaks cannot be told from those in a quoted name."""
     return printable(re.sub(r"\n\s*", " ", message.rstrip("\n")))
 
 
@@ -31,8 +31,10 @@ def guard_logs() -> None:
 
 
 def _make_printable(record: logging.LogRecord) -> bool:
-    if _UNSAFE.search(message := record.getMessage()):
-        record.msg, record.args = one_line(message), ()
+    message = record.getMessage()
+    if _UNSAFE.search(message):
+        record.msg = one_line(message)
+        record.args = ()
     elif isinstance(record.args, tuple):  # A handler may keep the record, and an error's traceback holds GPU memory.
         record.args = tuple(str(each) if isinstance(each, BaseException) else each for each in record.args)
     return True

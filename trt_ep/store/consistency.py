@@ -1,4 +1,4 @@
-"""What must hold of a partitioning that is read back. A checksum shows only that it is as someone wrote it."""
+"""Checks that a stored partitioning makes sense. A checksum shows only that it is as someone wrote it."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError
 """What reading a stored record can raise."""
 
 _METADATA = {"producer_name", "graph_name", "domain", "description", "graph_description", "version"}
-_LONGEST_SHAPE_TENSOR = 1 << 16
+_MAX_SHAPE_TENSOR_ELEMENTS = 1 << 16
 
 
 def check_partitioning(partitioning: Partitioning) -> None:
@@ -22,14 +22,17 @@ def check_partitioning(partitioning: Partitioning) -> None:
     given = {spec.name: spec.shape for spec in (*signature.overridable, *signature.inputs)}
     _require(len(given) == len(signature.overridable) + len(signature.inputs))
     _require(all(0 <= axis < len(given.get(name) or ()) for name, axis in partitioning.symbols.values()))
-    known, from_engines = set(given), set[str]()
+    known = set(given)
+    from_engines: set[str] = set()
     for index, partition in enumerate(partitioning.partitions):
         inputs, outputs = partition.boundary
         _require(known.issuperset([*inputs, *dict(partition.guard)]))
         _require(0 <= partition.nodes <= LARGEST_SIZE and 0 <= partition.flops < math.inf)
         for spec in partition.inputs:
             _require(spec.type in dtypes.BY_NAME or spec.name not in from_engines)
-            _require(not (spec.shape and (declared := given.get(spec.name))) or len(spec.shape) == len(declared))
+            declared = given.get(spec.name)
+            if spec.shape and declared:
+                _require(len(spec.shape) == len(declared))
         if partition.backend == "tensorrt":
             _check_engine(partition)
             from_engines.update(outputs)
@@ -49,13 +52,14 @@ def check_profiles(profiles: Profiles, network: Network, ties: Ties) -> None:
 
 def _check_engine(partition: Partition) -> None:
     network = partition.network
-    specs, ports = (*partition.inputs, *partition.outputs), (*network.inputs, *network.outputs)
+    specs = (*partition.inputs, *partition.outputs)
+    ports = (*network.inputs, *network.outputs)
     _require(len(partition.inputs) == len(network.inputs) and len({port.name for port in ports}) == len(specs))
     for spec, port in zip(specs, ports, strict=True):
         _require(port.dtype in dtypes.BY_TENSORRT and dtypes.tensorrt_name(spec.type) == port.dtype)
         _require(all(-1 <= size <= LARGEST_SIZE for size in port.shape))
         if port.is_shape_tensor:
-            _require(-1 not in port.shape and math.prod(port.shape) <= _LONGEST_SHAPE_TENSOR)
+            _require(-1 not in port.shape and math.prod(port.shape) <= _MAX_SHAPE_TENSOR_ELEMENTS)
     for spec, port in zip(partition.inputs, network.inputs, strict=True):
         _require(port.is_shape_tensor or -1 not in port.shape or len(spec.shape or ()) == len(port.shape))
     _require(

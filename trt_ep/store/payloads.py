@@ -14,7 +14,7 @@ from trt_ep.store.consistency import check_partitioning
 
 
 def encode(partitioning: Partitioning) -> list[Bytes]:
-    """A partitioning's payloads, in the form of the present rules."""
+    """Returns a partitioning's payloads, in the form of the present rules."""
     fields = schemas.PARTITIONING.encode(partitioning)
     fields["fallbacks"] = [(index, list(each.weights)) for index, each in partitioning.fallbacks.items()]
     blobs = (blob for each in partitioning.fallbacks.values() for blob in (each.model, *each.weights.values()))
@@ -22,21 +22,30 @@ def encode(partitioning: Partitioning) -> list[Bytes]:
 
 
 def decode(payloads: Sequence[memoryview], rules: int) -> Partitioning:
-    """The partitioning in payloads that this version of the rules wrote. Raises one of MALFORMED."""
+    """Returns the partitioning in payloads that were written under this version of the rules.
+
+    Raises one of MALFORMED if they hold none.
+    """
     blobs = iter(payloads)
     fields = json.loads(bytes(next(blobs)))
     fallbacks = {
         index: Subgraph(bytes(next(blobs)), {name: next(blobs) for name in weights})
         for index, weights in fields.pop("fallbacks")
     }
-    partitioning = schemas.PARTITIONING.decode(fields if rules > 1 else _migrate_layout(fields))
-    check_partitioning(partitioning := dataclasses.replace(partitioning, fallbacks=fallbacks))
+    if rules == 1:
+        fields = _migrate_layout(fields)
+    partitioning = dataclasses.replace(schemas.PARTITIONING.decode(fields), fallbacks=fallbacks)
+    check_partitioning(partitioning)
     return partitioning
 
 
 def _migrate_layout(layout: dict[str, Any]) -> dict[str, Any]:
-    """Version 1 knew nodes by position. That is dropped: its partitionings are served, and never built from."""
+    """Converts a "layout", which is what version 1 of the rules stored, to the fields of a partitioning.
+
+    A layout lists each step's nodes by position. Only their number is kept, since no engine is built from a layout.
+    """
     for step in layout["steps"]:
-        step["nodes"], step["network"] = len(step["nodes"]), step["network"] or {}
+        step["nodes"] = len(step["nodes"])
+        step["network"] = step["network"] or {}
         step["digests"] = [step.pop("graph_digest"), step.pop("weights_digest")]
     return {"signature": layout["signature"], "symbols": layout["symbols"], "partitions": layout["steps"], "rules": 1}

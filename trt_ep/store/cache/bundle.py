@@ -6,10 +6,10 @@ import zipfile
 from collections.abc import Iterable
 from pathlib import Path
 
+from trt_ep.spec.units import format_size
 from trt_ep.store.cache.entry import Damaged, decode
 from trt_ep.store.cache.folder import ENTRY_NAME, Store, replacing
 from trt_ep.store.cache.key import FORMAT_VERSION
-from trt_ep.store.cache.settings import format_size
 
 _LABEL = "trt_ep bundle, format {version}, {count} entries"
 
@@ -32,7 +32,7 @@ def export_bundle(store: Store, names: Iterable[str], path: Path) -> None:
 
 
 def import_bundle(store: Store, path: Path, dry_run: bool) -> dict[str, int]:
-    """Adds a bundle's entries to the store, or none if one is unsound. Returns each entry's size by name."""
+    """Adds a bundle's entries to the store, or none if one is damaged. Returns each entry's size by name."""
     try:
         with zipfile.ZipFile(path) as archive:
             members = archive.infolist()
@@ -42,12 +42,13 @@ def import_bundle(store: Store, path: Path, dry_run: bool) -> dict[str, int]:
                     decode(archive.read(member), member.filename)
                 except Damaged as problem:
                     raise BadBundle(f"its entry {member.filename} {problem}") from None
-            for member in () if dry_run else members:
-                store.write(member.filename, [archive.read(member)])
+            if not dry_run:
+                for member in members:
+                    store.write(member.filename, [archive.read(member)])
     except (BadBundle, zipfile.BadZipFile, EOFError, ValueError, RuntimeError, OverflowError) as error:
         raise BadBundle(f"Cannot import {path}: {error}") from None
-    for file in () if dry_run else store.surplus(store.size_limit):
-        store.remove(file.name)
+    if not dry_run:
+        store.evict()
     return {member.filename: member.file_size for member in members}
 
 
@@ -58,7 +59,8 @@ def _check_directory(archive: zipfile.ZipFile, size_limit: int) -> None:
     for member in members:
         if not ENTRY_NAME.fullmatch(member.filename):
             raise BadBundle(f"it holds {member.filename!r}, which is not a cache entry")
-        if member.compress_type != zipfile.ZIP_STORED:  # The file's size must bound what reading it costs.
+        if member.compress_type != zipfile.ZIP_STORED:  # A small compressed file could fill the memory.
             raise BadBundle(f"its entry {member.filename} is compressed")
-    if (size := sum(member.file_size for member in members)) > size_limit:
+    size = sum(member.file_size for member in members)
+    if size > size_limit:
         raise BadBundle(f"it holds {format_size(size)}, and TRT_EP_CACHE_SIZE is {format_size(size_limit)}")

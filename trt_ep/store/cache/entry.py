@@ -15,7 +15,7 @@ from trt_ep.store.cache.key import FORMAT_VERSION, KINDS, Key
 
 _MAGIC = b"TRTEPC"
 _PREFIX = struct.Struct("<6sHI32s")  # Magic, format version, length of the header, its checksum.
-_LONGEST_HEADER = 1 << 24
+_MAX_HEADER_BYTES = 1 << 24
 
 
 class Damaged(Exception):
@@ -42,12 +42,12 @@ class Entry:
 
 
 def file_name(key: Key) -> str:
-    """`KEY.KIND`, the name of the key's entry in a store or a bundle."""
+    """Returns `KEY.KIND`, the name of the key's entry in a store or a bundle."""
     return f"{key.id}.{key.kind}"
 
 
 def encode(key: Key, about: Mapping[str, Any], payloads: Sequence[Bytes]) -> list[Bytes]:
-    """An entry's file, as chunks to write in order. The payloads are not copied."""
+    """Returns an entry's file, as chunks to write in order. The payloads are not copied."""
     fields = {
         "kind": key.kind,
         "family": key.family,
@@ -67,7 +67,7 @@ def read_header(file: IO[bytes], name: str) -> Header:
     if len(prefix) < _PREFIX.size:
         raise Damaged("is truncated")
     magic, version, length, checksum = _PREFIX.unpack(prefix)
-    if magic != _MAGIC or version != FORMAT_VERSION or length > _LONGEST_HEADER:
+    if magic != _MAGIC or version != FORMAT_VERSION or length > _MAX_HEADER_BYTES:
         raise Damaged(f"is not in format {FORMAT_VERSION}")
     text = file.read(length)
     if digest(text) != checksum.hex():
@@ -79,7 +79,7 @@ def read_header(file: IO[bytes], name: str) -> Header:
         header = Header(key, float(fields["created"]), dict(fields["about"]), sizes, fields["checksum"])
         if not all(isinstance(text, str) for pair in key.parts.items() for text in pair):
             raise TypeError
-        time.ctime(header.created)  # Raises if it is no date.
+        time.ctime(header.created)  # This raises if the number is not a date.
     except (ValueError, KeyError, TypeError, OverflowError, OSError, RecursionError):
         raise Damaged("has a malformed header") from None
     if key.kind not in KINDS or file_name(key) != name:
@@ -88,11 +88,12 @@ def read_header(file: IO[bytes], name: str) -> Header:
 
 
 def decode(data: Bytes, name: str) -> Entry:
-    """The entry in a whole file's bytes, checked against its name and checksums. Raises Damaged."""
+    """Returns the entry in a whole file's bytes, checked against its name and checksums. Raises Damaged."""
     header_length = _PREFIX.unpack_from(data)[2] if len(data) >= _PREFIX.size else 0
     file = io.BytesIO(data[: _PREFIX.size + header_length])
     header = read_header(file, name)
-    start, payloads = file.tell(), []
+    start = file.tell()
+    payloads = []
     for size in header.sizes:
         payloads.append(memoryview(data)[start : start + size])
         start += size

@@ -47,7 +47,7 @@ class Store:
         self._warned_unwritable = False
 
     def get(self, key: Key) -> Entry | None:
-        """The key's entry, which is marked as used. None if it is missing, or is damaged and so dropped."""
+        """Returns the key's entry, and marks it as used. Returns None if it is missing, or is damaged and dropped."""
         name = entries.file_name(key)
         try:
             entry = entries.decode(self.read(name), name)
@@ -61,7 +61,7 @@ class Store:
         return entry
 
     def family(self, key: Key) -> list[Header]:
-        """The entries that differ from `key` at most in their variant, newest first."""
+        """Returns the headers of the entries that differ from `key` at most in their variant, newest first."""
         found = []
         for name in self._names():
             if name.endswith(f"{key.family_id}.{key.kind}") and ENTRY_NAME.fullmatch(name):
@@ -78,25 +78,29 @@ class Store:
         key: Key,
         about: Mapping[str, Any],
         payloads: Sequence[Bytes] = (),
-        is_sound: Callable[[], bool] = lambda: True,
+        is_still_valid: Callable[[], bool] = lambda: True,
     ) -> None:
         """Stores an entry, and evicts what passes the limit. A folder that cannot be written only gets a warning.
 
-        `is_sound` is asked once the payloads have been hashed, and can keep the entry out.
+        `is_still_valid` is called once the payloads have been hashed. If it returns False, nothing is stored.
         """
-        name, chunks = entries.file_name(key), entries.encode(key, about, payloads)
-        if not is_sound():
+        chunks = entries.encode(key, about, payloads)
+        if not is_still_valid():
             return
         try:
             if sum(map(len, chunks)) > self.size_limit:
                 raise OSError(f"the {key.kind} alone is larger than TRT_EP_CACHE_SIZE")
-            self.write(name, chunks)
-            for file in self.surplus(self.size_limit):
-                self.remove(file.name)
+            self.write(entries.file_name(key), chunks)
+            self.evict()
         except OSError as error:
             if not self._warned_unwritable:
                 self._warned_unwritable = True
                 log.warning("Cannot write to the cache in %s, so this work will be done again: %s", self.root, error)
+
+    def evict(self) -> None:
+        """Removes the least recently used entries that pass the size limit."""
+        for file in self.surplus(self.size_limit):
+            self.remove(file.name)
 
     def discard(self, name: str, problem: str) -> None:
         """Removes an unusable entry if it can, with a warning that gives the problem."""
@@ -106,14 +110,14 @@ class Store:
 
     @contextmanager
     def locked(self, key: Key, check_cancelled: Callable[[], None]) -> Iterator[None]:
-        """Keeps others from building in this family. The system drops the lock if its holder dies."""
+        """Keeps other processes from building in the key's family. The system drops the lock if its holder dies."""
         import filelock  # The import is late, since a hit and most commands need no lock.
 
         lock = filelock.FileLock(self._folder / "locks" / key.family_id, fallback_to_soft=False)
         while True:
             try:
                 (self._folder / "locks").mkdir(parents=True, exist_ok=True)
-                with forks.allowed():  # filelock has fork hooks of its own, which make it wait.
+                with forks.allowed():  # During a fork, filelock's own hooks make this wait, so the fork must go ahead.
                     lock.acquire(timeout=0.2)
                 break
             except filelock.Timeout:
@@ -127,18 +131,19 @@ class Store:
                 lock.release()
 
     def files(self) -> list[StoredFile]:
-        """Every entry, most recently used first."""
+        """Returns every entry's file, most recently used first."""
         return sorted(self._matching(ENTRY_NAME), key=lambda file: file.last_used, reverse=True)
 
     def keys(self) -> Iterator[Key]:
-        """The key of every entry whose header is sound, most recently used first."""
+        """Yields the key of every entry whose header is undamaged, most recently used first."""
         for file in self.files():
             with suppress(OSError, Damaged):
                 yield self.header(file.name).key
 
     def surplus(self, max_size: float, max_age: float = float("inf")) -> list[StoredFile]:
-        """What to remove to keep within limits: the least recently used, and what killed writers left."""
-        now, total = time.time(), 0
+        """Returns the files to remove to keep within these limits, and the temporary files of killed writers."""
+        now = time.time()
+        total = 0
         found = [file for file in self._matching(_TEMPORARY_NAME) if now - file.last_used > _ABANDONED_SECONDS]
         for file in self.files():
             total += file.size
@@ -147,16 +152,16 @@ class Store:
         return found
 
     def header(self, name: str) -> Header:
-        """The named entry's header, read without its payloads. Raises OSError or Damaged."""
+        """Returns the named entry's header, read without its payloads. Raises OSError or Damaged."""
         with (self._folder / name).open("rb") as file:
             return entries.read_header(file, name)
 
     def read(self, name: str) -> memoryview:
-        """The named entry's bytes, unchecked. Raises OSError."""
+        """Returns the named entry's bytes, unchecked. Raises OSError."""
         return read_file(self._folder / name)
 
     def write(self, name: str, chunks: Sequence[Bytes]) -> None:
-        """Writes a file whole, with no fsync: one that a power cut tears fails its checksum, and is built again."""
+        """Writes a file atomically. It needs no fsync, since a file that a power cut tears fails its checksum."""
         self._folder.mkdir(parents=True, exist_ok=True)
         with replacing(self._folder / name) as temporary, temporary.open("xb") as file:
             file.writelines(chunks)
@@ -180,7 +185,7 @@ class Store:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A path to write to, which takes the place of `path` only if the block completes."""
+    """Yields a temporary path to write to, which takes the place of `path` only if the block completes."""
     if path.exists() and not path.is_file():  # A rename would replace even /dev/null.
         raise OSError(errno.EINVAL, "It is not a regular file", str(path))
     temporary = path.with_name(f"{path.name}.{os.urandom(8).hex()}.tmp")

@@ -11,7 +11,8 @@ from trt_ep.spec.digest import digest
 
 FORMAT_VERSION = 1
 KINDS = ("engine", "partitioning", "layout", "refusals", "finding", "files", "timing", "kernels")
-_HALF = 32
+_ID_DIGITS = 32  # A key's id has this many hex digits for its variant, and as many for its family.
+_DIGEST_DIGITS = 64
 
 
 @dataclass(frozen=True)
@@ -39,24 +40,28 @@ class Key:
 
 
 def explain_miss(wanted: Key, present: Iterable[Key]) -> str:
-    """How the closest entry differs from the one that was wanted."""
-
-    def differences(key: Key) -> list[str]:
-        return [name for name, value in wanted.parts.items() if key.parts.get(name) != value]
-
-    def phrase(name: str, cached: str | None) -> str:
-        if len(wanted.parts[name]) == 2 * _HALF and wanted.parts[name].isalnum():
-            return name
-        return f"{name} (cached: {cached}; wanted: {wanted.parts[name]})"
-
-    closest = min((key for key in present if key.kind == wanted.kind), key=lambda k: len(differences(k)), default=None)
-    if closest is None:
+    """Returns a phrase that says how the closest entry differs from the one that was wanted."""
+    candidates = [key for key in present if key.kind == wanted.kind]
+    if not candidates:
         return f"it holds no {wanted.kind}"
-    if not differences(closest):
+    closest = min(candidates, key=lambda key: len(_differences(wanted, key)))
+    differences = _differences(wanted, closest)
+    if not differences:
         return f"its {wanted.kind} {closest.id[:12]} is damaged, or TensorRT refuses it"
-    listed = ", ".join(phrase(name, closest.parts.get(name)) for name in differences(closest))
-    return f"the closest {wanted.kind}, {closest.id[:12]}, differs in: {listed}"
+    return f"the closest {wanted.kind}, {closest.id[:12]}, differs in: {', '.join(differences)}"
+
+
+def _differences(wanted: Key, cached: Key) -> list[str]:
+    """Describes each part that differs. A digest's value would tell the reader nothing, so it is only named."""
+    differences = []
+    for name, value in wanted.parts.items():
+        cached_value = cached.parts.get(name)
+        if cached_value == value:
+            continue
+        is_digest = len(value) == _DIGEST_DIGITS and value.isalnum()
+        differences.append(name if is_digest else f"{name} (cached: {cached_value}; wanted: {value})")
+    return differences
 
 
 def _hash(value: object) -> str:
-    return digest(json.dumps(value, sort_keys=True).encode())[:_HALF]
+    return digest(json.dumps(value, sort_keys=True).encode())[:_ID_DIGITS]

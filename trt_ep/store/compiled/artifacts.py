@@ -22,23 +22,25 @@ class CompiledArtifacts(Artifacts):
         self._contents = contents
 
     def load_partitioning(self) -> Partitioning:
-        """The partitioning that the file holds."""
+        """Returns the partitioning that the file holds."""
         return self._contents.partitioning
 
     def load_plan(self, partition: Partition, serves: Callable[[Profiles, Ties], bool]) -> StoredPlan | None:
-        """The file's one plan for the partition, if its profiles will do."""
+        """Returns the file's one plan for the partition, if `serves` accepts its profiles and ties."""
         plan, profiles, record = self._contents.plans[partition.identity]
-        stored = StoredPlan(self.plan_key(partition, profiles), plan, profiles, record)
+        stored = StoredPlan(self.keys.plan(partition, profiles), plan, profiles, record)
         return stored if serves(profiles, stored.ties) else None
 
     def no_plan(self, partition: Partition, asked: Profiles | None, present: Profiles) -> TrtEpError:
-        """Says which shapes the file holds, and how to build one that holds more."""
-        held, wanted = ("; ".join(describe(partition.boundary[0], p) for p in side or ()) for side in (present, asked))
+        """Returns an error that says which shapes the file holds, and how to build one that holds more."""
+        names = [spec.name for spec in partition.inputs]
+        held = "; ".join(describe(names, profile) for profile in present)
+        wanted = "; ".join(describe(names, profile) for profile in asked or ())
         return NewShapeError(
             f"{self._file.label} was compiled for {held}, and cannot take {wanted}. "
             f"Build it again with ranges that hold these shapes: {ADVICE} --profile DIM=MIN:OPT:MAX"
         )
 
     def refusal(self, stored: StoredPlan, error: Exception) -> TrtEpError:
-        """The error for a plan in the file that TensorRT refuses, which says what to run."""
+        """Returns the error for a plan in the file that TensorRT refuses, which says what to run."""
         return DeviceError(f"An engine of {self._file.label} does not load: {error}. Build it again with: {ADVICE}")

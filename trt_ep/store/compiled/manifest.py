@@ -17,11 +17,15 @@ from trt_ep.store.schemas import INTEGER, TEXT
 FORMAT_VERSION = 2
 """Every earlier format is read too."""
 
-FORMAT_KEY, MANIFEST_KEY, CHECKSUM_KEY = "trt_ep.format", "trt_ep.manifest", "trt_ep.checksum"
+FORMAT_KEY = "trt_ep.format"
+MANIFEST_KEY = "trt_ep.manifest"
+CHECKSUM_KEY = "trt_ep.checksum"
 CHECKSUM_BYTES = 64
 """The checksum is the file's last metadata entry, and so its last bytes. It covers all that comes before."""
 
-OPERATOR, DOMAIN, OWN_SOURCE = "EPContext", "com.microsoft", "trt_ep"
+OPERATOR = "EPContext"
+DOMAIN = "com.microsoft"
+OWN_SOURCE = "trt_ep"
 BRANCHES = {True: "then_branch", False: "else_branch"}
 
 
@@ -30,37 +34,37 @@ class Part:
     """Where one partition lies in the file."""
 
     ifs: tuple[int, ...]  # The position of the If for each condition in the partition's guard.
-    start: int  # Of its nodes, in the innermost graph.
+    start: int  # The position of its first node, in the innermost graph.
     count: int
-    # An engine's:
+    # Only an engine has these:
     profiles: Profiles = ()
     record: BuildRecord | None = None
-    # A fallback partition's:
-    frame: str = ""  # Its model less the nodes and the embedded constants, in base64.
+    # Only a fallback partition has these:
+    frame: str = ""  # Its ONNX model without the nodes and the embedded constants, in base64.
     constants: tuple[int, ...] = ()  # Positions among the initializers.
     weights: Mapping[str, tuple[int, int]] = field(default_factory=dict)  # The offset and size in the data file.
 
 
 @dataclass(frozen=True)
 class Manifest:
-    """All that opening needs, so that it parses no graph."""
+    """Everything that a session needs to open the file without parsing its graph."""
 
     partitioning: Partitioning
     parts: tuple[Part, ...]
     options: BuildOptions
-    profiles: tuple[Mapping[str, Any], ...]  # The user's.
+    profiles: tuple[Mapping[str, Any], ...]  # These are as the user gave them.
     targets: tuple[str, ...]
     data_file: str = ""
     data_digest: str = ""
     fixed_sizes: FixedSizes = ()
 
     def to_json(self) -> str:
-        """The manifest as stored. The user's profiles may hold NumPy's integers."""
+        """Returns the manifest as it is stored. The user's profiles may hold NumPy's integers."""
         return json.dumps(MANIFEST.encode(self), separators=(",", ":"), default=lambda number: number.tolist())
 
     @staticmethod
     def from_json(text: bytes) -> Manifest:
-        """The reverse of `to_json`. Raises one of MALFORMED."""
+        """Reads what `to_json` wrote. Raises one of MALFORMED."""
         stored = json.loads(text)
         stored["partitioning"].pop("fallbacks", None)  # Format 1 has this key, which is always empty.
         return MANIFEST.decode(stored)

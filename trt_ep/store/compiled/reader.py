@@ -18,7 +18,7 @@ from trt_ep.spec.digest import Bytes, digest
 from trt_ep.spec.options import BuildOptions, FixedSizes
 from trt_ep.spec.partitioning import BuildRecord, Partitioning, Subgraph
 from trt_ep.spec.profiles import Profiles
-from trt_ep.store.compiled import manifest as layout
+from trt_ep.store.compiled import manifest as file_format
 from trt_ep.store.compiled.manifest import Manifest, Part
 from trt_ep.store.consistency import MALFORMED, check_partitioning, check_profiles
 
@@ -37,50 +37,52 @@ class Contents:
 
 
 def is_compiled(file: ModelFile) -> bool:
-    """Whether it is trt_ep's, or has an EPContext node of some other provider's."""
+    """Whether the file is a compiled file of trt_ep's, or has an EPContext node of some other provider's."""
     try:
         model = Message(file.data)
-        if layout.FORMAT_KEY.encode() in _metadata(model):
+        if file_format.FORMAT_KEY.encode() in _metadata(model):
             return True
-        has_domain = any(opset.text(wire.OPSET_DOMAIN) == layout.DOMAIN for opset in model.messages(wire.OPSETS))
+        has_domain = any(opset.text(wire.OPSET_DOMAIN) == file_format.DOMAIN for opset in model.messages(wire.OPSETS))
         nodes = model.message(wire.GRAPH).all(wire.NODES) if has_domain else ()
-        return any(wire.op_type(node) == layout.OPERATOR for node in nodes)
-    except ValueError:  # Loading says what is wrong with it.
+        return any(wire.op_type(node) == file_format.OPERATOR for node in nodes)
+    except ValueError:  # Loading the model will say what is wrong with it.
         return False
 
 
 def read(file: ModelFile, device: Device) -> Contents | None:
-    """The checked contents of a compiled file, or None if another provider wrote it."""
+    """Returns the checked contents of a compiled file, or None if another provider wrote it."""
     model = Message(file.data)
     metadata = _metadata(model)
-    if (version := metadata.get(layout.FORMAT_KEY.encode())) is None:
+    version = metadata.get(file_format.FORMAT_KEY.encode())
+    if version is None:
         return None
-    if bytes(version).isdigit() and int(version[:9]) > layout.FORMAT_VERSION:
+    if bytes(version).isdigit() and int(version[:9]) > file_format.FORMAT_VERSION:
         raise InvalidProtobuf(
             f"{file.label} is in format {bytes(version[:9]).decode()} of compiled files, and this trt_ep reads up to "
-            f"{layout.FORMAT_VERSION}. Upgrade trt_ep, or build the file again with: {ADVICE}"
+            f"{file_format.FORMAT_VERSION}. Upgrade trt_ep, or build the file again with: {ADVICE}"
         )
-    body, checksum = file.data[: -layout.CHECKSUM_BYTES], file.data[-layout.CHECKSUM_BYTES :]
-    is_whole = digest(memoryview(body)).encode() == checksum
+    body = file.data[: -file_format.CHECKSUM_BYTES]
+    checksum = file.data[-file_format.CHECKSUM_BYTES :]
+    is_intact = digest(memoryview(body)).encode() == checksum
     try:
-        manifest = Manifest.from_json(bytes(metadata[layout.MANIFEST_KEY.encode()]))
-        contents = _Reader(file, device, model.message(wire.GRAPH), manifest, is_whole).contents()
+        manifest = Manifest.from_json(bytes(metadata[file_format.MANIFEST_KEY.encode()]))
+        contents = _Reader(file, device, model.message(wire.GRAPH), manifest, is_intact).contents()
     except MALFORMED:
-        raise damaged(file, "it fails its checksum" if not is_whole else "its manifest does not fit it") from None
-    if not is_whole:
+        raise damaged(file, "it fails its checksum" if not is_intact else "its manifest does not fit it") from None
+    if not is_intact:
         raise damaged(file, "it fails its checksum")
     return contents
 
 
 def damaged(file: ModelFile, how: str) -> InvalidProtobuf:
-    """The error for a file that is not as it was written."""
+    """Returns the error for a file that is not as it was written."""
     return InvalidProtobuf(
         f"{file.label} is damaged, or has been edited: {how}. Copy it again, or build it again with: {ADVICE}"
     )
 
 
 def file_beside(file: ModelFile, location: str) -> memoryview:
-    """A plan, or data, that the compiled file names."""
+    """Returns the bytes of a plan or data file that the compiled file names. It must be in the same folder."""
     if PurePath(location).is_absolute() or ".." in PurePath(location).parts:
         raise Fail(f"{file.label} names the file {location!r}, which is outside its folder")
     try:
@@ -90,17 +92,24 @@ def file_beside(file: ModelFile, location: str) -> memoryview:
 
 
 class _Reader:
-    """A file that fails its checksum is still read as far as it goes, to name the part that differs."""
+    """Reads a file by its manifest. One that fails its checksum is still read, to name the part that differs."""
 
-    def __init__(self, file: ModelFile, device: Device, graph: Message, manifest: Manifest, is_whole: bool) -> None:
-        self._file, self._device, self._graph, self._manifest, self._is_whole = file, device, graph, manifest, is_whole
+    def __init__(self, file: ModelFile, device: Device, graph: Message, manifest: Manifest, is_intact: bool) -> None:
+        self._file = file
+        self._device = device
+        self._graph = graph
+        self._manifest = manifest
+        self._is_intact = is_intact
 
     def contents(self) -> Contents:
-        manifest, plans, fallbacks = self._manifest, {}, {}
+        manifest = self._manifest
+        plans = {}
+        fallbacks = {}
         for at, (partition, part) in enumerate(zip(manifest.partitioning.partitions, manifest.parts, strict=True)):
             graph = self._graph
             for position, (_, wanted) in zip(part.ifs, partition.guard, strict=True):
-                graph = attributes_of(graph.all(wire.NODES)[position])[layout.BRANCHES[wanted]].message(wire.BODY)
+                branches = attributes_of(graph.all(wire.NODES)[position])
+                graph = branches[file_format.BRANCHES[wanted]].message(wire.BODY)
             nodes = graph.all(wire.NODES)[part.start : part.start + part.count]
             if partition.backend == "fallback":
                 fallbacks[at] = self._fallback(part, nodes)
@@ -117,12 +126,16 @@ class _Reader:
 
     def _plan(self, part: Part, attributes: Mapping[str, Message]) -> Bytes:
         self._check_device(attributes["ep_sdk_version"].text(wire.STRING))
-        plan, where = attributes["ep_cache_context"].last(wire.STRING), "an embedded plan"
+        plan = attributes["ep_cache_context"].last(wire.STRING)
+        where = "an embedded plan"
         is_embedded = attributes["embed_mode"].number(wire.INTEGER)
         if not is_embedded:
             location = os.fsdecode(bytes(plan[:4096]))
-            plan, where = file_beside(self._file, location), f"the plan in {location!r}"
-        if not (is_embedded and self._is_whole) and (not part.record or digest(plan) != part.record.plan):
+            plan = file_beside(self._file, location)
+            where = f"the plan in {location!r}"
+        if is_embedded and self._is_intact:  # The file's own checksum covers the plan.
+            return plan
+        if not part.record or digest(plan) != part.record.plan:
             raise damaged(self._file, f"{where} fails its checksum")
         return plan
 
@@ -130,20 +143,24 @@ class _Reader:
         initializers = self._graph.all(wire.INITIALIZERS)
         graph = [chunk for node in nodes for chunk in wire.field(wire.NODES, [node])]
         graph += (chunk for at in part.constants for chunk in wire.field(wire.INITIALIZERS, [initializers[at]]))
-        # Protobuf merges a message that comes twice, so the graph's rest can simply follow the frame.
+        # Protobuf merges a message that comes twice, so the nodes and constants can follow the rest of the model.
         model = b"".join([base64.b64decode(part.frame), *wire.field(wire.GRAPH, graph)])
         data = file_beside(self._file, self._manifest.data_file) if part.weights else memoryview(b"")
         return Subgraph(model, {name: data[start : start + size] for name, (start, size) in part.weights.items()})
 
     def _check_device(self, built_with: str) -> None:
-        device, label, targets = self._device, self._file.label, self._manifest.targets
-        if built_with != (edition := device.edition).label:
+        """Raises DeviceError unless the device has the TensorRT and the GPU that the file was built for."""
+        device = self._device
+        edition = device.edition
+        label = self._file.label
+        targets = self._manifest.targets
+        if built_with != edition.label:
             differs = "version" if built_with.partition(" ")[0] == edition.name else "edition"
             raise DeviceError(
                 f"{label} needs another {differs} of TensorRT: it was built with {built_with[:40]!r}, and this is "
                 f"{edition.label!r}. Install that one, or build the file again with: {ADVICE}"
             )
-        if device.architecture and self._is_whole:
+        if device.architecture and self._is_intact:
             compatible = self._manifest.options.hardware_compatible
             if not set(edition.targets_of(device.architecture, device.name, compatible)).issubset(targets):
                 how = f" --target {device.architecture}" if device.architecture in edition.known_targets else ", here"
@@ -158,5 +175,5 @@ def _metadata(model: Message) -> dict[bytes, memoryview]:
 
 
 def attributes_of(node: memoryview) -> dict[str, Message]:
-    """A serialized node's attributes, by name."""
+    """Returns a serialized node's attributes, by name."""
     return {each.text(wire.ATTRIBUTE_NAME): each for each in Message(node).messages(wire.ATTRIBUTES)}

@@ -20,16 +20,17 @@ from trt_ep.spec.options import Options, Output
 from trt_ep.spec.partitioning import Partition, Partitioning, Subgraph, TensorSpec
 from trt_ep.store.artifacts import StoredPlan
 from trt_ep.store.cache.folder import replacing
-from trt_ep.store.compiled import manifest as layout
+from trt_ep.store.compiled import manifest as file_format
 from trt_ep.store.compiled.manifest import Manifest, Part
+from trt_ep.store.keys import targets_in
 
 _ALIGNMENT = 4096  # ONNX asks for it, so that external data can be mapped.
-_OPSET = 17  # For the Ifs of a file that has no other node of ONNX's.
+_OPSET = 17  # A file's Ifs need an opset even if it has no other standard node.
 _UNVERSIONED = 2**63 - 1
 
 
 class Layout:
-    """A compiled file's bytes, and those of the files beside it. `plans` are by the partition's position."""
+    """The bytes of a compiled file, in `chunks`, and those of the files beside it, in `beside`."""
 
     def __init__(
         self,
@@ -40,46 +41,60 @@ class Layout:
         source: Path | None,
         edition: str,
     ) -> None:
+        """`plans` has each engine's plan, by its partition's position."""
         self.beside: dict[str, list[Bytes]] = {}
-        self._partitioning, self._plans, self._output = partitioning, plans, output
+        self._partitioning = partitioning
+        self._plans = plans
+        self._output = output
         self._stem = output.path.stem if output.path else ""
-        targets = tuple(next(iter(plans.values())).key.variant["target"].split(",")) if plans else ()
+        targets = targets_in(next(iter(plans.values())).key) if plans else ()
         self._attributes = {
-            "source": layout.OWN_SOURCE,
+            "source": file_format.OWN_SOURCE,
             "ep_sdk_version": edition,
-            "hardware_architecture": ",".join(re.sub(r"^sm| .*", "", t).replace("ampere", "80") for t in targets),
+            "hardware_architecture": ",".join(map(_compute_capability, targets)),
             "onnx_model_filename": os.fsencode(source.name) if source else b"",
         }
-        on_fallback = sum(len(blob) for s in partitioning.fallbacks.values() for blob in (s.model, *s.weights.values()))
-        self._splits_weights = bool(output.data_file) or on_fallback > PROTOBUF_LIMIT
-        embedded = sum(len(stored.plan) for stored in plans.values()) + on_fallback * (not self._splits_weights)
-        self._embeds = output.embed and embedded <= PROTOBUF_LIMIT
+
+        # What would take the model past protobuf's limit goes beside it.
+        fallback_bytes = sum(map(_size_of, partitioning.fallbacks.values()))
+        self._splits_weights = bool(output.data_file) or fallback_bytes > PROTOBUF_LIMIT
+        embedded_bytes = sum(len(stored.plan) for stored in plans.values())
+        if not self._splits_weights:
+            embedded_bytes += fallback_bytes
+        self._embeds_plans = output.embed and embedded_bytes <= PROTOBUF_LIMIT
+
         self._model = onnx.ModelProto(ir_version=8)
         self._opsets = {"": _OPSET}
-        self._constants: dict[str, int] = {}
-        self._spans: dict[str, tuple[int, int]] = {}
-        self._data: list[Bytes] = []
+        self._constants: dict[str, int] = {}  # Each embedded constant's position among the initializers.
+        self._spans: dict[str, tuple[int, int]] = {}  # Each weight's offset and size in the data file.
+        self._data: list[Bytes] = []  # The data file's chunks: each weight, followed by its padding.
         self._parts: list[Part] = []
         self._add_partitions(self._model.graph, (), 0)
-        signature = dataclasses.replace(partitioning.signature, overridable=())  # The plans hold their values.
+        data_file, data_digest = self._finish_data()
+
+        signature = dataclasses.replace(partitioning.signature, overridable=())  # The plans have their values built in.
+        plugin_names = tuple(Path(path).name for path in options.engine.plugins)
         manifest = Manifest(
-            dataclasses.replace(partitioning, signature=signature),
-            tuple(self._parts),
-            dataclasses.replace(options.engine, plugins=tuple(Path(path).name for path in options.engine.plugins)),
-            options.profiles,
-            targets,
-            *self._finish_data(),
+            partitioning=dataclasses.replace(partitioning, signature=signature),
+            parts=tuple(self._parts),
+            options=dataclasses.replace(options.engine, plugins=plugin_names),
+            profiles=options.profiles,
+            targets=targets,
+            data_file=data_file,
+            data_digest=data_digest,
             fixed_sizes=options.fixed_sizes,
         )
         self._describe(manifest)
-        body = memoryview(self._model.SerializeToString())[: -layout.CHECKSUM_BYTES]
+        body = memoryview(self._model.SerializeToString())[: -file_format.CHECKSUM_BYTES]
         self.chunks: list[Bytes] = [body, digest(body).encode()]
-        del self._model
+        del self._model  # It holds a second copy of every plan.
 
     def write(self, path: Path) -> None:
         """Writes the files beside the model first, so that `path` is always the old model or the new one, whole."""
+        files = {path.parent / name: chunks for name, chunks in self.beside.items()}
+        files[path] = self.chunks
         try:
-            for target, chunks in (*((path.parent / n, each) for n, each in self.beside.items()), (path, self.chunks)):
+            for target, chunks in files.items():
                 target.parent.mkdir(parents=True, exist_ok=True)
                 with replacing(target) as temporary, temporary.open("wb") as file:
                     file.writelines(chunks)
@@ -89,7 +104,10 @@ class Layout:
             raise Fail(f"Cannot write {target}: {error.strerror}") from None
 
     def _add_partitions(self, graph: onnx.GraphProto, ifs: tuple[int, ...], at: int) -> int:
-        """Those from position `at` on that lie in this graph. Returns the position of the first that does not."""
+        """Adds the partitions, from position `at` on, that belong in this graph. Returns the position of the next one.
+
+        `ifs` has the position of each If that the graph lies inside.
+        """
         partitions = self._partitioning.partitions
         guard = partitions[at].guard[: len(ifs)] if at < len(partitions) else ()
         while at < len(partitions) and partitions[at].guard[: len(ifs)] == guard:
@@ -106,15 +124,21 @@ class Layout:
         return at
 
     def _add_if(self, graph: onnx.GraphProto, ifs: tuple[int, ...], at: int) -> int:
-        partitions, inner = self._partitioning.partitions, (*ifs, len(graph.node))
-        node = graph.node.add(op_type="If", input=[partitions[at].guard[len(ifs)][0]])
-        made: list[dict[str, TensorSpec]] = []
-        for name in layout.BRANCHES.values():
+        """Adds an If whose branches hold the partitions from position `at` on. Returns the position of the next one."""
+        partitions = self._partitioning.partitions
+        inner_ifs = (*ifs, len(graph.node))
+        condition, _ = partitions[at].guard[len(ifs)]
+        node = graph.node.add(op_type="If", input=[condition])
+        branch_outputs: list[dict[str, TensorSpec]] = []
+        for name in file_format.BRANCHES.values():
             body = node.attribute.add(name=name, type=onnx.AttributeProto.GRAPH).g
-            body.name, start, at = name, at, self._add_partitions(body, inner, at)
-            made.append({spec.name: spec for partition in partitions[start:at] for spec in partition.outputs})
-        node.output.extend(name for name in made[0] if name in made[1])
-        for branch, specs in zip(node.attribute, made, strict=True):
+            body.name = name
+            end = self._add_partitions(body, inner_ifs, at)
+            branch_outputs.append({spec.name: spec for partition in partitions[at:end] for spec in partition.outputs})
+            at = end
+        then_outputs, else_outputs = branch_outputs
+        node.output.extend(name for name in then_outputs if name in else_outputs)
+        for branch, specs in zip(node.attribute, branch_outputs, strict=True):
             branch.g.output.extend(value_info(dataclasses.replace(specs[name], shape=None)) for name in node.output)
         return at
 
@@ -122,13 +146,13 @@ class Layout:
         assert stored.record
         name = f"{self._output.node_prefix}trt_ep_engine_{len(self._parts) + 1}"
         file_name = f"{self._stem}.{stored.record.plan[:12]}.engine"
-        if not self._embeds:
+        if not self._embeds_plans:
             self.beside[file_name] = [stored.plan]
-        attributes = self._attributes | {"embed_mode": int(self._embeds), "partition_name": name}
+        attributes = self._attributes | {"embed_mode": int(self._embeds_plans), "partition_name": name}
         node = graph.node.add()
-        node.CopyFrom(helper.make_node(layout.OPERATOR, *partition.boundary, name, None, layout.DOMAIN))
+        node.CopyFrom(helper.make_node(file_format.OPERATOR, *partition.boundary, name, None, file_format.DOMAIN))
         node.attribute.extend(helper.make_attribute(*pair) for pair in attributes.items())
-        context = bytes(stored.plan) if self._embeds else os.fsencode(file_name)
+        context = bytes(stored.plan) if self._embeds_plans else os.fsencode(file_name)
         node.attribute.add(name="ep_cache_context", type=onnx.AttributeProto.STRING, s=context)
         final = {spec.name for spec in self._partitioning.signature.outputs}
         inner = (spec for spec in partition.outputs if spec.name not in final and not partition.guard)
@@ -140,7 +164,9 @@ class Layout:
         graph.node.extend(frame.graph.node)
         self._model.ir_version = max(self._model.ir_version, frame.ir_version)
         self._opsets |= {opset.domain: opset.version for opset in frame.opset_import}
-        tensors, constants, weights = list(frame.graph.initializer), [], {}
+        tensors = list(frame.graph.initializer)
+        constants = []
+        weights = {}
         frame.graph.ClearField("node")
         frame.graph.ClearField("initializer")
         for tensor in tensors:
@@ -165,26 +191,33 @@ class Layout:
         return self._spans[stub.name]
 
     def _finish_data(self) -> tuple[str, str]:
-        """The data file's name, and the digest of its weights."""
+        """Adds the data file, if any weight goes there. Returns its name, and the digest of its weights."""
         if not self._data:
             return "", ""
         checksum = digest(*self._data[::2])
         name = self._output.data_file or f"{self._stem}.{checksum[:12]}.data"
         self.beside[name] = self._data
-        for tensor in (tensor for tensor in self._model.graph.initializer if tensor.name in self._spans):
-            for key, value in zip(("location", "offset", "length"), (name, *self._spans[tensor.name]), strict=True):
-                tensor.external_data.add(key=key, value=str(value))
+        for tensor in self._model.graph.initializer:
+            if tensor.name in self._spans:
+                offset, length = self._spans[tensor.name]
+                tensor.external_data.add(key="location", value=name)
+                tensor.external_data.add(key="offset", value=str(offset))
+                tensor.external_data.add(key="length", value=str(length))
         return name, checksum
 
     def _describe(self, manifest: Manifest) -> None:
         """Gives the model its source's inputs, outputs and metadata, and then trt_ep's own."""
-        model, signature = self._model, manifest.partitioning.signature
+        model = self._model
+        signature = manifest.partitioning.signature
         about = signature.metadata
-        model.opset_import.extend(helper.make_opsetid(*pair) for pair in ({layout.DOMAIN: 1} | self._opsets).items())
-        model.producer_name, model.domain, model.doc_string = (
-            about[key] for key in ("producer_name", "domain", "description")
+        model.opset_import.extend(
+            helper.make_opsetid(*pair) for pair in ({file_format.DOMAIN: 1} | self._opsets).items()
         )
-        model.graph.name, model.graph.doc_string = about["graph_name"] or "trt_ep", about["graph_description"]
+        model.producer_name = about["producer_name"]
+        model.domain = about["domain"]
+        model.doc_string = about["description"]
+        model.graph.name = about["graph_name"] or "trt_ep"
+        model.graph.doc_string = about["graph_description"]
         if about["version"] != _UNVERSIONED:
             model.model_version = about["version"]
         model.graph.input.extend(map(value_info, signature.inputs))
@@ -193,8 +226,17 @@ class Layout:
             model.metadata_props.add(key=key, value=value)
 
 
+def _compute_capability(target: str) -> str:
+    """Returns a target as EPContext's `hardware_architecture` writes it: "89" for "sm89", and "80+" for "ampere+"."""
+    return re.sub(r"^sm| .*", "", target).replace("ampere", "80")
+
+
+def _size_of(subgraph: Subgraph) -> int:
+    return len(subgraph.model) + sum(map(len, subgraph.weights.values()))
+
+
 def _metadata(custom: Mapping[str, str], manifest: Manifest) -> Iterator[tuple[str, str]]:
     yield from custom.items()
-    yield layout.FORMAT_KEY, str(layout.FORMAT_VERSION)
-    yield layout.MANIFEST_KEY, manifest.to_json()
-    yield layout.CHECKSUM_KEY, "0" * layout.CHECKSUM_BYTES
+    yield file_format.FORMAT_KEY, str(file_format.FORMAT_VERSION)
+    yield file_format.MANIFEST_KEY, manifest.to_json()
+    yield file_format.CHECKSUM_KEY, "0" * file_format.CHECKSUM_BYTES
