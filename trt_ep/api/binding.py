@@ -97,12 +97,12 @@ class IOBinding(onnxruntime.IOBinding):
                 self._inputs[name] = ortvalue
                 self._feeds[name] = ortvalue
                 return
-        elif kind is OrtValue and ortvalue._gpu is self._gpu and name in self._watched:
+        elif kind is OrtValue and ortvalue._gpu is self._gpu and (watched := self._watched.get(name)) is not None:
             # This is the fast path for a decoder, which binds each run's outputs as the next run's inputs. A tensor
             # whose version is 0 has been on no other stream, so swapping two such tensors changes no wait.
             tensor = ortvalue._value
             arrangement = self._arrangement
-            if arrangement and not (arrangement.has_device_targets or tensor.version or self._watched[name].version):
+            if arrangement and not (arrangement.has_device_targets or tensor.version or watched.version):
                 # A decoder's caches are alike, so checking the first one mostly serves for the rest.
                 checked = (tensor.shape, tensor.dtype, checker.declarations[name])
                 if checked != self._last_checked:

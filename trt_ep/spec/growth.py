@@ -45,7 +45,8 @@ class Growth:
             for at, axis in group.axes:
                 size = shapes[at][axis]
                 sizes[at][axis] = max(min(2 * size or 1, group.most), -group.most)
-        known = {name: Span(*[sizes[at][axis]] * 3) for name, (at, axis) in self.names.items()}
+        named_sizes = {name: sizes[at][axis] for name, (at, axis) in self.names.items()}
+        known = {name: Span(size, size, size) for name, size in named_sizes.items()}
         for (at, axis), formula in self.formulas.items():
             span = span_of(formula, known)
             if span:
