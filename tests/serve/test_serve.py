@@ -7,9 +7,9 @@ import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
+import internals
 import numpy as np
 import pytest
-from internals import gpu_of
 from support import ONE_ENGINE, PATIENCE, assert_same, floats, make_model, reference, rows
 
 from trt_ep import DeviceLost, InvalidArgument
@@ -25,6 +25,7 @@ def ray():
     import ray
 
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    ray.cloudpickle.register_pickle_by_value(internals)  # A replica's process cannot import that module.
     ray.init(address="local", num_cpus=8, include_dashboard=False, log_to_driver=False)
     yield ray
     ray.serve.shutdown()
@@ -41,7 +42,7 @@ def deploy(ray, on_gpu, tmp_path):
             return os.getpid(), self.stats()
 
         def lose_the_gpu(self):
-            gpu_of(self.session).cuda.device._machine.fail_next("cudaStreamSynchronize", 700)
+            internals.gpu_of(self.session).cuda.device._machine.fail_next("cudaStreamSynchronize", 700)
 
     def deployer(model, replicas=1, **options):
         deployment = serve.Model.options(
