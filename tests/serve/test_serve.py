@@ -7,9 +7,9 @@ import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
+import internals
 import numpy as np
 import pytest
-from internals import gpu_of
 from support import ONE_ENGINE, PATIENCE, assert_same, floats, make_model, reference, rows
 
 from trt_ep import DeviceLost, InvalidArgument
@@ -25,6 +25,7 @@ def ray():
     import ray
 
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    ray.cloudpickle.register_pickle_by_value(internals)  # A replica's process cannot import that module.
     ray.init(address="local", num_cpus=8, include_dashboard=False, log_to_driver=False)
     yield ray
     ray.serve.shutdown()
@@ -41,7 +42,7 @@ def deploy(ray, on_gpu, tmp_path):
             return os.getpid(), self.stats()
 
         def lose_the_gpu(self):
-            gpu_of(self.session).cuda.device._machine.fail_next("cudaStreamSynchronize", 700)
+            internals.gpu_of(self.session).cuda.device._machine.fail_next("cudaStreamSynchronize", 700)
 
     def deployer(model, replicas=1, **options):
         deployment = serve.Model.options(
@@ -174,7 +175,7 @@ def test_two_replicas_build_once_and_outlive_the_death_of_one(deploy):
     assert (replacement.engine_builds, replacement.cache_hits) == (0, 1)
 
 
-def test_a_bad_request_spoils_no_other_in_its_batch(deploy):
+def test_a_bad_request_fails_no_other_in_its_batch(deploy):
     model = make_model("(int64[N] i) => (float[N,8] y) { y = Gather(table, i) }", table=floats(10, 8))
     handle = deploy(model, exclude_ops=["Gather"], max_batch_size=4, batch_wait_timeout_s=PATIENCE)
 
