@@ -16,7 +16,7 @@ import tensorrt_rtx as trt
 from cuda.bindings import driver
 from cuda.bindings import runtime as cudart
 
-from trt_ep.gpu.device import EngineOrigin, rtx_edition
+from trt_ep.gpu.device import PlanInfo, rtx_edition
 from trt_ep.spec.partitioning import Network
 
 OK = cudart.cudaError_t.cudaSuccess
@@ -174,8 +174,8 @@ class NullDevice:
     def load_plugins(self, paths: Sequence[str]) -> None:
         pass
 
-    def load_engine(self, plan: Any, origin: EngineOrigin) -> NullEngine:
-        return NullEngine(origin.network, self.output_shape)
+    def load_engine(self, plan: Any, plan_info: PlanInfo) -> NullEngine:
+        return NullEngine(plan_info.network, self.output_shape)
 
 
 class NullCudaLibrary:

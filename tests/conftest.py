@@ -1,3 +1,4 @@
+import logging
 import os
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # ONNX Runtime reads it once, as it is imported.
@@ -31,6 +32,23 @@ def stopped_clock(request, monkeypatch):
     """Timed upkeep would add vendor calls to those that a test counts, at any moment."""
     if "quick_clock" not in request.fixturenames:
         monkeypatch.setattr("trt_ep.api.session_state._tick", lambda *arguments: None)
+
+
+@pytest.fixture(autouse=True)
+def rule_errors(request):
+    """Fails a test in which a lowering raised an unexpected exception, which for a user is only logged.
+
+    A test that expects such an exception asks for this list of them, and clears it.
+    """
+    errors = []
+    handler = logging.Handler(logging.ERROR)
+    handler.emit = lambda record: errors.append(record.args[-1])
+    logger = logging.getLogger("trt_ep.graph.rewrite")
+    logger.addHandler(handler)
+    yield errors
+    logger.removeHandler(handler)
+    if errors and request.path.parent.name != "fuzz":  # A damaged model may break any rule.
+        raise errors[0]
 
 
 @pytest.fixture

@@ -250,7 +250,7 @@ def test_asking_after_a_queued_copy_leaves_no_error_for_other_cuda_code(open_on_
     binding = session.io_binding()
     binding.bind_ortvalue_output("x", trt_ep.OrtValue.ortvalue_from_numpy(Y, emulator))
     run(session, binding, trt_ep.OrtValue.ortvalue_from_numpy(X, emulator))
-    gpu_of(session).review()
+    gpu_of(session).trim()
     assert emulator.calls["cudaEventQuery"]
     assert not emulator.cudart.cudaGetLastError()[0]
 

@@ -10,7 +10,7 @@ from trt_ep.api.device_choice import unsupported_by_edition
 from trt_ep.gpu import edition as editions
 from trt_ep.gpu.device import CudaDevice
 from trt_ep.spec.options import BuildOptions, Options
-from trt_ep.store.artifacts import targets_for
+from trt_ep.store.keys import targets_for
 
 RTX = editions.load_edition(editions.RTX)
 FULL = editions.Edition(editions.FULL, RTX.trt)

@@ -36,7 +36,7 @@ from trt_ep.errors import DeviceError, InvalidArgument
 from trt_ep.fallback.ort_model import CUDA
 from trt_ep.gpu import dlpack
 from trt_ep.gpu.edition import Edition
-from trt_ep.gpu.imports import Waits, adopt, check_location
+from trt_ep.gpu.imports import StreamWaits, check_location, import_tensor
 from trt_ep.gpu.tensors import DeviceResources, DeviceTensor
 
 BYTE = np.dtype(np.uint8)
@@ -142,8 +142,8 @@ def test_cuda_reuses_an_exported_tensor_after_its_consumers_stream(open_session,
 
 
 def test_cuda_tensors_of_pytorch_and_cupy_are_shared_in_order(library, gpu):
-    with Waits(gpu) as waits:
-        imported = adopt(keep_busy(library), waits, "x")
+    with StreamWaits(gpu) as waits:
+        imported = import_tensor(keep_busy(library), waits, "x")
     assert (gpu.to_host(imported) == 200).all()
 
     value = OrtValue.ortvalue_from_numpy(floats(4, 8), "cuda")

@@ -32,8 +32,8 @@ class HybridDevice(EmulatedDevice):
         self.ordinal, self.name = ordinal, f"{identify(self.cudart, ordinal)[0]} with emulated engines"
         self._machine = HybridMachine(Cuda(self))
 
-    def load_engine(self, plan, origin):
-        if engine := super().load_engine(plan, origin):
+    def load_engine(self, plan, plan_info):
+        if engine := super().load_engine(plan, plan_info):
             engine._context_type = HybridContext
         return engine
 

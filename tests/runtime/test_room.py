@@ -115,7 +115,7 @@ def test_a_run_that_meets_a_trim_makes_no_second_context(open_emulated, monkeypa
     with ThreadPoolExecutor(1) as runner, ThreadPoolExecutor(1) as trimmer:
         runner.submit(session.run, None, rows(2)).result()
         waiting.clear()
-        with Gate(monkeypatch, Slot, "review") as gate:
+        with Gate(monkeypatch, Slot, "trim") as gate:
             trimmer.submit(state_of(session).maintain, trim=True)
             gate.await_arrivals()
             run = runner.submit(session.run, None, rows(2))

@@ -17,7 +17,7 @@ from trt_ep.errors import InvalidArgument, suggest
 from trt_ep.gpu import dlpack
 from trt_ep.gpu import tensors as device_tensors
 from trt_ep.gpu.cuda import LEGACY_STREAM
-from trt_ep.gpu.imports import Waits, adopt, check_location, is_foreign_tensor
+from trt_ep.gpu.imports import StreamWaits, check_location, import_tensor, is_foreign_tensor
 from trt_ep.gpu.tensors import DeviceResources, DeviceTensor, check_fits
 from trt_ep.runtime.run import Run
 from trt_ep.spec import dtypes
@@ -304,7 +304,7 @@ class IOBinding(onnxruntime.IOBinding):
     def _refresh(self) -> None:
         """Converts and checks what is stale, and orders the run after the streams that may have written it."""
         checker = self._state.feeds
-        with Waits(self._gpu) as waits:
+        with StreamWaits(self._gpu) as waits:
             for name in list(self._stale_inputs):
                 value = self._inputs[name]
                 feed = None if value is None else checker.convert(name, value, waits)
@@ -351,7 +351,7 @@ class IOBinding(onnxruntime.IOBinding):
         if tensors is self._targets or (is_on_device and self._arrangement.has_device_targets):
             self._arrangement = None
 
-    def _to_target(self, name: str, value: object, waits: Waits) -> Tensor:
+    def _to_target(self, name: str, value: object, waits: StreamWaits) -> Tensor:
         """Returns the memory that a bound output stands for. Raises InvalidArgument if a run cannot write it."""
         target: Tensor
         shared = host_array(value)
@@ -362,7 +362,7 @@ class IOBinding(onnxruntime.IOBinding):
         elif isinstance(value, np.ndarray | DeviceTensor):
             target = value
         else:
-            target = adopt(value, waits, name, to_write=True)
+            target = import_tensor(value, waits, name, to_write=True)
             earlier: Any = self._targets.get(name)
             both_on_gpu = type(target) is DeviceTensor and type(earlier) is DeviceTensor
             if both_on_gpu and earlier.owner is not None and earlier.is_same(target):

@@ -10,12 +10,12 @@ import numpy as np
 
 from trt_ep.api.ort_value import OrtValue, Tensor, host_array
 from trt_ep.errors import InvalidArgument, MissingInput, suggest
-from trt_ep.gpu.imports import Waits, adopt, is_foreign_tensor
+from trt_ep.gpu.imports import StreamWaits, import_tensor, is_foreign_tensor
 from trt_ep.gpu.tensors import DeviceResources, DeviceTensor
 from trt_ep.spec import dtypes
 from trt_ep.spec.partitioning import Signature, TensorSpec
 
-_NO_GPU = Waits(None)
+_NO_GPU = StreamWaits(None)
 
 _Rule = tuple["np.dtype[Any] | None", int | None, "itemgetter[Any] | None", object]
 """An input's dtype, its rank, a function that picks its fixed sizes from a shape, and what that must return."""
@@ -52,7 +52,7 @@ class FeedChecker:
         if not hasattr(feed, "items"):
             raise InvalidArgument(f"The feed must map input names to values, not be a {type(feed).__name__}")
         given = self.completed(feed)
-        with Waits(self._gpu) as waits:
+        with StreamWaits(self._gpu) as waits:
             return {name: None if value is None else self.convert(name, value, waits) for name, value in given.items()}
 
     def completed(self, feed: Mapping[str, Any]) -> dict[str, Any]:
@@ -69,7 +69,7 @@ class FeedChecker:
             raise InvalidArgument(f"The model has no input {name!r}. {suggest(name, self.specs)}")
         return self.specs[name]
 
-    def convert(self, name: str, value: Any, waits: Waits = _NO_GPU) -> Any:
+    def convert(self, name: str, value: Any, waits: StreamWaits = _NO_GPU) -> Any:
         """Checks one input, and returns it as the steps take it. Raises InvalidArgument.
 
         `waits` is needed only for an OrtValue or another library's tensor, which some stream may still be writing.
@@ -89,7 +89,7 @@ class FeedChecker:
             raise InvalidArgument(f"The input {name!r} must have shape [{expected}], but has {list(value.shape)}")
         return value
 
-    def _to_tensor(self, name: str, value: object, dtype: np.dtype[Any], waits: Waits) -> Tensor:
+    def _to_tensor(self, name: str, value: object, dtype: np.dtype[Any], waits: StreamWaits) -> Tensor:
         if isinstance(value, np.ndarray | np.generic):
             array = np.asarray(value)
             if dtype.kind == "O" and array.dtype.kind in "US":
@@ -101,7 +101,7 @@ class FeedChecker:
         if shared is not None:
             return shared
         if is_foreign_tensor(value):
-            return adopt(value, waits, name)
+            return import_tensor(value, waits, name)
         if not isinstance(value, list | tuple | int | float | str):
             raise InvalidArgument(f"The input {name!r} must be an array or a tensor, not {type(value).__name__}")
         try:

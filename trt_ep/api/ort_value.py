@@ -15,7 +15,7 @@ from trt_ep.fallback.ort_model import unwrap, wrap
 from trt_ep.gpu import dlpack
 from trt_ep.gpu.cuda import LEGACY_STREAM
 from trt_ep.gpu.device import Device
-from trt_ep.gpu.imports import Waits, adopt, is_on_host
+from trt_ep.gpu.imports import StreamWaits, import_tensor, is_on_host
 from trt_ep.gpu.pool import UNKNOWN_STREAM, Buffer
 from trt_ep.gpu.tensors import DeviceResources, DeviceTensor
 from trt_ep.runtime.cuda_graph import capture_lock
@@ -91,11 +91,11 @@ class OrtValue(onnxruntime.OrtValue):
     def from_dlpack(cls, data: Any, /) -> OrtValue:
         """Returns a value that shares the memory of another library's tensor."""
         if is_on_host(data):
-            return cls(adopt(data, Waits(None), "OrtValue"))
+            return cls(import_tensor(data, StreamWaits(None), "OrtValue"))
         _, device_id = data.__dlpack_device__()
         gpu = _sessionless_gpu(device_for_tensors("cuda", device_id))
-        with gpu.cuda.current(), Waits(gpu) as waits:
-            value = cls(adopt(data, waits, "OrtValue"), gpu)
+        with gpu.cuda.current(), StreamWaits(gpu) as waits:
+            value = cls(import_tensor(data, waits, "OrtValue"), gpu)
         value._producer = data
         return value
 
@@ -143,7 +143,7 @@ class OrtValue(onnxruntime.OrtValue):
         if not self._gpu:
             return self._value
         with self._gpu.cuda.current():
-            with Waits(self._gpu) as waits:
+            with StreamWaits(self._gpu) as waits:
                 tensor = self._for_session(waits, "OrtValue")
             return self._gpu.to_host(tensor)
 
@@ -162,7 +162,7 @@ class OrtValue(onnxruntime.OrtValue):
             self._value[...] = data.numpy() if isinstance(data, OrtValue) else data
             return
         with self._gpu.cuda.current():
-            with Waits(self._gpu) as waits:
+            with StreamWaits(self._gpu) as waits:
                 target = self._for_session(waits, "OrtValue")
                 source = data._for_session(waits, "data") if isinstance(data, OrtValue) else data
             self._gpu.assign(target, source)
@@ -235,7 +235,7 @@ class OrtValue(onnxruntime.OrtValue):
             tensor.raise_version()
         return tensor.user.user_stream if tensor.user else None
 
-    def _for_session(self, waits: Waits, name: str) -> Any:
+    def _for_session(self, waits: StreamWaits, name: str) -> Any:
         """Returns the tensor, which is ready for the work of the session on `waits.gpu` once `waits` ends."""
         tensor = self._value
         own_gpu = self._gpu
@@ -255,7 +255,7 @@ class OrtValue(onnxruntime.OrtValue):
         if tensor.consumers:
             waits.after_consumers(tensor)
         if self._producer is not None:  # The other library may have written to it since, so it is imported again.
-            return adopt(self._producer, waits, name)
+            return import_tensor(self._producer, waits, name)
         return tensor
 
     def _element(self) -> dtypes.ElementType:

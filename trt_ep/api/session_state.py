@@ -192,7 +192,7 @@ class SessionState:
         if self.gpu:
             for program in list(self.programs.values()):
                 program.trim()
-            self.gpu.review()
+            self.gpu.trim()
 
     def _close_later(self) -> None:
         try:

@@ -12,7 +12,7 @@ from trt_ep.compat.ep_devices import EpDevice, ep_device, memory_info
 from trt_ep.engines.program import Program
 from trt_ep.errors import InvalidArgument, OptionError
 from trt_ep.fallback.ort_model import CUDA
-from trt_ep.gpu.tensors import DeviceResources
+from trt_ep.runtime.resources import SessionResources
 from trt_ep.spec.options import Options
 from trt_ep.spec.partitioning import Signature
 
@@ -40,7 +40,7 @@ class AssignedSubgraph:
 class OpenSession(Protocol):
     """The part of a session's state that these methods read."""
 
-    gpu: DeviceResources | None
+    gpu: SessionResources | None
     options: Options
     program: Program
     signature: Signature

@@ -1,4 +1,4 @@
-"""Narrows a failure of TensorRT's down to the least parts that still fail."""
+"""Narrows a failure of TensorRT's down to the smallest parts that still fail."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from trt_ep.graph.partition.prepared import Nodes, Prepared
 _LONGEST_QUOTE = 200
 # The parser looks for a plugin whenever it has nothing for an operator, and then reports only that.
 _NO_IMPORTER = re.compile(r"Plugin not found|plugin creator version \d+ was not found")
-# Where in TensorRT's source an error arose, and names that mean nothing outside a partition.
+# This matches places in TensorRT's source, and names that mean nothing outside a partition.
 _NOISE = re.compile(
     r"Invalid Node - \S*|node_[\d_]+: |^:|\[\w+\.cpp:[^\]]*\]|Assertion \S+ failed\.|"
     r"\S+::\w+: |Error Code \d+: |(Internal|API Usage) Error \(|"
@@ -25,7 +25,7 @@ class Failure(NamedTuple):
 
     nodes: Nodes
     message: str
-    suspects: Nodes = ()  # Those that the message names.
+    suspects: Nodes = ()  # These are the nodes that the message names.
 
 
 Trial = Callable[[Nodes], Failure | None]
@@ -36,19 +36,26 @@ def least_failures(prepared: Prepared, failure: Failure, trial: Trial) -> Iterat
     failing = [failure]
     while failing:
         failure = failing.pop()
-        smaller = []
-        if len(nodes := failure.nodes) > 1:
-            smaller = [alone for node in failure.suspects[:2] if (alone := trial((node,)))]
-        if len(nodes) > 1 and not smaller:
-            at = narrowest_cut(prepared, nodes)
-            smaller = [half for part in (nodes[:at], nodes[at:]) if (half := trial(part))]
+        smaller = _smaller_failures(prepared, failure, trial)
         failing += smaller
         if not smaller:
             yield failure
 
 
+def _smaller_failures(prepared: Prepared, failure: Failure, trial: Trial) -> list[Failure]:
+    """Tries the nodes that TensorRT's message names, each alone, and if those pass then the two halves."""
+    nodes = failure.nodes
+    if len(nodes) <= 1:
+        return []
+    alone = [trial((node,)) for node in failure.suspects[:2]]
+    if any(alone):
+        return [each for each in alone if each]
+    at = narrowest_cut(prepared, nodes)
+    return [each for each in (trial(nodes[:at]), trial(nodes[at:])) if each]
+
+
 def quote(message: str) -> str:
-    """TensorRT's message, less what only its own developers can use."""
+    """Returns TensorRT's message without what only its own developers can use."""
     text = " ".join(_NOISE.sub("", message).split())
     if text == "false" or _NO_IMPORTER.search(text):
         return "the operator is not implemented"

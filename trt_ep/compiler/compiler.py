@@ -29,14 +29,15 @@ _MAX_TRIES = 3
 
 
 class Compiler:
-    """Partitions one model and builds its plans. One caller at a time, but for `interrupt`."""
+    """Partitions one model and builds its plans. Only `interrupt` is thread-safe."""
 
     def __init__(
         self, source: Source, artifacts: Artifacts, options: Options, device: Device, cancelled: threading.Event
     ) -> None:
         self.artifacts = artifacts
         self.builds = 0
-        self._plans_not_kept = self._refused = 0
+        self._plans_not_kept = 0
+        self._refused = 0
         self._source = source
         self._options = options
         self._device = device
@@ -47,25 +48,26 @@ class Compiler:
 
     @property
     def failed_builds(self) -> int:
-        """Builds that gave no engine: those that failed, and trials."""
+        """The number of builds that gave no engine: those that failed, and trials."""
         return self._refused + self._plans_not_kept
 
     def partitioning(self, stale: Partitioning | None = None) -> Partitioning:
-        """The model's partitioning, from the cache if it can be. `stale` is one that will not do."""
-        if stale is None and (cached := self.artifacts.load_partitioning()):
+        """Returns the model's partitioning, from the cache if it has one other than `stale`."""
+        cached = self.artifacts.load_partitioning() if stale is None else None
+        if cached:
             return cached
         if not self._options.build:
-            raise self.artifacts.miss(self.artifacts.partitioning_key(), "this model")
+            raise self.artifacts.miss(self.artifacts.keys.partitioning(), "this model")
         self._start_worker()  # It loads TensorRT while this process loads the graph.
         self._source.prepared()
-        with self.artifacts.locked(self.artifacts.partitioning_key(), self.check_open):
+        with self.artifacts.locked(self.artifacts.keys.partitioning(), self.check_open):
             cached = self.artifacts.load_partitioning()
             return cached if cached and cached != stale else self.finish(self.partitioner(None))
 
     def split(
         self, partitioning: Partitioning, partition: Partition, error: BuildError, feeds: Mapping[str, object]
     ) -> Partitioning:
-        """A partitioning without the part of `partition` that does not build. Raises if the feeds are at fault."""
+        """Returns a partitioning without the nodes that do not build. Raises if the feeds are at fault instead."""
         from trt_ep.compiler.bisection import Failure
         from trt_ep.graph.partition.lowered import named_in
         from trt_ep.graph.partition.probe import probe
@@ -75,14 +77,14 @@ class Compiler:
             self.trial(part.lowered.subgraph(), exactly(observed.at(part.lowered.input_names, part.network)))
 
         inputs = self._source.inputs_of(partitioning, partition, feeds) or {}
-        with self.artifacts.locked(self.artifacts.partitioning_key(), self.check_open):
+        with self.artifacts.locked(self.artifacts.keys.partitioning(), self.check_open):
             cached = self.artifacts.load_partitioning()
             if cached and len(cached.constraints) > len(partitioning.constraints):
                 return cached  # Another process got there first.
             partitioner = self.partitioner(partitioning.constraints)
             nodes = self._source.nodes_of(partitioner.prepared, partition)
-            twin = partitioner.prepared.cut_out(nodes, partition.inputs, partition.boundary[1])
-            observed = probe(twin, inputs, self._options.session_options)
+            original = partitioner.prepared.cut_out(nodes, partition.inputs, partition.boundary[1])
+            observed = probe(original, inputs, self._options.session_options)
             log.info("An engine of %s does not build, and is split: %s", partition.extent, error)
             self._check_builder_works()
             partitioner.blame(
@@ -91,15 +93,15 @@ class Compiler:
             return self.finish(partitioner)
 
     def build(self, partition: Partition, subgraph: Subgraph, profiles: Profiles, ties: Ties) -> StoredPlan:
-        """A plan, which is lost unless it is passed to `keep`. Raises BuildError."""
+        """Returns a plan, which is lost unless it is passed to `keep`. Raises BuildError."""
         ranges = "; ".join(describe(partition.boundary[0], profile) for profile in profiles)
         log.info("Building an engine of %s for %s", partition.extent, ranges)
         self._activity = f"Building an engine of {partition.extent}"
         plan, record = self._plan(subgraph, profiles, ties)
-        return StoredPlan(self.artifacts.plan_key(partition, profiles, ties), plan, profiles, record)
+        return StoredPlan(self.artifacts.keys.plan(partition, profiles, ties), plan, profiles, record)
 
     def limits(self, subgraph: Subgraph, growth: Growth) -> Shapes | None:
-        """The largest input shapes for which TensorRT would still allocate statically, or None if it cannot tell."""
+        """Returns the largest input shapes that the growth allows, or None if TensorRT cannot tell."""
         self._activity = "Working out an engine's ranges"
         sizes = {name: len(data) for name, data in subgraph.weights.items()}
         try:
@@ -112,10 +114,11 @@ class Compiler:
         """Caches and counts the plan that is to become the engine."""
         self._source.file.check_unchanged()
         self.artifacts.save_plan(partition, stored)
-        self.builds, self._plans_not_kept = self.builds + 1, self._plans_not_kept - 1
+        self.builds += 1
+        self._plans_not_kept -= 1
 
     def trial(self, subgraph: Subgraph, profile: Profile) -> tuple[Bytes, BuildRecord]:
-        """A build that is not kept. Raises BuildError."""
+        """Builds a plan that is not cached. Raises BuildError."""
         return self._plan(subgraph, (profile,), ())
 
     def check_open(self) -> None:
@@ -148,7 +151,7 @@ class Compiler:
             raise DeviceError(message) from None
 
     def _plan(self, subgraph: Subgraph, profiles: Profiles, ties: Ties) -> tuple[Bytes, BuildRecord]:
-        key = self.artifacts.timing_key()
+        key = self.artifacts.keys.timing()
         timings = self.artifacts.load_blob(key)
 
         def build(worker: Worker) -> Outcome:
@@ -179,7 +182,7 @@ class Compiler:
                     raise
 
     def partitioner(self, earlier: Constraints | None) -> Partitioner:
-        """A partitioner that asks this compiler's builder, and goes on from any earlier constraints."""
+        """Returns a partitioner that asks this compiler's builder, and goes on from any earlier constraints."""
         from trt_ep.compiler.partitioner import Partitioner
 
         target = self._device.edition.target(self.artifacts.targets)
@@ -187,7 +190,7 @@ class Compiler:
             self._source, self._options, target, lambda part: self._ask(lambda w: w.query(*part.outline())), earlier
         )
 
-    def finish(self, partitioner: Partitioner, mended: bool = False) -> Partitioning:
+    def finish(self, partitioner: Partitioner, repaired: bool = False) -> Partitioning:
         """Partitions by the constraints so far, and caches the result."""
         self._activity = "Partitioning"
         try:
@@ -195,7 +198,7 @@ class Compiler:
         finally:
             self._report("")
         if not self._met_transient_fault:  # Later partitionings inherit constraints, so one such fault bars them all.
-            self.artifacts.save_partitioning(partitioning, mended)
+            self.artifacts.save_partitioning(partitioning, repaired)
         return partitioning
 
     def _start_worker(self) -> Worker:

@@ -14,7 +14,7 @@ from trt_ep.compiler.partitioner import describe
 from trt_ep.compiler.source import PartitionSource, Source
 from trt_ep.errors import DeviceError, InvalidGraph
 from trt_ep.gpu import vendor_log
-from trt_ep.gpu.device import Device, EngineOrigin
+from trt_ep.gpu.device import Device, PlanInfo
 from trt_ep.gpu.inspection import inspect_engine
 from trt_ep.graph.io import wire
 from trt_ep.graph.io.model_file import ModelFile
@@ -124,7 +124,7 @@ def _inspect(
     needed = tuple(map(prepared.spec, leaving))
     declared = Partition("tensorrt", 1, inputs, needed, {layout.OPERATOR: 1}, 0.0, {}, (digest(plan), ""))
     nodes = PartitionSource(source, Partitioning(prepared.signature, {}, ()), declared)
-    engine = device.load_engine(plan, EngineOrigin(Network(), profiles=(), record=None, subgraph=nodes.original))
+    engine = device.load_engine(plan, PlanInfo(Network(), profiles=(), record=None, subgraph=nodes.original))
     if engine is None:
         raise DeviceError(
             f"{device.edition.label} refuses {what}{vendor_log.report()}. It is damaged, or for another edition, "

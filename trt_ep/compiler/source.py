@@ -25,25 +25,28 @@ class Source:
     def __init__(self, file: ModelFile, variant: Variant, options: Options) -> None:
         self.file = file
         self.variant = variant
-        self.lowered: dict[tuple[str, str], Lowered] = {}  # By digests. Partitioning leaves them here for the builds.
+        # The partitioner leaves each engine's graph here, by its digests, so that the build need not lower it again.
+        self.lowered: dict[tuple[str, str], Lowered] = {}
         self.options = options
         self._prepared: dict[bool, Prepared] = {}
         self._lock = threading.RLock()
 
     def prepared(self, analysed: bool = True, refined: bool = False) -> Prepared:
-        """The model as loaded, or also folded and typed, or also with symbolic shapes."""
+        """Returns the model's graph. If `analysed` it is folded and typed, and if `refined` it has symbolic shapes."""
         from trt_ep.graph.io.validity import blaming_model
         from trt_ep.graph.partition.prepared import Prepared
 
         with self._lock, blaming_model(self.file.label):
             self.file.check_unchanged()
             if analysed not in self._prepared:
-                session_options, fixed = self.options.session_options, self.options.fixed_sizes
-                self._prepared[analysed] = Prepared.load(self.file, self.variant, session_options, analysed, fixed)
+                options = self.options
+                self._prepared[analysed] = Prepared.load(
+                    self.file, self.variant, options.session_options, analysed, options.fixed_sizes
+                )
             return self._prepared[analysed].refined if refined else self._prepared[analysed]
 
     def nodes_of(self, prepared: Prepared, partition: Partition) -> Nodes:
-        """The nodes inside the partition's boundary."""
+        """Returns the nodes inside the partition's boundary."""
         try:
             return prepared.between(*partition.boundary, partition.guard)
         except KeyError as name:
@@ -53,31 +56,37 @@ class Source:
         self, partitioning: Partitioning, feeds: Mapping[str, Any], wanted: Collection[str]
     ) -> dict[str, Any]:
         """Computes the wanted tensors on ONNX Runtime alone, but for any in a branch that is not taken."""
-        needed, steps, values = set(wanted), [], dict(feeds)
+        needed = set(wanted)
+        steps = []
         for index, partition in reversed(list(enumerate(partitioning.partitions))):
-            if not needed.isdisjoint(partition.boundary[1]):
-                steps.append((partition, partitioning.fallbacks.get(index)))
-                needed.update(partition.boundary[0], dict(partition.guard))
-        for partition, subgraph in reversed(steps):
+            inputs, outputs = partition.boundary
+            if not needed.isdisjoint(outputs):
+                steps.append((index, partition))
+                needed.update(inputs, dict(partition.guard))
+
+        values = dict(feeds)
+        for index, partition in reversed(steps):
             if partition.is_reached(values):
-                (inputs, outputs), subgraph = (
-                    partition.boundary,
-                    subgraph or PartitionSource(self, partitioning, partition).original(),
+                inputs, outputs = partition.boundary
+                subgraph = (
+                    partitioning.fallbacks.get(index) or PartitionSource(self, partitioning, partition).original()
                 )
-                results = one_off(subgraph, self.options.session_options).run(outputs, {n: values[n] for n in inputs})
+                model = one_off(subgraph, self.options.session_options)
+                results = model.run(outputs, {name: values[name] for name in inputs})
                 values.update(zip(outputs, results, strict=True))
         return values
 
     def inputs_of(
         self, partitioning: Partitioning, partition: Partition, feeds: Mapping[str, Any]
     ) -> dict[str, Any] | None:
-        """What reaches a partition from these feeds, or None if its branch is not taken."""
+        """Returns the inputs that these feeds give a partition, or None if its branch is not taken."""
         values = self.run_reference(partitioning, feeds, [*partition.boundary[0], *dict(partition.guard)])
         return {name: values[name] for name in partition.boundary[0]} if partition.is_reached(values) else None
 
     def close(self) -> None:
-        """Lets the graph go."""
-        self._prepared, self.lowered = {}, {}
+        """Frees the graph."""
+        self._prepared = {}
+        self.lowered = {}
 
 
 class PartitionSource:

@@ -10,7 +10,7 @@ import numpy as np
 
 from trt_ep.emulator.machine import Machine
 from trt_ep.errors import DeviceError, TrtEpError
-from trt_ep.gpu.device import EngineOrigin
+from trt_ep.gpu.device import PlanInfo
 from trt_ep.host import forks
 from trt_ep.spec import dtypes
 from trt_ep.spec.dtypes import Array
@@ -42,9 +42,9 @@ class _LoadedGraph(NamedTuple):
 class Computation:
     """Computes an engine's graph, after checking that it is the graph, with the weights, that the builder got."""
 
-    def __init__(self, origin: EngineOrigin, machine: Machine) -> None:
+    def __init__(self, plan_info: PlanInfo, machine: Machine) -> None:
         self._machine = machine
-        self._origin = origin
+        self._plan_info = plan_info
         self._lock = threading.RLock()
         self._loaded: _LoadedGraph | None = None
         self._shapes: dict[Shapes, Mapping[str, Shape] | str] = {}
@@ -56,7 +56,7 @@ class Computation:
 
     def run(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
         """Returns the outputs for these inputs, both by the network's names."""
-        network = self._origin.network
+        network = self._plan_info.network
         results = self._load().arithmetic.run([feeds[port.name] for port in network.inputs])
         return {port.name: result for port, result in zip(network.outputs, results, strict=True)}
 
@@ -71,7 +71,7 @@ class Computation:
         return known
 
     def _find_shapes(self, sizes: Shapes) -> Mapping[str, Shape] | str:
-        network = self._origin.network
+        network = self._plan_info.network
         declared = {port.name: port.shape for port in network.outputs}
         fixed = not any(port.is_shape_tensor or -1 in port.shape for port in (*network.inputs, *network.outputs))
         if fixed or not self.capturable:  # On sample data a loop might never end.
@@ -95,15 +95,15 @@ class Computation:
 
         with self._lock:
             if self._loaded is None:
-                subgraph = self._origin.subgraph()
-                record = self._origin.record
+                subgraph = self._plan_info.subgraph()
+                record = self._plan_info.record
                 if record and subgraph.digests() != record.digests:
                     part = "weights" if subgraph.digests()[0] == record.digests[0] else "graph"
                     message = f"TensorRT built this plan from other {part} than the model's"
                     self._machine.violations.append(message)
                     raise DeviceError(message)
                 model = from_subgraph(subgraph)
-                pairs = zip(model.graph.inputs, self._origin.network.inputs, strict=True)
+                pairs = zip(model.graph.inputs, self._plan_info.network.inputs, strict=True)
                 data = {value for value, port in pairs if not port.is_shape_tensor}
                 control_flow = any(node.op_type in _CONTROL_FLOW for node in model.graph)
                 data_dependent = _is_data_dependent(model.graph, data)

@@ -34,7 +34,7 @@ class ExecutionContext(TensorRtObject):
     def __init__(self, plan: LoadedPlan, user_managed: bool) -> None:
         self._plan = plan
         self._machine = plan.machine
-        self._network = plan.origin.network
+        self._network = plan.plan_info.network
         self._user_managed = user_managed
         self._inside = threading.Lock()
         self._shapes: dict[str, Shape] = {}
@@ -78,7 +78,7 @@ class ExecutionContext(TensorRtObject):
         if index is None or self._profile is None:
             return False
         port = self._network.inputs[index]
-        spans = self._plan.origin.profiles[self._profile][index]
+        spans = self._plan.plan_info.profiles[self._profile][index]
         shape = tuple(shape)
         is_valid = shape == port.shape if port.is_shape_tensor else holds((spans,), (shape,))
         if is_valid:
@@ -222,7 +222,7 @@ class ExecutionContext(TensorRtObject):
         if not self._user_managed:
             return []
         assert self._profile is not None
-        largest = tuple(tuple(span.max for span in spans) for spans in self._plan.origin.profiles[self._profile])
+        largest = tuple(tuple(span.max for span in spans) for spans in self._plan.plan_info.profiles[self._profile])
         address, size = self._scratch
         if self._laid_out_for not in (None, sizes) or size < self._scratch_needed(self._laid_out_for or largest):
             raise Invalid("the scratch memory is too small, or was laid out for other shapes")
@@ -232,7 +232,7 @@ class ExecutionContext(TensorRtObject):
 
     def _allocate_activations(self, sizes: Shapes) -> None:
         """Takes the activations from CUDA's pool, as a profile that is too wide for static memory does."""
-        memory = self._plan.origin.memory
+        memory = self._plan.plan_info.memory
         if memory and memory[self._profile or 0].allocates_at_run_time:
             with self._machine.lock:
                 if not self._machine.memory.grow_pool(self._plan.device, self._scratch_needed(sizes)):
@@ -253,9 +253,9 @@ class ExecutionContext(TensorRtObject):
         sizes = tuple(size for port in self._network.inputs if (size := self._size_of(port)) is not None)
         if len(sizes) < len(self._network.inputs) or self._profile is None:
             raise Invalid("the profile or a shape is not set")
-        if not _holds(self._plan.origin.profiles[self._profile], sizes):
+        if not _holds(self._plan.plan_info.profiles[self._profile], sizes):
             raise Invalid(f"{sizes} is outside the profile")
-        if not keeps_ties(self._plan.origin.ties, sizes):
+        if not keeps_ties(self._plan.plan_info.ties, sizes):
             raise Invalid("dimensions with the same name must be equal")
         return sizes
 

@@ -9,7 +9,7 @@ from typing import Any
 from trt_ep.emulator.context import ExecutionContext
 from trt_ep.emulator.machine import Machine, TensorRtObject, tensorrt_call
 from trt_ep.emulator.plan import LoadedPlan
-from trt_ep.gpu.device import EngineOrigin
+from trt_ep.gpu.device import PlanInfo
 from trt_ep.gpu.vendor_types import Dims, Enumerator, IRuntimeCache, IRuntimeConfig
 from trt_ep.spec.digest import Bytes, digest
 
@@ -22,27 +22,27 @@ _CONTEXT_BYTES = 4096
 class Runtime(TensorRtObject):
     """Stands in for IRuntime. It loads only a whole plan that matches the builder's record."""
 
-    def __init__(self, machine: Machine, trt: ModuleType, origin: EngineOrigin) -> None:
+    def __init__(self, machine: Machine, trt: ModuleType, plan_info: PlanInfo) -> None:
         self._machine = machine
         self._trt = trt
-        self._origin = origin
+        self._plan_info = plan_info
 
     @tensorrt_call(failure=None, releases_gil=True)
     def deserialize_cuda_engine(self, serialized_engine: Bytes) -> CudaEngine | None:
         plan = memoryview(serialized_engine)
         self._machine.require_device(self._machine.device, "deserialize_cuda_engine")
         is_whole = bytes(plan[:4]) in _PLAN_MAGICS and int.from_bytes(plan[_PLAN_SIZE_FIELD], "little") == len(plan)
-        record = self._origin.record
+        record = self._plan_info.record
         streamable = min(record.streamable_bytes, len(plan)) if record else 0  # These weights start on the host.
         if not is_whole or self._machine.memory.free_on(self._machine.device) < len(plan) - streamable:
             return None
         if record and record.plan != digest(plan):
             self._machine.violations.append("a plan is not the one that TensorRT built for its partition")
             return None
-        if record and (record.profiles, record.ties) != (self._origin.profiles, self._origin.ties):
+        if record and (record.profiles, record.ties) != (self._plan_info.profiles, self._plan_info.ties):
             self._machine.violations.append("a plan was built for other ranges than those that it is used for")
             return None
-        return CudaEngine(self._machine, self._trt, self._origin, len(plan) - streamable, streamable)
+        return CudaEngine(self._machine, self._trt, self._plan_info, len(plan) - streamable, streamable)
 
 
 class CudaEngine(TensorRtObject):
@@ -50,10 +50,10 @@ class CudaEngine(TensorRtObject):
 
     _context_type = ExecutionContext
 
-    def __init__(self, machine: Machine, trt: ModuleType, origin: EngineOrigin, size: int, streamable: int) -> None:
+    def __init__(self, machine: Machine, trt: ModuleType, plan_info: PlanInfo, size: int, streamable: int) -> None:
         self._machine = machine
         self._trt = trt
-        self._plan = LoadedPlan(machine, trt, origin, size, streamable)
+        self._plan = LoadedPlan(machine, trt, plan_info, size, streamable)
         self._ports = self._plan.ports
         self.num_optimization_profiles = self._plan.profile_count
         self.num_io_tensors = len(self._ports)
@@ -87,7 +87,7 @@ class CudaEngine(TensorRtObject):
     @tensorrt_call()
     def get_tensor_mode(self, name: str) -> Any:
         modes = self._trt.TensorIOMode
-        return modes.INPUT if self._ports[name] in self._plan.origin.network.inputs else modes.OUTPUT
+        return modes.INPUT if self._ports[name] in self._plan.plan_info.network.inputs else modes.OUTPUT
 
     @tensorrt_call()
     def get_tensor_profile_shape(self, name: str, profile: int) -> list[Dims]:
@@ -138,8 +138,8 @@ class CudaEngine(TensorRtObject):
         return context
 
     def _min_opt_max(self, name: str, profile: int) -> list[list[int]]:
-        origin = self._plan.origin
-        spans = origin.profiles[profile][origin.network.inputs.index(self._ports[name])]
+        plan_info = self._plan.plan_info
+        spans = plan_info.profiles[profile][plan_info.network.inputs.index(self._ports[name])]
         return [list(sizes) for sizes in zip(*spans, strict=True)]
 
 

@@ -12,7 +12,7 @@ from trt_ep.emulator.driver import CudaDriver
 from trt_ep.emulator.engine import Runtime
 from trt_ep.emulator.machine import VENDOR_FUNCTIONS, Machine
 from trt_ep.errors import OptionError, suggest
-from trt_ep.gpu.device import EngineOrigin, identify, rtx_edition
+from trt_ep.gpu.device import PlanInfo, identify, rtx_edition
 from trt_ep.gpu.edition import Edition
 from trt_ep.gpu.vendor_types import ICudaEngine
 from trt_ep.graph.io.model_file import ModelFile
@@ -101,17 +101,17 @@ class EmulatedDevice:
     def load_plugins(self, paths: Sequence[str]) -> None:
         """Does nothing: only the builder needs plugins, since their kernels cannot run here."""
 
-    def load_engine(self, plan: Bytes, origin: EngineOrigin) -> ICudaEngine | None:
-        if not origin.network.outputs:
-            origin = self._with_tensors(origin)
-        return Runtime(self._machine, self.edition.trt, origin).deserialize_cuda_engine(plan)
+    def load_engine(self, plan: Bytes, plan_info: PlanInfo) -> ICudaEngine | None:
+        if not plan_info.network.outputs:
+            plan_info = self._with_tensors(plan_info)
+        return Runtime(self._machine, self.edition.trt, plan_info).deserialize_cuda_engine(plan)
 
-    def _with_tensors(self, origin: EngineOrigin) -> EngineOrigin:
-        """Returns the origin of another provider's plan with the tensors and profiles that a GPU would report."""
+    def _with_tensors(self, plan_info: PlanInfo) -> PlanInfo:
+        """Returns what is known of another provider's plan with the tensors and profiles that a GPU would report."""
         from trt_ep.emulator.foreign_plans import SourceTensors  # It imports onnx, which most sessions never need.
 
-        graph = origin.subgraph().model  # This raises, with advice, if the emulator has no source or the wrong one.
+        graph = plan_info.subgraph().model  # This raises, with advice, if the emulator has no source or the wrong one.
         assert self._source_file
         if self._source_tensors is None:
             self._source_tensors = SourceTensors(self._source_file)
-        return self._source_tensors.complete(origin, graph)
+        return self._source_tensors.complete(plan_info, graph)

@@ -8,7 +8,7 @@ from functools import cached_property
 import onnx
 
 from trt_ep.errors import Fail
-from trt_ep.gpu.device import EngineOrigin
+from trt_ep.gpu.device import PlanInfo
 from trt_ep.graph.io.model_file import ModelFile
 from trt_ep.graph.partition.prepared import Prepared
 from trt_ep.spec import dtypes
@@ -23,13 +23,13 @@ class SourceTensors:
     def __init__(self, source: ModelFile) -> None:
         self._source = source
 
-    def complete(self, origin: EngineOrigin, graph: bytes) -> EngineOrigin:
-        """Returns the origin with the inputs and outputs of its serialized `graph`, and a profile for every size."""
+    def complete(self, plan_info: PlanInfo, graph: bytes) -> PlanInfo:
+        """Returns `plan_info` with the inputs and outputs of its serialized `graph`, and a profile for every size."""
         proto = onnx.load_model_from_string(graph).graph
         inputs = tuple(self._port(value.name) for value in proto.input)
         outputs = tuple(self._port(value.name) for value in proto.output)
         profile = tuple(tuple(map(_span, port.shape)) for port in inputs)
-        return dataclasses.replace(origin, network=Network(inputs, outputs), profiles=(profile,))
+        return dataclasses.replace(plan_info, network=Network(inputs, outputs), profiles=(profile,))
 
     @cached_property
     def _prepared(self) -> Prepared:

@@ -7,7 +7,7 @@ from types import ModuleType
 
 from trt_ep.emulator.computation import Computation
 from trt_ep.emulator.machine import Machine
-from trt_ep.gpu.device import EngineOrigin
+from trt_ep.gpu.device import PlanInfo
 
 _STREAMED_AT_ONCE = 16  # One part in this many of the streamed weights needs scratch memory, as a large layer would.
 
@@ -18,17 +18,17 @@ class LoadedPlan:
     It lives until the engine and all its contexts are gone, as a real context keeps its engine alive.
     """
 
-    def __init__(self, machine: Machine, trt: ModuleType, origin: EngineOrigin, size: int, streamable: int) -> None:
+    def __init__(self, machine: Machine, trt: ModuleType, plan_info: PlanInfo, size: int, streamable: int) -> None:
         """`size` counts the bytes that are always on the device, and `streamable` those that need not be."""
         self.machine = machine
         self.trt = trt
-        self.origin = origin
+        self.plan_info = plan_info
         self.device = machine.device
-        self.computation = Computation(origin, machine)
-        network = origin.network
+        self.computation = Computation(plan_info, machine)
+        network = plan_info.network
         self.ports = {port.name: port for port in (*network.inputs, *network.outputs)}
         self.aliases = {network.outputs[result].name: network.inputs[source].name for result, source in network.aliases}
-        self.profile_count = len(origin.profiles) if network.is_dynamic else 1
+        self.profile_count = len(plan_info.profiles) if network.is_dynamic else 1
         self.streamable = streamable
         self.budget = streamable  # This many of the streamable bytes are to stay on the device.
         self.context_profiles: dict[int, int | None] = {}  # Each living context has here its profile, by its id.

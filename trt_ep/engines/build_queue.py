@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from trt_ep.errors import BuildError, SessionClosed
 from trt_ep.host import forks
-from trt_ep.runtime.dispatch import stepping_aside
+from trt_ep.runtime.dispatch import letting_others_pass
 from trt_ep.runtime.run import Run
 
 log = logging.getLogger("trt_ep")
@@ -28,7 +28,7 @@ class Build:
 
     def wait(self, run: Run) -> None:
         """Returns when the work is done. Raises if the run is terminated first."""
-        with stepping_aside(), forks.allowed():
+        with letting_others_pass(), forks.allowed():
             while not self.done.wait(_POLL_SECONDS):
                 run.check_terminate()
         if run.laps:

@@ -55,12 +55,13 @@ def build_plan(
         else:
             tuned_for = next((opt_shapes(profile) for profile in (*held, *ranges.whole)), None)
             opt = ranges.usual(history) or tuned_for or ranges.axes.without_empty(shapes)
-            limits = (
-                compiler.limits(subgraph, ranges.axes.growth(shapes, ranges.partial)) if ranges.starts_wide else None
-            )
+            growth = ranges.axes.growth(shapes, ranges.partial)
+            limits = compiler.limits(subgraph, growth) if ranges.starts_wide else None
             # A plan that is built ahead may be used where nothing can be built, and must hold the user's profiles.
-            is_built_ahead = not held and ranges.starts_wide and (is_for_compiled_file or bool(ranges.partial))
-            stored = search.widest(held, shapes, opt, limits, with_reserve=is_built_ahead)
+            is_built_ahead = not held and (is_for_compiled_file or bool(ranges.partial))
+            reserve = ranges.axes.growth_for_reserve(growth) if limits and is_built_ahead else None
+            reserve_limits = compiler.limits(subgraph, reserve) if reserve else None
+            stored = search.widest(held, shapes, opt, limits, reserve_limits)
     finally:
         if refusals.builds and not search.met_transient_fault:
             compiler.artifacts.save_refusals(partition, refusals)

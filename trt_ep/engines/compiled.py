@@ -1,4 +1,4 @@
-"""Between programs and compiled files, in both directions."""
+"""Makes a program of a compiled file, and a compiled file of a program."""
 
 from __future__ import annotations
 
@@ -12,16 +12,16 @@ from trt_ep.engines.build_queue import BuildQueue
 from trt_ep.engines.manager import EngineManager
 from trt_ep.engines.program import Program
 from trt_ep.errors import OptionError
-from trt_ep.gpu.tensors import DeviceResources
 from trt_ep.graph.io.model_file import ModelFile
 from trt_ep.host import forks
+from trt_ep.runtime.resources import SessionResources
 from trt_ep.runtime.trace import Trace
 from trt_ep.spec.options import BuildOptions, Options, Output, Variant
 from trt_ep.store.compiled import reader
 from trt_ep.store.compiled.artifacts import CompiledArtifacts
 
 if TYPE_CHECKING:
-    from trt_ep.store.compiled.writer import Layout
+    from trt_ep.store.compiled.writer import CompiledFile
 
 log = logging.getLogger("trt_ep")
 
@@ -29,12 +29,12 @@ log = logging.getLogger("trt_ep")
 def program_of(
     file: ModelFile,
     options: Options,
-    gpu: DeviceResources,
+    gpu: SessionResources,
     trace: Trace | None,
     builds: BuildQueue,
     cancelled: threading.Event,
 ) -> Program:
-    """A program that runs a compiled file, and is yet to be opened."""
+    """Returns a program that runs a compiled file, and is yet to be opened."""
     device = gpu.cuda.device
     device.load_plugins(options.engine.plugins)
 
@@ -43,7 +43,8 @@ def program_of(
             return AbsentSource(file, Variant(), options)
         return Source(ModelFile(device.source), Variant(), options)
 
-    if (contents := reader.read(file, device)) is None:
+    contents = reader.read(file, device)
+    if contents is None:
         from trt_ep.compiler import foreign
 
         with gpu.cuda.current():
@@ -55,9 +56,9 @@ def program_of(
 
 
 @forks.blocked()
-def lay_out(program: Program, output: Output) -> Layout:
+def lay_out(program: Program, output: Output) -> CompiledFile:
     """Builds the engines that are still missing, and makes the compiled file's bytes. No run may be under way."""
-    from trt_ep.store.compiled.writer import Layout
+    from trt_ep.store.compiled.writer import CompiledFile
 
     assert program.compiler
     file = program.source.file
@@ -75,7 +76,7 @@ def lay_out(program: Program, output: Output) -> Layout:
                 raise OptionError(f"{file.label} is cached under older rules. Compile it without build=False.")
             plans[at] = stored
     edition = program.compiler.artifacts.edition
-    layout = Layout(program.executor.partitioning, plans, program.options, output, file.path, edition)
+    layout = CompiledFile(program.executor.partitioning, plans, program.options, output, file.path, edition)
     file.check_unchanged()
     if output.path:
         layout.write(output.path)
@@ -85,8 +86,9 @@ def lay_out(program: Program, output: Output) -> Layout:
 
 
 def _as_compiled(options: Options, contents: reader.Contents, label: str) -> Options:
-    """With the file's own build options. Raises for a wish that only the source model could meet."""
-    built, wanted = contents.options, options.engine
+    """Returns the options with the file's own build options. Raises for one that needs the source model."""
+    built = contents.options
+    wanted = options.engine
     unmet = {
         "verify": (options.verify, "--verify"),
         f"on_new_shape={options.on_new_shape!r}": (options.on_new_shape in ("background", "fallback"), "--profile"),
@@ -95,10 +97,10 @@ def _as_compiled(options: Options, contents: reader.Contents, label: str) -> Opt
             "--provider-option nv_weight_streaming_budget=-1",
         ),
     }
-    for wish, (is_unmet, flag) in unmet.items():
+    for option, (is_unmet, flag) in unmet.items():
         if is_unmet:
             raise OptionError(
-                f"{label} is a compiled file, and {wish} needs its source model. Leave that out, "
+                f"{label} is a compiled file, and {option} needs its source model. Leave that out, "
                 f"or build the file with: {reader.ADVICE} {flag}"
             )
     if wanted.profile_copies > built.profile_copies:
@@ -109,10 +111,10 @@ def _as_compiled(options: Options, contents: reader.Contents, label: str) -> Opt
     if len(wanted.plugins) < len(built.plugins):
         raise OptionError(f"{label} needs the plugins {', '.join(built.plugins)}. Give trt_extra_plugin_lib_paths.")
     built = dataclasses.replace(built, plugins=wanted.plugins)
-    ignored = [
-        name for name, value in vars(wanted).items() if value not in (vars(built)[name], vars(BuildOptions())[name])
-    ]
-    ignored += ["exclude_ops"] * bool(options.placement.exclude_ops)
+    defaults = vars(BuildOptions())
+    ignored = [name for name, value in vars(wanted).items() if value not in (vars(built)[name], defaults[name])]
+    if options.placement.exclude_ops:
+        ignored.append("exclude_ops")
     if ignored:
         log.warning("%s is already compiled, so these options change nothing: %s", label, ", ".join(ignored))
     return dataclasses.replace(

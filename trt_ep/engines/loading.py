@@ -20,10 +20,10 @@ def load_and_publish(load: Callable[[], Engine], profile_manager: ProfileManager
     """
     refusals = 0
     while True:
-        can_make_room = bool(profile_manager.engine or profile_manager.rivals())
+        can_make_room = bool(profile_manager.engine or profile_manager.other_variants())
         try:
             engine = load()
-            if engine.is_cramped and can_make_room:
+            if engine.is_over_budget and can_make_room:
                 engine.close()
                 raise OutOfMemory("Another engine holds the room for this one's weights")
             profile_manager.publish(engine)
@@ -31,7 +31,7 @@ def load_and_publish(load: Callable[[], Engine], profile_manager: ProfileManager
         except OutOfMemory:
             if not can_make_room:
                 raise
-            if profile_manager.engine or not profile_manager.evict_rivals():
+            if profile_manager.engine or not profile_manager.evict_other_variants():
                 profile_manager.drain()
         except PlanRefused:
             refusals += 1

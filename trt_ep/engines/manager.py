@@ -20,13 +20,13 @@ from trt_ep.engines.loading import load_and_publish
 from trt_ep.engines.requests import BuildRequest, RepairRequest, Request
 from trt_ep.engines.sample_runs import Sample, made_up_sample, tolerating_unfit_samples
 from trt_ep.errors import BuildError, CacheMiss, NewShapeError, NoKernel, WrongAnswer
-from trt_ep.gpu.device import EngineOrigin
-from trt_ep.gpu.tensors import DeviceResources
+from trt_ep.gpu.device import PlanInfo
 from trt_ep.host import forks
 from trt_ep.runtime.context import ShapesRefused
 from trt_ep.runtime.engine import ContextRefused, Engine, PlanRefused
 from trt_ep.runtime.engine_runner import EngineRunner, Unserved
 from trt_ep.runtime.fallback_step import FallbackStep
+from trt_ep.runtime.resources import SessionResources
 from trt_ep.runtime.run import HOST, Run, Task, Values
 from trt_ep.shapes.ranges import Ranges
 from trt_ep.shapes.user_profiles import UserProfile
@@ -70,7 +70,7 @@ class EngineManager:
         partition: Partition,
         source: Source,
         compiler: Compiler,
-        gpu: DeviceResources,
+        gpu: SessionResources,
         options: Options,
         user_profiles: Sequence[UserProfile],
     ) -> None:
@@ -243,7 +243,7 @@ class EngineManager:
             advice = f"The engine has {held}" if held else "Give `profiles`, or call warmup() with sample inputs"
             raise NewShapeError(f'No profile holds {asked}, and on_new_shape is "error". {advice}.')
 
-        run.usages.append(unserved.entry)
+        run.shape_entries.append(unserved.entry)
         self._answer_by_fallback(reason, values, task, run)  # If the shapes are wrong for the model, this says how.
         return request
 
@@ -315,7 +315,7 @@ class EngineManager:
                 self._model.run_reference(partitioning, sample.feeds, sample.outputs)
 
         try:
-            with artifacts.locked(artifacts.plan_key(self.partition), self._compiler.check_open):
+            with artifacts.locked(artifacts.keys.plan(self.partition), self._compiler.check_open):
                 if self.load_stored(shapes):  # Another process has just built it.
                     return None
                 stored = self._build_plan(shapes)
@@ -374,7 +374,7 @@ class EngineManager:
         artifacts = self._compiler.artifacts
         # Under rules that are gone, nothing can say which graph TensorRT got for a plan.
         record = stored.record if self._has_present_rules else None
-        origin = EngineOrigin(
+        plan_info = PlanInfo(
             self.partition.network,
             stored.profiles * self._options.engine.profile_copies,
             record,
@@ -382,12 +382,12 @@ class EngineManager:
             stored.ties,
             stored.record.memory if stored.record else (),
         )
-        kernels_key = artifacts.kernels_key(stored)
+        kernels_key = artifacts.keys.kernels(stored.key)
 
         def load() -> Engine:
             kernels = artifacts.load_blob(kernels_key)
             return Engine(
-                self._gpu, stored.plan, origin, self._options, kernels, partial(artifacts.save_blob, kernels_key)
+                self._gpu, stored.plan, plan_info, self._options, kernels, partial(artifacts.save_blob, kernels_key)
             )
 
         verification = artifacts.load_verification(stored.key) if self._options.verify else None

@@ -18,10 +18,10 @@ from trt_ep.engines.manager import EngineManager
 from trt_ep.engines.requests import BuildRequest, Request
 from trt_ep.engines.sample_runs import Sample, made_up_sample, sample_from, tolerating_unfit_samples
 from trt_ep.errors import OptionError, StrictError
-from trt_ep.gpu.tensors import DeviceResources
 from trt_ep.host import forks
 from trt_ep.runtime.executor import Executor, Pause
 from trt_ep.runtime.fallback_step import FallbackStep
+from trt_ep.runtime.resources import SessionResources
 from trt_ep.runtime.run import Run
 from trt_ep.runtime.slot import Slot
 from trt_ep.runtime.trace import Laps, Trace
@@ -45,7 +45,7 @@ class Program:
         self,
         source: Source,
         options: Options,
-        gpu: DeviceResources | None,
+        gpu: SessionResources | None,
         trace: Trace | None,
         builds: BuildQueue,
         cancelled: threading.Event,
@@ -145,7 +145,7 @@ class Program:
     def trim(self) -> None:
         """Gives back the memory that only an unusually large run has needed."""
         for manager in self.managers:
-            manager.runner.profile_manager.for_each_slot(Slot.review)
+            manager.runner.profile_manager.for_each_slot(Slot.trim)
 
     def save_kernels(self) -> None:
         """Keeps the kernels that TensorRT-RTX may have compiled for new shapes."""

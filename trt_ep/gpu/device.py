@@ -21,7 +21,7 @@ log = logging.getLogger("trt_ep")
 
 
 @dataclass(frozen=True)
-class EngineOrigin:
+class PlanInfo:
     """What is known of a plan before it is loaded.
 
     The runtime takes the engine's tensors, profiles, tied axes and memory needs from here, on every device. `record`
@@ -62,7 +62,7 @@ class Device(Protocol):
     def load_plugins(self, paths: Sequence[str]) -> None:
         """Makes TensorRT's own plugins, and those in these libraries, known to the engines that load later."""
 
-    def load_engine(self, plan: Bytes, origin: EngineOrigin) -> ICudaEngine | None:
+    def load_engine(self, plan: Bytes, plan_info: PlanInfo) -> ICudaEngine | None:
         """Returns the plan's engine, or None if TensorRT refuses the plan. The device must be current."""
 
 
@@ -99,7 +99,7 @@ class CudaDevice:
             except OSError as error:
                 raise OptionError(f"A TensorRT plugin library does not load: {error}") from None
 
-    def load_engine(self, plan: Bytes, origin: EngineOrigin) -> ICudaEngine | None:
+    def load_engine(self, plan: Bytes, plan_info: PlanInfo) -> ICudaEngine | None:
         with self._lock:
             if self._runtime is None:
                 self._runtime = self.edition.trt.Runtime(_logger(self.edition))

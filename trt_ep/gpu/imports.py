@@ -15,7 +15,7 @@ from trt_ep.gpu.tensors import DeviceResources, DeviceTensor
 from trt_ep.spec.dtypes import Array
 
 
-class Waits:
+class StreamWaits:
     """Orders a session's work after other libraries' streams. However many tensors name a stream, it waits once."""
 
     def __init__(self, gpu: DeviceResources | None) -> None:
@@ -65,7 +65,7 @@ def is_on_host(value: object) -> bool:
     return hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] in (dlpack.CPU, dlpack.PINNED)
 
 
-def adopt(value: Any, waits: Waits, name: str, to_write: bool = False) -> Array | DeviceTensor:
+def import_tensor(value: Any, waits: StreamWaits, name: str, to_write: bool = False) -> Array | DeviceTensor:
     """Returns another library's tensor as one that shares its memory. Raises InvalidArgument if it cannot be used."""
     gpu = waits.gpu
     try:
@@ -104,7 +104,7 @@ def check_location(tensor: DeviceTensor, gpu: DeviceResources, name: str) -> Non
             )
 
 
-def _borrow(value: Any, gpu: DeviceResources, waits: Waits) -> TensorView:
+def _borrow(value: Any, gpu: DeviceResources, waits: StreamWaits) -> TensorView:
     if hasattr(value, "__dlpack__"):
         kind, ordinal = value.__dlpack_device__()
         if kind not in (dlpack.CUDA, dlpack.MANAGED):

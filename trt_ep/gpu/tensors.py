@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import threading
 from collections import deque
 from collections.abc import Iterator, Set
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -76,8 +75,6 @@ class DeviceResources:
         self._capture_lock = capture_lock
         self._pinned = Pool(self.cuda, pinned=True)
         self.user_stream = user_stream
-        # This is held to load or evict an engine, so that no engine takes the room that was made for another.
-        self.loading = threading.RLock()
         self._idle_streams: deque[int] = deque()
         # Each copy that is queued on the user's stream has here the event that follows it, and its two tensors.
         self._queued_copies: deque[tuple[int, DeviceTensor, DeviceTensor]] = deque()
@@ -148,7 +145,7 @@ class DeviceResources:
         if not isinstance(result, DeviceTensor) or result.address != target.address:
             self.assign(target, result)
 
-    def review(self) -> None:
+    def trim(self) -> None:
         """Gives back the memory that runs have not needed for a while."""
         if self._queued_copies:
             with self.cuda.current():

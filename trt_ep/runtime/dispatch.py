@@ -230,7 +230,7 @@ def _compute(run: _QueuedRun) -> Callable[[], None]:
         return partial(run.future.set_exception, error)
 
 
-def stepping_aside() -> AbstractContextManager[None]:
+def letting_others_pass() -> AbstractContextManager[None]:
     """Lets later asynchronous runs pass this one while it waits for a build. Shared mode keeps its order instead."""
     dispatcher = _this_thread.dispatcher
     if dispatcher and dispatcher.width > 1 and _this_thread.is_computing:

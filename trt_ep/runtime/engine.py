@@ -12,7 +12,7 @@ import numpy as np
 
 from trt_ep.errors import DeviceError, OutOfMemory
 from trt_ep.gpu import async_pool, vendor_log
-from trt_ep.gpu.device import EngineOrigin
+from trt_ep.gpu.device import PlanInfo
 from trt_ep.gpu.inspection import aliases_of
 from trt_ep.gpu.tensors import DeviceResources
 from trt_ep.gpu.vendor_types import ICudaEngine, IExecutionContext, IRuntimeCache, IRuntimeConfig
@@ -63,7 +63,7 @@ class Engine:
         self,
         gpu: DeviceResources,
         plan: Bytes,
-        origin: EngineOrigin,
+        plan_info: PlanInfo,
         options: Options,
         kernels: bytes,
         save_kernels: Callable[[bytes], None],
@@ -71,11 +71,11 @@ class Engine:
         """Loads the plan, with the `kernels` that `save_kernels` got earlier. Raises OutOfMemory or PlanRefused."""
         self.gpu = gpu
         self.trt = gpu.cuda.device.edition.trt
-        self.profiles = origin.profiles[: len(origin.profiles) // options.engine.profile_copies]
-        self.has_profiles = origin.network.is_dynamic
-        self.ties = origin.ties
-        self.memory = origin.memory[: len(self.profiles)]
-        self.allocates_at_run_time = origin.allocates_at_run_time
+        self.profiles = plan_info.profiles[: len(plan_info.profiles) // options.engine.profile_copies]
+        self.has_profiles = plan_info.network.is_dynamic
+        self.ties = plan_info.ties
+        self.memory = plan_info.memory[: len(self.profiles)]
+        self.allocates_at_run_time = plan_info.allocates_at_run_time
         self.save_kernels = save_kernels
 
         # Its contexts update these three as they run.
@@ -89,15 +89,15 @@ class Engine:
         self._has_made_context = False
         self._context_refusals: list[str] = []
         self._advice = weight_streaming.advice(options.weight_budget)
-        self._engine = self._load(plan, origin)
+        self._engine = self._load(plan, plan_info)
         try:
-            self.inputs, self.outputs = self._describe_tensors(origin.network)
+            self.inputs, self.outputs = self._describe_tensors(plan_info.network)
             # With exclusive profiles the plan has several copies of each, and each set of copies is a lane.
             self.lanes = max(self._engine.num_optimization_profiles // len(self.profiles), 1)
             budget = options.weight_budget
             streams_weights = budget is not None and weight_streaming.set_budget(self._engine, budget, gpu.cuda)
             # An automatic budget goes by the memory that is free now. With more room, fewer weights would be streamed.
-            self.is_cramped = streams_weights and budget == Budget("automatic")
+            self.is_over_budget = streams_weights and budget == Budget("automatic")
             if options.cuda_graph and streams_weights:
                 self.graph_problem = "its weights are streamed"
             elif options.cuda_graph and gpu.user_stream is not None:
@@ -149,9 +149,9 @@ class Engine:
             vendor_log.report()
             async_pool.trim(self.gpu.cuda)
 
-    def _load(self, plan: Bytes, origin: EngineOrigin) -> ICudaEngine:
+    def _load(self, plan: Bytes, plan_info: PlanInfo) -> ICudaEngine:
         async_pool.trim(self.gpu.cuda)  # The weights need the room more than the next run does.
-        engine = self.gpu.cuda.device.load_engine(plan, origin)
+        engine = self.gpu.cuda.device.load_engine(plan, plan_info)
         if engine is not None:
             return engine
         reason = vendor_log.report()

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trt_ep.errors import BuildError, DeviceLost, OutOfMemory, TrtEpError
-from trt_ep.gpu.tensors import AnyTensor, DeviceResources
+from trt_ep.gpu.tensors import AnyTensor
 from trt_ep.runtime import transfers
 from trt_ep.runtime.context import ShapesRefused
 from trt_ep.runtime.engine import ContextRefused, Engine
@@ -43,9 +43,8 @@ class Unserved(NamedTuple):
 class EngineRunner:
     """Runs whichever engine its profile manager has, for any number of threads. It never builds or loads one."""
 
-    def __init__(self, partition: Partition, gpu: DeviceResources, options: Options, variant: Variant | None) -> None:
+    def __init__(self, partition: Partition, gpu: SessionResources, options: Options, variant: Variant | None) -> None:
         """`variant` is the model's. With None, the engine is never unloaded to make room for another variant's."""
-        assert isinstance(gpu, SessionResources)
         self.partition = partition
         self.inputs, self.outputs = partition.boundary
         # `history` gives the shapes of these inputs.
@@ -115,7 +114,7 @@ class EngineRunner:
                 else:
                     manager.release(slot)
                 values.update(zip(layout.outputs, outputs, strict=False))
-                run.usages.append(entry)
+                run.shape_entries.append(entry)
                 return slot.engine
             return Unserved(layout.with_aliased(shapes), entry)
         except BaseException as error:
@@ -192,12 +191,14 @@ class EngineRunner:
         return tuple(sizes)
 
 
-def run_once(engine: Engine, partition: Partition, options: Options, feeds: dict[str, Array]) -> list[Array]:
+def run_once(
+    gpu: SessionResources, engine: Engine, partition: Partition, options: Options, feeds: dict[str, Array]
+) -> list[Array]:
     """Runs a trial engine on host inputs, frees it, and returns its outputs. Raises BuildError if it refuses them."""
-    runner = EngineRunner(partition, engine.gpu, options, variant=None)
+    runner = EngineRunner(partition, gpu, options, variant=None)
     values: Values = dict(feeds)
     run = Run()
-    run.usages = []
+    run.shape_entries = []
     try:
         runner.profile_manager.publish(engine)
         outcome = runner.run(values, Task((HOST,) * len(partition.outputs)), run)

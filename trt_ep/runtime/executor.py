@@ -1,4 +1,4 @@
-"""Steps in run order. An executor never changes: a new partitioning makes a new one."""
+"""Runs the steps of a partitioning in order. An executor never changes: a new partitioning makes a new one."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ class Route(NamedTuple, Generic[Request]):
 
     stages: list[_Stage[Request]]
     outputs: Sequence[str]
-    aliased: set[int]  # Positions of outputs that are an input, or an earlier output, over again.
+    repeated: set[int]  # These outputs are an input or an earlier output over again, and so need a copy.
 
 
 class Executor(Generic[Request]):
@@ -75,10 +75,10 @@ class Executor(Generic[Request]):
     def run(self, names: tuple[str, ...], run: Run, pause: Pause[Request] | None = None) -> list[Any] | Pause[Request]:
         """Returns the named outputs, or all if there are no names. They belong to the caller."""
         key = (names, run.on_device, run.in_place and run.in_place.pairs)
-        stages, outputs, aliased = self._routes.get(key) or self._route(key, names, run)
+        stages, outputs, repeated = self._routes.get(key) or self._route(key, names, run)
         if pause is None:
             values = dict(run.feeds)
-            run.usages = []
+            run.shape_entries = []
             run.delivered = outputs
         else:
             stages = pause.remaining
@@ -103,10 +103,10 @@ class Executor(Generic[Request]):
                 is_ready = not on_device or outputs[position] not in on_device
             else:
                 is_ready = type(value) is DeviceTensor and value.host is None and outputs[position] in on_device
-            if aliased or not is_ready:
-                results[position] = self._deliver(value, outputs[position] in on_device, position in aliased)
-        for usage in run.usages:
-            usage.runs += 1
+            if repeated or not is_ready:
+                results[position] = self._deliver(value, outputs[position] in on_device, position in repeated)
+        for entry in run.shape_entries:
+            entry.runs += 1
         return results
 
     def _is_taken(self, guard: Guard, values: dict[str, Any]) -> bool:
@@ -118,51 +118,68 @@ class Executor(Generic[Request]):
                 return False
         return True
 
-    def _deliver(self, value: Any, on_device: bool, aliased: bool) -> Any:
+    def _deliver(self, value: Any, on_device: bool, is_repeated: bool) -> Any:
         is_on_device = type(value) is DeviceTensor
         if self._gpu and on_device and (is_on_device or (type(value) is np.ndarray and value.dtype != object)):
-            result = self._gpu.clone(value) if aliased or not is_on_device else value
+            result = self._gpu.clone(value) if is_repeated or not is_on_device else value
             result.host = None  # Its new owner may write to it, which would leave the copy stale.
             return result
         value = self._gpu.to_host(value) if self._gpu else value
-        return copy.deepcopy(value) if aliased else value
+        return copy.deepcopy(value) if is_repeated else value
 
     def _route(self, key: object, names: tuple[str, ...], run: Run) -> Route[Request]:
         for name in set(names).difference(self._outputs):
             raise InvalidArgument(f"The model has no output {name!r}. {suggest(name, self._outputs)}")
-        asked, carried = names or self._outputs, self._carried(names, run)
-        wanted = {name: DEVICE if name in run.on_device else HOST for name in asked}
-        stages = []
-        for step in reversed(self.steps):
-            if any(name in wanted for name in step.outputs):
-                guard, places = step.partition.guard, tuple(wanted.get(name, 0) for name in step.outputs)
-                touched = dict.fromkeys((*step.inputs, *step.outputs, *(name for name, _ in guard)))
-                task = Task(places, frozenset(carried.keys() & step.inputs))
-                stages.append((step, guard, task, [name for name in touched if name not in wanted]))
-                for name in step.inputs:
-                    wanted[name] = wanted.get(name, 0) | (DEVICE if name in step.device_inputs else HOST)
-                for name, _ in guard:
-                    wanted[name] = wanted.get(name, 0) | HOST
-        if stages:
-            stages[0][3].clear()  # All goes when the run ends.
-        computed, updated = {name for step in self.steps for name in step.outputs}, set(carried.values())
-        outputs = [name for name in asked if name not in updated]
-        first = {name: position for position, name in reversed(list(enumerate(outputs)))}
-        aliased = {position for position, name in enumerate(outputs) if name not in computed or first[name] != position}
+        asked = names or self._outputs
+        in_place = self._updated_in_place(names, run)
+        places = {name: DEVICE if name in run.on_device else HOST for name in asked}
+        stages = self._stages_for(places, frozenset(in_place))
+
+        outputs = [name for name in asked if name not in in_place.values()]
+        not_yet_delivered = {name for step in self.steps for name in step.outputs}
+        repeated = set()
+        for position, name in enumerate(outputs):
+            if name not in not_yet_delivered:
+                repeated.add(position)
+            not_yet_delivered.discard(name)
         if len(self._routes) >= _MAX_ROUTES:
             self._routes.clear()
-        route = self._routes[key] = Route(stages[::-1], outputs, aliased)
+        route = Route(stages, outputs, repeated)
+        self._routes[key] = route
         return route
 
-    def _carried(self, names: tuple[str, ...], run: Run) -> dict[str, str]:
-        """The bound pairs that an engine updates in place, and that nothing else needs before or after it."""
+    def _stages_for(self, places: dict[str, int], aliased: frozenset[str]) -> list[_Stage[Request]]:
+        """Returns the steps that the tensors in `places` need. It works backwards, and adds their inputs there."""
+        stages = []
+        for step in reversed(self.steps):
+            if not any(name in places for name in step.outputs):
+                continue
+            guard = step.partition.guard
+            conditions = [name for name, _ in guard]
+            task = Task(tuple(places.get(name, 0) for name in step.outputs), aliased.intersection(step.inputs))
+            touched = dict.fromkeys((*step.inputs, *step.outputs, *conditions))
+            stages.append((step, guard, task, [name for name in touched if name not in places]))
+            for name in step.inputs:
+                places[name] = places.get(name, 0) | (DEVICE if name in step.device_inputs else HOST)
+            for name in conditions:
+                places[name] = places.get(name, 0) | HOST
+        if stages:
+            stages[0][3].clear()  # The last step need drop nothing, since the run then ends.
+        return stages[::-1]
+
+    def _updated_in_place(self, names: tuple[str, ...], run: Run) -> dict[str, str]:
+        """Returns the bound pairs that an engine updates in place, and that nothing else needs before or after it."""
+        if not run.in_place:
+            return {}
         readers = Counter(name for step in self.steps for name in step.inputs)
-        engines = (step for step in self.steps if step.partition.backend == "tensorrt" and not step.partition.guard)
-        pairs = {
-            (s.inputs[source], s.outputs[result]) for s in engines for result, source in s.partition.network.aliases
-        }
-        return {
-            source: result
-            for source, result in (pairs & run.in_place.pairs if run.in_place else ())
-            if readers[source] == 1 and not readers[result] and source not in names
-        }
+        found = {}
+        for step in self.steps:
+            if step.partition.guard:
+                continue
+            for result_at, source_at in step.partition.network.aliases:
+                source = step.inputs[source_at]
+                result = step.outputs[result_at]
+                is_private = readers[source] == 1 and not readers[result] and source not in names
+                if is_private and (source, result) in run.in_place.pairs:
+                    found[source] = result
+        return found

@@ -57,7 +57,7 @@ class FallbackStep:
             results = self._model.run(self.outputs, feeds, run.options)
         values.update(zip(self.outputs, results, strict=True))
         shapes = tuple([feeds[name].shape for name in self._history.layout.inputs])
-        run.usages.append(self._history.entries.get(shapes) or self._history.add(shapes))
+        run.shape_entries.append(self._history.entries.get(shapes) or self._history.add(shapes))
         if self.partition.nodes:
             self.runs += 1  # This needs no lock, because Python switches threads only at calls and jumps.
         if run.laps:

@@ -232,11 +232,11 @@ class ProfileManager:
             time.sleep(0.001)
         return bool(surplus or earlier)
 
-    def rivals(self) -> list[Evictable]:
+    def other_variants(self) -> list[Evictable]:
         """Returns the holders of loaded engines of the model's other variants, which repeat the same weights."""
         return self._gpu.other_variants(self.variant)
 
-    def evict_rivals(self) -> bool:
+    def evict_other_variants(self) -> bool:
         """Frees the engines of the model's other variants. Returns False if there were none."""
         return self._gpu.evict_other_variants(self.variant)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import time
 from typing import Protocol
 
@@ -61,6 +62,8 @@ class SessionResources(DeviceResources):
     def __init__(self, device: Device, user_stream: int | None) -> None:
         super().__init__(device, user_stream, capture_lock)
         self.shortage = Shortage()
+        # This is held to load or evict an engine, so that no engine takes the room that was made for another.
+        self.loading = threading.RLock()
         self.evictables: list[Evictable] = []
         self.transferring: set[Run] = set()  # These runs have large tensors on the GPU while they hold no slot.
 

@@ -55,7 +55,7 @@ class Run:
     """One call's feeds, options and progress. The class attributes are defaults, so that a plain run sets few."""
 
     feeds: Mapping[str, Any]
-    usages: list[ShapeEntry]  # Each of these entries gains a count if the whole run succeeds.
+    shape_entries: list[ShapeEntry]  # Each of these entries gains a count if the whole run succeeds.
     delivered: Sequence[str]  # These outputs are returned: all that were asked for, except those updated in place.
     on_device: frozenset[str] = frozenset()  # The caller wants these outputs left on the GPU.
     destinations = _NO_DESTINATIONS  # The caller has given its own memory for these outputs.

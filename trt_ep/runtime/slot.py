@@ -137,7 +137,7 @@ class Slot:
             self._has_queued_work = False
             self._in_use.clear()
 
-    def review(self) -> None:
+    def trim(self) -> None:
         """Frees the memory that only an unusually large run has needed."""
         active = [context for context in self.contexts.values() if context.has_run_since_trim and context.bound_key]
         staged = max([self._peak_staged_since_trim, *(context.plan.size for context in active)])

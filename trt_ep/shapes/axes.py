@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from trt_ep.shapes.dimensions import dependent_dimensions, past_dimensions
 from trt_ep.spec.formulas import span_of
@@ -19,6 +20,7 @@ _MAX_QUANTIZED_GROWTH = 4
 # A batch doubles as often as a length does, once the length has reached these sizes.
 _USUAL_LENGTH = 128
 _USUAL_PAST = 512
+_RESERVE_TENSOR_BYTES = 1 << 40  # TensorRT allows a tensor that many elements.
 # A model with none of these operators only maps rows to rows, and a program may well give it no rows.
 _NEED_ELEMENTS = re.compile("Conv|Pool|Reshape|Attention|LSTM|GRU|RNN|Resize")
 
@@ -34,8 +36,7 @@ class FreeAxes:
         self._pasts = past_dimensions(model_inputs)
         self._names = _names_of(partition, partitioning)
         fed = {spec.name for spec in model_inputs}
-        self.inner = {(at, axis) for at, axis in self._names if partition.inputs[at].name not in fed}
-        """The axes of tensors that an earlier step computes."""
+        self._inner = {(at, axis) for at, axis in self._names if partition.inputs[at].name not in fed}
         self._maps_rows = not any(map(_NEED_ELEMENTS.search, partition.op_types))
 
     def is_value(self, group: Sequence[Axis]) -> bool:
@@ -45,7 +46,7 @@ class FreeAxes:
     def may_be_empty(self, axis: Axis) -> bool:
         """Whether its range starts from 0. That can double a build's time, since every Reshape must allow for it."""
         name = self._names[axis]
-        is_sized_by_data = axis in self.inner and (name is None or "UpTo" in str(name))
+        is_sized_by_data = axis in self._inner and (name is None or "UpTo" in str(name))
         return self._maps_rows or is_sized_by_data or name in self._pasts
 
     def has_empty_tensor(self, shapes: Shapes) -> bool:
@@ -69,9 +70,10 @@ class FreeAxes:
         found: dict[object, list[Axis]] = {}
         for (at, axis), name in self._names.items():
             size = shapes[at][axis]
-            # A sample can make any inner size 1, as Piper's does its frames, so that 1 shows no kinship.
+            # A sample can give an inner vector one element by chance, which does not make it a batch.
             is_alone = name is None and size == 1 and self._is_inner_vector(at)
-            found.setdefault((at, axis) if is_alone else (name or axis, size, "shared"), []).append((at, axis))
+            key = at if is_alone else (name or axis, size)
+            found.setdefault(key, []).append((at, axis))
         return list(found.values())
 
     def ties(self, profiles: Profiles, shapes: Shapes | None, earlier: Ties | None) -> Ties:
@@ -104,6 +106,20 @@ class FreeAxes:
         groups = tuple(self._growing_group(axes, start, user_ranges) for axes in leading)
         return Growth(start, groups, formulas, names)
 
+    def growth_for_reserve(self, growth: Growth) -> Growth | None:
+        """Returns the growth for a last profile, in which inner tensors are as large as TensorRT allows.
+
+        Such a tensor's size can depend on the data, so that no sample shows its limit. A run that needs this profile
+        allocates memory, but it gets an answer where nothing may be built. Returns None if no such size is open.
+        """
+        groups = []
+        for group in growth.groups:
+            is_open = group.usual != math.inf and self._inner.issuperset(group.axes)
+            groups.append(replace(group, most=LARGEST_SIZE) if is_open else group)
+        if tuple(groups) == growth.groups:
+            return None
+        return replace(growth, groups=tuple(groups), max_tensor_bytes=_RESERVE_TENSOR_BYTES)
+
     def _growing_group(self, axes: list[Axis], start: Shapes, user_ranges: Sequence[PartialProfile]) -> AxisGroup:
         at, axis = axes[0]
         size = abs(start[at][axis])
@@ -124,7 +140,7 @@ class FreeAxes:
 
     def _is_inner_vector(self, at: int) -> bool:
         port = self._ports[at]
-        return len(port.shape) == 1 and not port.is_shape_tensor and (at, 0) in self.inner
+        return len(port.shape) == 1 and not port.is_shape_tensor and (at, 0) in self._inner
 
     def _sizes(self, shapes: Shapes) -> Mapping[Axis, int]:
         return {(at, axis): shapes[at][axis] for at, axis in self._names if not self._ports[at].is_shape_tensor}

@@ -10,36 +10,33 @@ from trt_ep.spec.partitioning import TensorSpec
 
 
 def named_dimensions(inputs: Sequence[TensorSpec]) -> list[str]:
-    """In order of first appearance."""
+    """Returns the names of the inputs' dimensions, in order of first appearance."""
     return list(dict.fromkeys(size for spec in inputs for size in spec.shape or () if isinstance(size, str)))
 
 
 def past_dimensions(inputs: Sequence[TensorSpec]) -> list[str]:
-    """The lengths of a decoder's key-value cache, which are 0 at its first step."""
+    """Returns the names of the lengths of a decoder's key-value cache, which are 0 at its first step."""
     return [name for name in named_dimensions(inputs) if name.isidentifier() and "past" in name.lower()]
 
 
 def dependent_dimensions(inputs: Sequence[TensorSpec]) -> dict[str, str]:
-    """Those that follow from others, each with its formula.
+    """Returns the dimensions that follow from others, each with its formula.
 
     A decoder's mask covers its past and its new tokens. Exporters call that length a total, or the past plus 1.
     """
-    names, pasts = named_dimensions(inputs), past_dimensions(inputs)
-    found = {
-        name: name
-        for name in names
-        if not name.isidentifier() and {*variables(name)} <= {*names} - {name} and variables(name)
-    }
-    if pasts:
-        total = re.compile(rf"total\w*|{re.escape(pasts[0])} *\+ *1", re.IGNORECASE)
-        lengths = (spec.shape[1] for spec in inputs if spec.shape and len(spec.shape) in (2, 3))
-        new = next(
-            (
-                size
-                for size in lengths
-                if isinstance(size, str) and size.isidentifier() and size not in pasts and not total.fullmatch(size)
-            ),
-            None,
-        )
-        found |= {name: f"{pasts[0]} + {new}" for name in names if new and total.fullmatch(name)}
+    names = named_dimensions(inputs)
+    found = {}
+    for name in names:
+        terms = set(variables(name))
+        if not name.isidentifier() and terms and terms <= set(names) - {name}:
+            found[name] = name
+
+    pasts = past_dimensions(inputs)
+    if not pasts:
+        return found
+    total = re.compile(rf"total\w*|{re.escape(pasts[0])} *\+ *1", re.IGNORECASE)
+    for spec in inputs:
+        length = spec.shape[1] if spec.shape and len(spec.shape) in (2, 3) else None
+        if isinstance(length, str) and length.isidentifier() and length not in pasts and not total.fullmatch(length):
+            return found | {name: f"{pasts[0]} + {length}" for name in names if total.fullmatch(name)}
     return found

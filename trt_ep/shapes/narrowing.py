@@ -10,7 +10,7 @@ from contextlib import suppress
 from trt_ep.errors import BuildError
 from trt_ep.shapes.ranges import Ranges, Width
 from trt_ep.spec.digest import digest
-from trt_ep.spec.profiles import Axis, Profiles, Shapes
+from trt_ep.spec.profiles import Axis, Profiles, Shapes, covers
 from trt_ep.spec.records import Refusals
 from trt_ep.store.artifacts import StoredPlan
 
@@ -45,17 +45,17 @@ class RangeSearch:
             raise
 
     def widest(
-        self, current: Profiles, shapes: Shapes, opt: Shapes, limits: Shapes | None, with_reserve: bool
+        self, current: Profiles, shapes: Shapes, opt: Shapes, limits: Shapes | None, reserve_limits: Shapes | None
     ) -> StoredPlan:
         """Returns a plan for all of `current` and for `shapes`. Raises BuildError if not even the exact shapes build.
 
-        With `with_reserve` it has a further profile from `Ranges.reserve`, if the builder takes that.
+        With `reserve_limits` it has a further profile that reaches those, if the builder takes it.
         """
         known_widths = {(at, axis): Width(width) for at, axis, width in self._refusals.widths}
-        if with_reserve:
+        if reserve_limits:
             profiles = self._ranges.extended(current, shapes, opt, known_widths, limits)
-            reserve = self._ranges.reserve(profiles[-1])
-            if reserve != profiles[-1]:
+            reserve = self._ranges.extended(current, shapes, opt, known_widths, reserve_limits)[-1]
+            if not covers(profiles[-1], reserve):
                 with suppress(BuildError):
                     return self.attempt((*profiles, reserve))
 

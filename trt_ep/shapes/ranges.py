@@ -117,31 +117,6 @@ class Ranges:
         kept = [profile for profile in others[len(dropped) :] if not covers(new, profile)]
         return (*self.whole, *for_user, *kept, new)
 
-    def reserve(self, profile: Profile) -> Profile:
-        """Returns the profile with every open axis of an inner tensor as wide as TensorRT allows.
-
-        Such an axis can depend on the data, so that no sample shows its limit. A run that needs this profile allocates
-        memory, but it gets an answer where nothing may be built.
-        """
-        widened = []
-        for at, spans in enumerate(profile):
-            is_open = [self._is_open((at, axis)) and span.min < span.max for axis, span in enumerate(spans)]
-            fixed_volume = math.prod(max(span.max, 1) for axis, span in enumerate(spans) if not is_open[axis])
-            bits = (_LARGEST_VOLUME // fixed_volume).bit_length() - 1
-            limit = min(1 << max(bits, 0) // max(sum(is_open), 1), LARGEST_SIZE)
-            widened.append(
-                tuple(
-                    span._replace(max=max(span.max, limit)) if is_open[axis] else span
-                    for axis, span in enumerate(spans)
-                )
-            )
-        return tuple(widened)
-
-    def _is_open(self, free: Axis) -> bool:
-        at, axis = free
-        is_given = bool(self.partial) and all(profile[at][axis] for profile in self.partial)
-        return free in self.axes.inner and not is_given and not self._ports[at].is_shape_tensor
-
     def _suit_network(self, shapes: Shapes) -> bool:
         return all(
             len(shape) == len(port.sizes) and all(f in (-1, size) for f, size in zip(port.sizes, shape, strict=True))

@@ -15,7 +15,7 @@ from trt_ep.spec.formulas import span_of
 from trt_ep.spec.partitioning import TensorSpec
 from trt_ep.spec.profiles import Shape, Span
 
-_FREE_SIZE = 32  # Survives the five halvings of a usual convolutional network.
+_FREE_SIZE = 32  # This size survives the five halvings of a usual convolutional network.
 
 
 def sample_feeds(
@@ -25,11 +25,13 @@ def sample_feeds(
     known: Mapping[str, Any],
     first_step: bool = False,
 ) -> dict[str, Any]:
-    """Completes `known`. A free size comes from `shapes`, else from another input, else from the first profile.
+    """Returns `known` with a sample of each other input.
 
+    A free size comes from `shapes`, else from another input, else from the first profile.
     With `first_step`, a decoder's past is empty and its switches are off, which takes the other branch of a merged one.
     """
-    feeds, random = dict(known), np.random.default_rng(0)
+    feeds = dict(known)
+    random = np.random.default_rng(0)
     sizes = dict.fromkeys(past_dimensions(inputs) if first_step else (), 0)
     for spec in inputs:
         shape = known[spec.name].shape if spec.name in known else shapes.get(spec.name, ())
@@ -39,14 +41,20 @@ def sample_feeds(
 
     def usual(spec: TensorSpec, axis: int) -> int:
         spans = profiles[0].shapes.get(spec.name) if profiles else None
-        return spans[axis].opt if spans else _FREE_SIZE if axis else 1
+        if spans:
+            return spans[axis].opt
+        return _FREE_SIZE if axis else 1
 
     for spec in inputs:
         for axis, dim in enumerate(spec.shape or ()):
             if isinstance(dim, str) and dim not in dependent:
                 sizes.setdefault(dim, usual(spec, axis))
     exact = {name: Span(size, size, size) for name, size in sizes.items()}
-    sizes |= {name: span.opt for name, formula in dependent.items() if (span := span_of(formula, exact))}
+    for name, formula in dependent.items():
+        span = span_of(formula, exact)
+        if span:
+            sizes[name] = span.opt
+
     for spec in inputs:
         if spec.name in feeds or spec.type.startswith("optional"):
             continue
@@ -63,7 +71,7 @@ def sample_feeds(
 
 
 def _fill(spec: TensorSpec, shape: Shape, random: np.random.Generator) -> dtypes.Array:
-    """Integers are ones, which serve as an index, a length and a mask alike."""
+    """Returns random floats. Integers are ones, which serve as an index, a length and a mask alike."""
     if spec.type not in dtypes.BY_NAME:
         raise InvalidArgument(f"Cannot make a sample of the input {spec.name!r}, which is a {spec.type}")
     dtype = dtypes.BY_NAME[spec.type].dtype

@@ -1,4 +1,4 @@
-"""From the profiles that a user gives for the model, to ranges for each engine's inputs."""
+"""Turns the profiles that a user gives for the model into ranges for each engine's inputs."""
 
 from __future__ import annotations
 
@@ -43,16 +43,7 @@ class UserProfile:
                 self.warnings.append(f"{problem} It is ignored: inner tensors need no entry.")
         self.given_by_input = set(self.shapes)
         self._complete(partitioning, by_dimension)
-        self._symbols = {
-            s: self.shapes[name][axis] for s, (name, axis) in partitioning.symbols.items() if name in self.shapes
-        }
-        spans = [
-            (kept, span_of(kept, self._symbols), span_of(other, self._symbols))
-            for kept, other in partitioning.broadcasts
-        ]
-        for kept, assumed, other in spans:  # Inference takes a broadcast's size from one operand, which may be the 1.
-            if assumed and other and assumed.min <= 1 and not assumed.min <= other.min <= other.max <= assumed.max:
-                self._symbols = {name: span for name, span in self._symbols.items() if name not in variables(kept)}
+        self._symbols = _symbol_ranges(partitioning, self.shapes)
 
     def holds(self, feeds: Mapping[str, Any], to_host: Callable[[Any], Any]) -> bool:
         """Whether a run's inputs are all within it."""
@@ -61,7 +52,7 @@ class UserProfile:
         return holds((*self.shapes.values(), *self.values.values()), tuple(fed))
 
     def for_partition(self, partition: Partition) -> PartialProfile:
-        """The ranges that follow for an engine's inputs."""
+        """Returns the ranges that follow for an engine's inputs."""
         return tuple(map(self._tensor, partition.inputs, partition.network.inputs))
 
     def _complete(self, partitioning: Partitioning, by_dimension: dict[str, Span]) -> None:
@@ -71,8 +62,9 @@ class UserProfile:
             pairs = zip(spec.shape or (), self.shapes.get(spec.name, ()), strict=False)
             implied = {size: span for size, span in pairs if isinstance(size, str)} | implied
         for name, formula in dependent_dimensions(partitioning.signature.inputs).items():
-            if name not in by_dimension and (span := span_of(formula, implied)):
-                by_dimension[name] = span
+            span = span_of(formula, implied)
+            if span:
+                by_dimension.setdefault(name, span)
         read = {spec.name for each in partitioning.partitions if each.backend == "tensorrt" for spec in each.inputs}
         for spec in partitioning.inputs:
             if spec.name in self.shapes or spec.shape is None:
@@ -99,9 +91,9 @@ class UserProfile:
         return tuple(span if size < 0 else Span(size, size, size) for span, size in zip(known, port.sizes, strict=True))
 
     def _derive(self, size: Dim) -> Span | None:
-        return (
-            span_of(size, self._symbols) if isinstance(size, str) else None if size is None else Span(size, size, size)
-        )
+        if isinstance(size, str):
+            return span_of(size, self._symbols)
+        return None if size is None else Span(size, size, size)
 
     def _add_input(self, spec: TensorSpec, triple: Any) -> None:
         try:
@@ -132,11 +124,25 @@ class UserProfile:
 
 
 def user_profiles(options: Options, partitioning: Partitioning, warn: bool) -> list[UserProfile]:
-    """All the session's profiles. Raises OptionError for one that cannot be used."""
+    """Returns all the session's profiles. Raises OptionError for one that cannot be used."""
     profiles = [UserProfile(given, partitioning, options.profiles_name_inner_tensors) for given in options.profiles]
-    for warning in dict.fromkeys(each for profile in profiles for each in profile.warnings) if warn else ():
-        log.warning("%s", warning)
+    if warn:
+        for warning in dict.fromkeys(each for profile in profiles for each in profile.warnings):
+            log.warning("%s", warning)
     return profiles
+
+
+def _symbol_ranges(partitioning: Partitioning, shapes: Mapping[str, Spans]) -> dict[str, Span]:
+    """Returns the range of each symbol from which the sizes of inner tensors may be worked out."""
+    ranges = {symbol: shapes[name][axis] for symbol, (name, axis) in partitioning.symbols.items() if name in shapes}
+    doubtful: set[str] = set()
+    for kept, other in partitioning.broadcasts:
+        # Inference takes a broadcast's size from one operand, which may be the one whose size is 1.
+        assumed = span_of(kept, ranges)
+        actual = span_of(other, ranges)
+        if assumed and actual and assumed.min <= 1 and not assumed.min <= actual.min <= actual.max <= assumed.max:
+            doubtful.update(variables(kept))
+    return {symbol: span for symbol, span in ranges.items() if symbol not in doubtful}
 
 
 def _is_three_numbers(triple: Any) -> bool:

@@ -37,6 +37,7 @@ class Growth:
     groups: tuple[AxisGroup, ...]
     formulas: Mapping[Axis, str] = field(default_factory=dict)  # Some axes, such as a mask's, follow from others.
     names: Mapping[str, Axis] = field(default_factory=dict)  # The axis that each name in a formula stands for.
+    max_tensor_bytes: int = MAX_TENSOR_BYTES
 
     def doubled(self, shapes: Shapes, groups: tuple[AxisGroup, ...]) -> Shapes:
         """Returns the shapes with these groups twice as long, and every formula worked out again."""
@@ -58,11 +59,11 @@ def generous_limits(growth: Growth, measure: Measure) -> Shapes | None:
     """Returns the largest shapes for a profile, or None if the starting shapes cannot be measured or are too large."""
     shapes = growth.start
     largest = measure(shapes)
-    if largest is None or largest > MAX_TENSOR_BYTES:
+    if largest is None or largest > growth.max_tensor_bytes:
         return None
 
     moves = _independent_moves(growth, measure)
-    budget = MAX_TENSOR_BYTES
+    budget = growth.max_tensor_bytes
     overshot: list[tuple[AxisGroup, ...]] = []
     while moves:
         move = min(moves, key=lambda groups: _progress(groups, shapes))

@@ -53,9 +53,8 @@ class Variant(NamedTuple):
     """What a run can ask for that changes the graph itself. Each variant is compiled as a program of its own."""
 
     overridden: tuple[str, ...] = ()  # The initializers that the feed replaces.
-    in_place: tuple[
-        tuple[str, tuple[int, ...]], ...
-    ] = ()  # Each KV cache updated in place, and its shape after axis 0.
+    # These are the KV caches that are updated in place, each with its shape after axis 0.
+    in_place: tuple[tuple[str, tuple[int, ...]], ...] = ()
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,6 @@ from trt_ep.store.cache.settings import size_limit
 from trt_ep.store.codecs import Nullable, Record
 from trt_ep.store.consistency import MALFORMED, check_profiles
 from trt_ep.store.keys import CacheKeys, is_repaired, profiles_in
-from trt_ep.store.keys import targets_for as targets_for
 
 log = logging.getLogger("trt_ep")
 
@@ -77,9 +76,6 @@ class Artifacts:
         where = f" in {self._store.root}" if self._store else ""
         return CacheMiss(f"build=False, and the cache{where} lacks {what}: {why}. Build it with: trt-ep build")
 
-    def partitioning_key(self) -> Key:
-        return self.keys.partitioning()
-
     def load_partitioning(self) -> Partitioning | None:
         """Returns the cached partitioning, or None. One made under older rules serves only if `build=False`."""
         if not self._store:
@@ -109,9 +105,6 @@ class Artifacts:
         key = self.keys.repaired_partitioning() if self._is_repaired else self.keys.partitioning()
         about = self._about | {"steps": [partition.backend for partition in partitioning.partitions]}
         self._put_if_model_unchanged(key, about, payloads.encode(partitioning))
-
-    def plan_key(self, partition: Partition, profiles: Profiles | None = None, ties: Ties = ()) -> Key:
-        return self.keys.plan(partition, profiles, ties)
 
     def load_plan(self, partition: Partition, serves: Callable[[Profiles, Ties], bool]) -> StoredPlan | None:
         """Returns the partition's newest plan whose profiles and ties `serves` accepts, or None."""
@@ -164,12 +157,6 @@ class Artifacts:
     def pass_over(self, stored: StoredPlan) -> None:
         """Stops offering a plan that TensorRT refuses. The file stays, since the cause may lie in this machine."""
         self._refused_plans.add(stored.key.id)
-
-    def timing_key(self) -> Key:
-        return self.keys.timing()
-
-    def kernels_key(self, stored: StoredPlan) -> Key:
-        return self.keys.kernels(stored.key)
 
     def load_blob(self, key: Key) -> bytes:
         """Returns an entry's one payload, or no bytes if there is no such entry."""

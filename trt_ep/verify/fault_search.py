@@ -15,14 +15,14 @@ from trt_ep.compiler.compiler import Compiler
 from trt_ep.compiler.partitioner import Parsed, Partitioner
 from trt_ep.compiler.source import Source
 from trt_ep.errors import BuildError
-from trt_ep.gpu.device import EngineOrigin
-from trt_ep.gpu.tensors import DeviceResources
+from trt_ep.gpu.device import PlanInfo
 from trt_ep.graph.io.dump import dump_with_data
 from trt_ep.graph.nodes import label
 from trt_ep.graph.partition.lowered import Lowered
 from trt_ep.graph.partition.prepared import Nodes
 from trt_ep.runtime.engine import Engine
 from trt_ep.runtime.engine_runner import run_once
+from trt_ep.runtime.resources import SessionResources
 from trt_ep.spec.dtypes import Array
 from trt_ep.spec.options import Options
 from trt_ep.spec.partitioning import Constraints, Partition, Partitioning, TensorSpec
@@ -45,7 +45,7 @@ class FaultSearch:
         self,
         source: Source,
         compiler: Compiler,
-        gpu: DeviceResources,
+        gpu: SessionResources,
         options: Options,
         partitioning: Partitioning,
         partition: Partition,
@@ -160,7 +160,7 @@ class FaultSearch:
         subgraph = part.lowered.subgraph()
         plan, record = self._compiler.trial(subgraph, exactly(part.network.sizes_of(list(feeds.values()))))
         partition = Partition("tensorrt", len(nodes), *self._boundary(nodes), {}, 0.0, {}, network=part.network)
-        origin = EngineOrigin(part.network, record.profiles, record, lambda: subgraph, (), record.memory)
+        plan_info = PlanInfo(part.network, record.profiles, record, lambda: subgraph, (), record.memory)
         with self._gpu.cuda.current():
-            engine = Engine(self._gpu, plan, origin, self._options, b"", lambda kernels: None)
-            return run_once(engine, partition, self._options, feeds)
+            engine = Engine(self._gpu, plan, plan_info, self._options, b"", lambda kernels: None)
+            return run_once(self._gpu, engine, partition, self._options, feeds)

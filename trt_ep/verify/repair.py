@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from trt_ep.compiler.compiler import Compiler
 from trt_ep.compiler.source import Source
 from trt_ep.errors import DeviceError, DeviceLost, TrtEpError, WrongAnswer
-from trt_ep.gpu.tensors import DeviceResources
+from trt_ep.runtime.resources import SessionResources
 from trt_ep.spec.dtypes import Array
 from trt_ep.spec.options import Options
 from trt_ep.spec.partitioning import Partition, Partitioning
@@ -23,7 +23,7 @@ _MAX_TRIES = 3
 def repair(
     source: Source,
     compiler: Compiler,
-    gpu: DeviceResources,
+    gpu: SessionResources,
     options: Options,
     partitioning: Partitioning,
     partition: Partition,
@@ -54,6 +54,6 @@ def repair(
         raise TrtEpError("An engine disagrees with ONNX Runtime, and no change to it was found")
     if options.strict:
         raise WrongAnswer(f"{problem}. strict=True forbids a repair, which would {changes}.")
-    repaired = compiler.finish(partitioner, mended=True)
+    repaired = compiler.finish(partitioner, repaired=True)
     log.warning("%s. To repair it, trt_ep will %s.", problem, changes)
     return repaired

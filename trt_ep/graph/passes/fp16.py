@@ -1,4 +1,4 @@
-"""Converts to float16 the nodes that ask for it in `meta["half"]`, where that is safe. Boundaries stay float32.
+"""Converts to float16 the nodes whose context has `wants_fp16`, where that is safe. Boundaries stay float32.
 
 ONNX Runtime's converter is not used. It casts down and up again between two float32 nodes, which loses the range
 that they were kept for, and it needs all weights inside the protobuf message.
@@ -44,7 +44,7 @@ _Halves = MutableMapping[ir.Value, ir.Value]
 
 
 def to_fp16(model: ir.Model) -> None:
-    """Converts the marked nodes, and sets `meta["converted"]` on each that it changes."""
+    """Converts the marked nodes, and sets `is_converted` on each that it changes."""
     if any(NodeContext(node).wants_fp16 for node in model.graph):
         _Converter(model).convert(model.graph, {})
         prune(model.graph)

@@ -29,7 +29,7 @@ _OPSET = 17  # A file's Ifs need an opset even if it has no other standard node.
 _UNVERSIONED = 2**63 - 1
 
 
-class Layout:
+class CompiledFile:
     """The bytes of a compiled file, in `chunks`, and those of the files beside it, in `beside`."""
 
     def __init__(

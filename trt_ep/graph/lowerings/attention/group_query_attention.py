@@ -1,7 +1,7 @@
 """GroupQueryAttention, for a cache that grows and for one that is a buffer longer than its contents.
 
 One graph serves both, as ONNX Runtime's kernel does: the present is as long as the past or as total_sequence_length,
-whichever is more, and each row's new keys follow that row's own past. If both pasts have `meta["in_place"]`, the new
+whichever is more, and each row's new keys follow that row's own past. If both pasts are updated in place, the new
 keys are written into them instead.
 """
 
