@@ -1,3 +1,4 @@
+import inspect
 import logging
 import os
 
@@ -8,6 +9,7 @@ from hypothesis import HealthCheck, settings
 
 import trt_ep
 from trt_ep.emulator import Emulator
+from trt_ep.engines.verification import Verification
 from trt_ep.gpu.edition import Edition
 
 settings.register_profile(
@@ -19,18 +21,20 @@ pytest_plugins = ["builders", "devices", "foreign"]
 
 
 @pytest.fixture(autouse=True)
-def isolated(tmp_path, monkeypatch):
+def isolated(request, tmp_path, monkeypatch):
     for name in list(os.environ):
         if name.startswith(("TRT_EP_", "ORT_TENSORRT_")):
             monkeypatch.delenv(name)
     monkeypatch.setenv("TRT_EP_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")  # So that a GPU can be held to float32's tolerances.
+    monkeypatch.delenv("NVIDIA_TF32_OVERRIDE", raising=False)
+    if request.config.getoption("--device") == "cuda":  # A GPU can then be held to float32's tolerances.
+        monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
 
 
 @pytest.fixture(autouse=True)
 def stopped_clock(request, monkeypatch):
-    """Timed upkeep would add vendor calls to those that a test counts, at any moment."""
-    if "quick_clock" not in request.fixturenames:
+    """Timed upkeep would add vendor calls to those that a test counts or makes fail, at any moment."""
+    if "emulator" in inspect.signature(request.function).parameters and "quick_clock" not in request.fixturenames:
         monkeypatch.setattr("trt_ep.api.session_state._tick", lambda *arguments: None)
 
 
@@ -49,6 +53,21 @@ def rule_errors(request):
     logger.removeHandler(handler)
     if errors and request.path.parent.name != "fuzz":  # A damaged model may break any rule.
         raise errors[0]
+
+
+@pytest.fixture(autouse=True)
+def no_mismatch(request, monkeypatch):
+    """Fails a test in which `verify` finds an engine wrong, since the repair would hide the fault from the test."""
+    found, check = [], Verification.check
+
+    def check_and_record(verification, *arguments):
+        check(verification, *arguments)
+        if verification.mismatch:
+            found.append(verification.mismatch.detail)
+
+    monkeypatch.setattr(Verification, "check", check_and_record)
+    yield
+    assert found == [] or request.node.get_closest_marker("mismatch")
 
 
 @pytest.fixture

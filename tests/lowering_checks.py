@@ -36,7 +36,7 @@ def assert_near(results, expected, tolerance):
 def assert_one_engine(model, *feeds, tolerance=1e-4, **keywords):
     """The model is one engine with ONNX Runtime's answers. Returns its explanation."""
     device, expected = Emulator(), unoptimized(model)
-    with trt_ep.InferenceSession(model, device=device, cache=False, **keywords) as session:
+    with trt_ep.InferenceSession(model, device=device, cache=False, verify=False, **keywords) as session:
         for feed in feeds:
             assert_near(session.run(None, feed), expected.run(None, feed), tolerance)
         explanation, stats = session.explain(), session.stats()
@@ -47,7 +47,7 @@ def assert_one_engine(model, *feeds, tolerance=1e-4, **keywords):
 
 def assert_left_on_fallback(model, feed, reason, tolerance=1e-4):
     """The answer is still right, and `explain()` gives this reason."""
-    with trt_ep.InferenceSession(model, device=Emulator(), cache=False, min_engine_nodes=1) as session:
+    with trt_ep.InferenceSession(model, device=Emulator(), cache=False, min_engine_nodes=1, verify=False) as session:
         assert_near(session.run(None, feed), unoptimized(model).run(None, feed), tolerance)
         assert any(reason in (part.reason or "") for part in session.explain().partitions), str(session.explain())
 

@@ -37,6 +37,19 @@ def tf32(node):
             node.replace_input_with(position, _before(node, "Sub", scaled, _before(node, "Sub", scaled, x)))
 
 
+def reordered(node):
+    """Sums a MatMul's products in the opposite order, as another kernel might."""
+    if node.op_type == "MatMul" and all(x.shape is not None and len(x.shape) >= 2 for x in node.inputs):
+        for position, (x, axis) in enumerate(zip(node.inputs, (-1, -2), strict=True)):
+            bounds = (np.array([n]) for n in (-1, -(2**62), axis, -1))
+            node.replace_input_with(position, _before(node, "Slice", x, *bounds))
+
+
+def like_a_gpu(node):
+    reordered(node)
+    tf32(node)
+
+
 def wrong(op_type):
     """A change under which this operator sees its first input halved."""
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from lowering_checks import assert_near, unoptimized
 from support import ROOT, engines, in_threads
-from tampering import tampered, tf32
+from tampering import like_a_gpu, tampered
 
 from trt_ep.emulator import Emulator
 from trt_ep.spec.wording import NOT_FUSED
@@ -98,8 +98,8 @@ def test_piper_builds_only_at_its_first_sentence(open_plain):
 )
 def test_verify_raises_no_false_alarm_under_tf32(open_plain, model, keywords, is_verified, monkeypatch, caplog):
     """With a sample voice Kokoro differs from itself by tens of percent, so values are left to `verify`."""
-    monkeypatch.delenv("NVIDIA_TF32_OVERRIDE")
-    session = open_plain(model.download(), device=tampered(tf32), verify=True, **keywords)
+    monkeypatch.delenv("NVIDIA_TF32_OVERRIDE", raising=False)
+    session = open_plain(model.download(), device=tampered(like_a_gpu), verify=True, **keywords)
     (result,) = session.run(None, model.make_feed(12))
     assert np.isfinite(result).all()
     assert [message for message in caplog.messages if "disagrees" in message] == []
@@ -109,7 +109,8 @@ def test_verify_raises_no_false_alarm_under_tf32(open_plain, model, keywords, is
     assert_no_stand_ins(session)
 
 
-def test_verify_mends_flan_t5_in_fp16(open_plain):
+@pytest.mark.mismatch
+def test_verify_repairs_flan_t5_in_fp16(open_plain):
     ids = np.array([[13959, 1566, 12, 2968, 10, 37, 629, 19, 1627, 5, 1]])  # A sentence: random tokens do not overflow.
     path, feed = exported("t5-small-encoder"), {"input_ids": ids, "attention_mask": np.ones_like(ids)}
     for expected_builds in (2, 0):

@@ -53,7 +53,11 @@ def test_tensors_stay_on_the_device_between_engines(open_emulated, copies):
 
 @pytest.mark.parametrize("offset", [0, 4])
 def test_pointers_are_used_in_place_unless_misaligned(open_session, foreign, on_gpu, copies, offset):
-    session, x, y = open_session(STATIC), foreign(X, offset).synchronized(), foreign(0 * Y, offset).synchronized()
+    session, x, y = (
+        open_session(STATIC, verify=False),
+        foreign(X, offset).synchronized(),
+        foreign(0 * Y, offset).synchronized(),
+    )
     copies.clear()
     assert run_bound(session, x.pointer(), y.pointer()).data_ptr() == y.address
     assert on_gpu or copies == ["DeviceToDevice"] * (2 if offset else 0)
@@ -166,7 +170,7 @@ def test_tensors_cross_to_a_cuda_fallback_without_the_host(open_emulated, emulat
             self.session = CudaSession(self.session)
 
     monkeypatch.setattr("trt_ep.runtime.fallback_step.OrtModel", CudaModel)
-    session = open_emulated(TWO_ENGINES, profiles=[{"N": (1, 2, 4)}])
+    session = open_emulated(TWO_ENGINES, profiles=[{"N": (1, 2, 4)}], verify=False)
     assert_same(session.run(["y"], rows(2)), reference(TWO_ENGINES).run(["y"], rows(2)))
     assert copies == ["HostToDevice", "DeviceToHost"]
 

@@ -78,7 +78,7 @@ def test_on_the_users_stream_a_bound_run_and_its_export_return_before_any_work_s
 def test_on_the_users_stream_the_host_waits_only_before_a_context_is_used_again(open_emulated, emulator):
     x = Foreign(emulator.cudart, X)
     given = {"has_user_compute_stream": "1", "user_compute_stream": str(x.stream)}
-    session = open_emulated(STATIC, providers=[("TensorrtExecutionProvider", given)])
+    session = open_emulated(STATIC, providers=[("TensorrtExecutionProvider", given)], verify=False)
     first = run_bound(session, x.pointer())
     assert not [name for name in emulator.calls if "Synchronize" in name]
     x.write(-X)

@@ -70,7 +70,7 @@ def test_each_result_is_rounded_to_its_declared_type(open_emulated, name, dtype,
         f"({name}[2] x) => ({name}[2] y) {{ s = Mul(x, x) a = Add(s, big) b = Sub(a, big) y = Div(b, x) }}",
         big=np.array([0, 4096], dtype),
     )
-    assert open_emulated(model).run(None, {"x": np.array([300, 1], dtype)})[0].tolist() == expected
+    assert open_emulated(model, verify=False).run(None, {"x": np.array([300, 1], dtype)})[0].tolist() == expected
 
 
 def test_quantization_nodes_are_not_fused(open_emulated):

@@ -331,7 +331,7 @@ def test_fp16_kernels_stay_within_a_hundredth(open_session):
     model = make_model(graph, up=floats(8, 256), g=np.ones(256, np.float32), down=floats(256, 8) / 16)
     session = open_session(model, precision="fp16", strict=True)
     assert_runs_right(session, model, rows(32), tolerance=1e-2)
-    assert engines(session)[0].notes == ["in fp16"]
+    assert engines(session)[0].notes[-1] == "in fp16"
 
 
 def test_onnx_runtimes_cuda_provider_takes_and_gives_device_pointers(open_session, gpu):

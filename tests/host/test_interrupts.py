@@ -76,7 +76,7 @@ def on_another_thread(call, *arguments):
 
 
 def test_a_run_that_waits_for_a_slot_gives_up_its_place(open_emulated, monkeypatch):
-    session = open_emulated(STATIC)
+    session = open_emulated(STATIC, verify=False)
     with Gate(monkeypatch, Context, "enqueue") as gate:
         first = session.submit(None, rows(2))
         gate.await_arrivals()

@@ -161,7 +161,7 @@ def test_the_benchmark_of_copies_gets_its_bytes_back_by_each_route(device):
 
 
 def test_a_pinned_input_goes_straight_to_the_gpu(open_emulated, emulator, monkeypatch):
-    session, x = open_emulated(NEGATE, profiles=[{"N": (1, 2, 200_000)}]), rows(150_000)["x"]
+    session, x = open_emulated(NEGATE, profiles=[{"N": (1, 2, 200_000)}], verify=False), rows(150_000)["x"]
     address, sources, copy = call(emulator.cudart.cudaHostAlloc, x.nbytes, 0), [], emulator.cudart._copy
     pinned = host_bytes(address, x.nbytes).view(np.float32).reshape(x.shape)
     pinned[...] = x

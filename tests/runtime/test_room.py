@@ -30,7 +30,7 @@ NEGATE = make_model("(float[N] x) => (float[N] y) { y = Neg(x) }")
 
 
 def test_runs_that_wait_with_large_inputs_leave_room_for_the_one_ahead(open_emulated, emulator, monkeypatch):
-    session, x = open_emulated(NEGATE, profiles=[{"N": (1, 2, MIB)}]), floats(MIB // 4)
+    session, x = open_emulated(NEGATE, profiles=[{"N": (1, 2, MIB)}], verify=False), floats(MIB // 4)
     emulator._machine.memory.limit = emulator.allocated_bytes + 4 * MIB + MIB // 2  # One run needs 3.
     with ThreadPoolExecutor(4) as pool:
         with Gate(monkeypatch, profile_manager.ProfileManager, "acquire") as gate:
@@ -40,7 +40,7 @@ def test_runs_that_wait_with_large_inputs_leave_room_for_the_one_ahead(open_emul
 
 
 def test_a_run_waits_for_the_large_output_that_another_is_still_fetching(open_emulated, emulator, monkeypatch):
-    session, x = open_emulated(NEGATE, profiles=[{"N": (1, 2, MIB)}]), floats(MIB // 4)
+    session, x = open_emulated(NEGATE, profiles=[{"N": (1, 2, MIB)}], verify=False), floats(MIB // 4)
     emulator._machine.memory.limit = emulator.allocated_bytes + 3 * MIB + MIB // 2
     with ThreadPoolExecutor(2) as pool:
         with Gate(monkeypatch, DeviceResources, "to_host") as fetching:

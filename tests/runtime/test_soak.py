@@ -97,6 +97,7 @@ def test_any_one_failed_call_fails_one_step_at_most_and_leaks_nothing(workload):
 
 
 @pytest.mark.parametrize("contexts", ["shared", "per_thread"])
+@pytest.mark.mismatch
 def test_threads_from_a_cold_start_get_right_answers_or_an_injected_error(workload, contexts):
     device, faults = workload.device(), ["execute_async_v3", "cudaMemcpyAsync", "set_tensor_address", "cudaMalloc"]
 

@@ -90,7 +90,7 @@ def test_the_lock_is_per_engine(open_session, monkeypatch):
 
 @pytest.mark.parametrize(("contexts", "at_once"), [("shared", 1), (3, 3), ("per_thread", 6)])
 def test_how_many_runs_are_inside_an_engine_at_once(open_session, monkeypatch, contexts, at_once):
-    session = open_session(STATIC, contexts=contexts)
+    session = open_session(STATIC, contexts=contexts, verify=False)
     assert session.stats().contexts == 0
     with ThreadPoolExecutor(6) as pool:
         with Gate(monkeypatch, Context, "enqueue") as gate:
@@ -120,7 +120,7 @@ def test_exclusive_profiles():
 
 
 def test_the_old_generation_drains_and_is_then_freed(open_emulated, emulator, monkeypatch):
-    session = open_emulated(ONE_ENGINE, profiles=[{"N": (1, 2, 4)}])
+    session = open_emulated(ONE_ENGINE, profiles=[{"N": (1, 2, 4)}], verify=False)
     old = engine_of(session)
     enqueue, inside, leave = Context.enqueue, threading.Event(), threading.Event()
     monkeypatch.setattr(

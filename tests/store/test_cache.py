@@ -231,7 +231,7 @@ def test_any_one_damaged_file_is_a_warning_and_a_rebuild(open_emulated, cache, t
     path = save_with_external_data(WIDE, tmp_path / "m")
     with open_emulated(path, profiles=PROFILES) as session:
         session.run(None, rows(2))
-    assert {file.suffix for file in entries(cache)} == {".engine", ".partitioning", ".files", ".kernels"}
+    assert {file.suffix for file in entries(cache)} == {".engine", ".partitioning", ".files", ".kernels", ".finding"}
     for file in entries(cache):
         data = bytearray(file.read_bytes())
         at = int(where * len(data))

@@ -91,8 +91,13 @@ RULE_MODELS = {
 }
 
 
+@pytest.fixture(autouse=True)
+def usual_tf32(monkeypatch):
+    monkeypatch.delenv("NVIDIA_TF32_OVERRIDE", raising=False)
+
+
 def run_in(tree, code, *arguments, folder):
-    variables = NO_GPU | {"NVIDIA_TF32_OVERRIDE": "0", "PYTHONPATH": python_path(tree)}
+    variables = NO_GPU | {"PYTHONPATH": python_path(tree)}
     subprocess.run([sys.executable, "-c", code, *arguments], cwd=folder, env=os.environ | variables, check=True)
 
 

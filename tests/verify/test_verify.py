@@ -1,4 +1,4 @@
-"""verify: wrong engines are found and mended, and right ones are left alone."""
+"""verify: wrong engines are found and repaired, and right ones are left alone."""
 
 import math
 import sys
@@ -28,10 +28,11 @@ from tampering import tampered, tf32, wrong
 import trt_ep
 from trt_ep.cli import main
 from trt_ep.compiler.builder.worker import Worker
-from trt_ep.verify.reference import Reference
 
 sys.path.append(str(ROOT / "examples"))
 from detector import make_detector, make_image
+
+pytestmark = pytest.mark.mismatch
 
 # As in T5, the feed-forward's results pass 65,504, and a norm brings them back.
 BLOCK = make_model(
@@ -52,16 +53,8 @@ def warnings_in(caplog):
     return [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
 
 
-@pytest.fixture
-def references(monkeypatch):
-    """A list that grows with each run of the reference."""
-    runs, run = [], Reference.run
-    monkeypatch.setattr(Reference, "run", lambda *arguments: runs.append(1) or run(*arguments))
-    return runs
-
-
-def test_an_overflow_in_fp16_is_mended_by_keeping_just_those_nodes_in_fp32(open_session, caplog, references):
-    assert not np.isfinite(open_session(BLOCK, precision="fp16", cache=False).run(None, rows(4))[0]).all()
+def test_an_overflow_in_fp16_is_repaired_by_keeping_just_those_nodes_in_fp32(open_session, caplog, references):
+    assert not np.isfinite(open_session(BLOCK, precision="fp16", cache=False, verify=False).run(None, rows(4))[0]).all()
     session = open_session(BLOCK, precision="fp16", verify=True)
     assert_runs_right(session, BLOCK, rows(4), rows(9), tolerance=2e-2)
     (engine,), (warning,) = engines(session), warnings_in(caplog)
@@ -113,7 +106,7 @@ def test_a_wrong_kernel_moves_only_its_node_in_a_logarithmic_number_of_builds(op
     assert "(Atan): verify faults it: its error is" in str(session.explain())
 
 
-def test_in_the_background_the_fallback_answers_while_it_is_mended(open_session, monkeypatch):
+def test_in_the_background_the_fallback_answers_while_it_is_repaired(open_session, monkeypatch):
     session = open_session(
         THREE, device=tampered(wrong("Atan")), verify=True, on_new_shape="background", profiles=[{"N": (1, 2, 4)}]
     )
@@ -122,8 +115,8 @@ def test_in_the_background_the_fallback_answers_while_it_is_mended(open_session,
         gate.await_arrivals()
         assert_runs_right(session, THREE, rows(3))
         assert engines(session)[0].verification.startswith("wrong: ")
-        mending = pending_build(session)
-    mending.done.wait()
+        repairing = pending_build(session)
+    repairing.done.wait()
     assert_runs_right(session, THREE, rows(2))
     assert [part.verification[:8] for part in engines(session)] == ["verified"] * 2
 
@@ -148,7 +141,7 @@ def test_strict_and_build_off_make_it_an_error_that_names_the_nodes(open_session
     assert builder_processes() == []
 
 
-def test_a_tolerance_is_held_to_and_its_mends_are_its_own(open_emulated):
+def test_a_tolerance_is_held_to_and_its_repairs_are_its_own(open_emulated):
     session = open_emulated(ONE_ENGINE, precision="fp16", verify=1e-5)
     assert_runs_right(session, ONE_ENGINE, rows(4), tolerance=1e-5)
     assert ops_on(session, "fallback") == set()
@@ -182,7 +175,7 @@ def test_what_cannot_be_judged_is_reported_as_not_verified_and_left_alone(open_s
         if node.op_type == "RandomNormalLike":
             node.attributes["seed"] = onnx_ir.AttrFloat32("seed", 7.0)
 
-    monkeypatch.delenv("NVIDIA_TF32_OVERRIDE")
+    monkeypatch.delenv("NVIDIA_TF32_OVERRIDE", raising=False)
     lines, count = UNJUDGEABLE[why]
     constants = {
         "w": floats(8, 8),
@@ -198,11 +191,13 @@ def test_what_cannot_be_judged_is_reported_as_not_verified_and_left_alone(open_s
     session.run(None, rows(count))
     (engine,) = engines(session)
     assert engine.verification.startswith("not verified: ")
-    assert (why.strip() in engine.verification, builds(session), warnings_in(caplog)) == (True, 1, [])
+    assert (why.strip() in engine.verification, builds(session)) == (True, 1)
+    could_be_checked = why not in ("random numbers", "outputs were empty")
+    assert [why.strip() in warning for warning in warnings_in(caplog)] == [True] * could_be_checked
 
 
 def test_the_detector_under_tf32_is_left_as_it_is(open_session, monkeypatch, caplog):
-    monkeypatch.delenv("NVIDIA_TF32_OVERRIDE")
+    monkeypatch.delenv("NVIDIA_TF32_OVERRIDE", raising=False)
     session = open_session(make_detector(), device=tampered(tf32), verify=True)
     session.warmup(*(make_image(64, seed) for seed in range(4)))
     assert ([part.verification[:8] for part in engines(session)], warnings_in(caplog)) == (["verified"] * 2, [])

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from internals import pending_build
 from support import (
+    ONE_ENGINE,
     PATIENCE,
     Gate,
     assert_runs_right,
@@ -22,7 +23,11 @@ from tampering import tampered, wrong
 import trt_ep
 from trt_ep.engines import manager
 from trt_ep.engines.build_queue import Build
+from trt_ep.engines.verification import Verification
 from trt_ep.runtime.profile_manager import ProfileManager
+from trt_ep.verify.reference import Reference
+
+pytestmark = pytest.mark.mismatch
 
 THREE = make_model("(float[N,8] x) => (float[N,8] y) { a = Sin(x) b = Atan(a) y = Neg(b) }")
 
@@ -91,15 +96,17 @@ def test_repairing_with_exclusive_profiles(open_emulated):
     assert ops_on(session, "fallback") == {"Atan"}
 
 
-def test_a_pass_that_ends_after_another_run_found_the_engine_wrong_is_not_kept(open_emulated, monkeypatch):
-    options = {"verify": True, "on_new_shape": "fallback", "profiles": [{"N": (1, 2, 4)}]}
-    session, compare = open_emulated(THREE, **options), manager.compare_with_reference
-    with ThreadPoolExecutor(1) as pool, Gate(monkeypatch, manager, "compare_with_reference") as gate:
-        pool.submit(session.run, None, {"x": np.zeros((2, 8), np.float32)})
-        gate.await_arrivals()
-        monkeypatch.setattr(manager, "compare_with_reference", compare)
-        session.run(None, rows(2))
-    assert_runs_right(open_emulated(THREE, **options), THREE, rows(2))
+def test_first_runs_from_many_threads_share_one_reference(open_session, monkeypatch):
+    session = open_session(ONE_ENGINE, profiles=[{"N": (1, 2, 8)}], contexts=4)
+    references, run = [], Reference.run
+    monkeypatch.setattr(Reference, "run", lambda *arguments: references.append(1) or run(*arguments))
+    with ThreadPoolExecutor(4) as pool:
+        with Gate(monkeypatch, Verification, "turn") as waiting:
+            runs = [pool.submit(assert_runs_right, session, ONE_ENGINE, rows(count)) for count in range(1, 5)]
+            waiting.await_arrivals(4)
+        for each in runs:
+            each.result()
+    assert (len(references), session.stats().engine_runs) == (1, 4)
 
 
 def test_a_run_that_needs_a_repair_does_not_get_the_error_of_anothers_build(open_emulated, monkeypatch):

@@ -6,7 +6,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 
-from trt_ep.api.explanation import ASSUMED_SIZE, Explanation, PartitionReport
+from trt_ep.api.explanation import ASSUMED_SIZE, NOT_RUN, Explanation, PartitionReport
 from trt_ep.api.session_state import SessionState
 from trt_ep.engines.manager import EngineManager
 from trt_ep.engines.program import Program
@@ -90,7 +90,7 @@ def _report(
         outputs={tensor.name: _type_and_shape(as_declared(tensor)) for tensor in partition.outputs},
         profiles=profiles,
         notes=notes,
-        verification=_verification(manager) if manager and options.verify else None,
+        verification=_verification(manager, options) if manager and options.verify else None,
         scratch_bytes=[each.scratch_bytes for each in memory],
         allocates_at_run_time=[each.allocates_at_run_time for each in memory],
     )
@@ -117,10 +117,12 @@ def _engine_notes(manager: EngineManager, options: Options) -> list[str]:
     return notes
 
 
-def _verification(manager: EngineManager) -> str:
+def _verification(manager: EngineManager, options: Options) -> str:
+    if not options.has_source:
+        return "not verified: a compiled file has no nodes to compare it with"
     result = manager.verification
     if not result:
-        return "not verified: it has not run yet"
+        return NOT_RUN
     if result.status == "passed":
         return f"verified: its error is {result.error:.2g}, within {result.tolerance:.2g}"
     if result.status == "off":

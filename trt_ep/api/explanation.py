@@ -17,6 +17,7 @@ from trt_ep.spec.wording import NOT_FUSED, counted, some
 
 ASSUMED_SIZE = 64
 """The size that a free dimension is taken to have, in estimates of the bytes that cross between steps."""
+NOT_RUN = "not verified: it has not run yet"
 _MAX_NAMES = 4
 _MAX_REASONS = 8
 _MAX_STEPS = 6
@@ -117,11 +118,20 @@ def unbuilt_engines(explanation: Explanation) -> list[PartitionReport]:
 def verification_lines(explanation: Explanation) -> list[str]:
     """Returns a line for what `verify` found of each engine, and one for each change that repaired an engine."""
     lines: list[str] = []
+    # Of many engines, those that have passed or not yet run are only counted.
+    is_long = sum(part.verification is not None for part in explanation.partitions) > _MAX_STEPS
+    counts = Counter[str]()
     for number, part in enumerate(explanation.partitions, 1):
         reasons = (f"{some(nodes)}: {why}" for why, nodes in part.nodes_by_reason.items())
-        changes = [line for line in (*part.notes, *reasons) if re.search(r": verify (saw|faults)", line)]
-        lines += (f"Step {number}: {line}" for line in (part.verification, *changes) if line)
-    return lines
+        found = [line for line in (*part.notes, *reasons) if re.search(r": verify (saw|faults)", line)]
+        if part.verification and is_long and part.verification.startswith("verified"):
+            counts["verified"] += 1
+        elif part.verification and is_long and part.verification == NOT_RUN:
+            counts[NOT_RUN] += 1
+        elif part.verification:
+            found.insert(0, part.verification)
+        lines += (f"Step {number}: {line}" for line in found)
+    return [*(f"{counted(count, 'engine')}: {what}" for what, count in counts.items()), *lines]
 
 
 def memory_lines(explanation: Explanation) -> list[str]:

@@ -68,11 +68,12 @@ class InferenceSession(OrtCompatMethods):
         build: bool = True,
         build_timeout: float | None = None,
         precision: Literal["fp16"] | None = None,
+        keep_fp32: Sequence[str] | None = None,
         cuda_graph: bool | None = None,
         min_engine_nodes: int | None = None,
         exclude_ops: Sequence[str] | None = None,
         strict: bool = False,
-        verify: bool | float = False,
+        verify: bool | float | None = None,
         **other_keywords: Any,
     ) -> None:
         for name in other_keywords:
@@ -97,6 +98,7 @@ class InferenceSession(OrtCompatMethods):
             "build": build,
             "build_timeout": build_timeout,
             "precision": precision,
+            "keep_fp32": keep_fp32,
             "cuda_graph": cuda_graph,
             "min_engine_nodes": min_engine_nodes,
             "exclude_ops": exclude_ops,

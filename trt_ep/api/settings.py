@@ -61,6 +61,7 @@ _CHECKS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "cuda_graph": (_is_flag, "True or False"),
     "min_engine_nodes": (_is_count, "a number from 1 up"),
     "exclude_ops": (lambda value: _is_list_of(value, str), "a list of operator types"),
+    "keep_fp32": (lambda value: _is_list_of(value, str), "a list of node names, patterns or operator types"),
     "strict": (_is_flag, "True or False"),
     "verify": (
         lambda value: isinstance(value, bool) or (_is_positive(value) and value < math.inf),
@@ -111,7 +112,8 @@ def options_from(settings: Settings, session_options: onnxruntime.SessionOptions
         build=bool(settings.get("build", True)),
         weight_budget=settings.get("weight_budget"),
         strict=bool(settings.get("strict", False)),
-        verify=settings.get("verify", False),
+        verify=settings.get("verify", True),
+        verify_is_default="verify" not in settings,
         repro_folder=settings.get("repro_folder"),
         expects_int8=settings.get("expects_int8", False),
         cuda_graph=bool(settings.get("cuda_graph", False)),
@@ -155,6 +157,7 @@ def _placement_options(settings: Settings) -> PlacementOptions:
     return PlacementOptions(
         min_engine_nodes=settings.get("min_engine_nodes"),
         exclude_ops=tuple(sorted(set(settings.get("exclude_ops", ())))),
+        keep_fp32=tuple(sorted(set(settings.get("keep_fp32", ())))),
         build_timeout=float(settings.get("build_timeout", PlacementOptions.build_timeout)),
     )
 

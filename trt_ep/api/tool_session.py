@@ -6,6 +6,8 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from trt_ep.api.compiled_output import write_compiled
 from trt_ep.api.ort_value import OrtValue
 from trt_ep.api.session import Feed, InferenceSession
@@ -14,6 +16,7 @@ from trt_ep.runtime.bare_loop import BareLoop
 from trt_ep.shapes.samples import sample_feeds
 from trt_ep.spec.digest import Bytes
 from trt_ep.spec.dtypes import Array
+from trt_ep.spec.partitioning import OVERFLOW_FLAG
 from trt_ep.spec.profiles import Shape, nearest
 
 
@@ -123,5 +126,6 @@ class ToolSession(InferenceSession):
         if profile is None:
             return None
         by_name = dict(zip((arg.name for arg in self.get_outputs()), outputs, strict=True))
+        by_name[OVERFLOW_FLAG.name] = np.zeros((), np.float32)
         with engine.gpu.cuda.current():
             return BareLoop(engine, profile, inputs, [by_name[name] for name in runner.outputs])

@@ -10,14 +10,24 @@ from typing import Any
 import click
 
 from trt_ep.api.explanation import headline, memory_lines, unbuilt_engines, verification_lines
+from trt_ep.cli.check import errors_as_json, worst_errors_if_possible
 from trt_ep.cli.flags import session_flags
-from trt_ep.cli.inputs import Files, NamedShapes, input_options, load_feeds
+from trt_ep.cli.inputs import (
+    Files,
+    NamedShapes,
+    advising_on_samples,
+    input_options,
+    is_feed_file,
+    load_feeds,
+    with_feed_files,
+)
 from trt_ep.cli.opener import Opener
 from trt_ep.cli.output import echo, print_json
 from trt_ep.errors import NewShapeError
 from trt_ep.gpu.device import rtx_edition
 from trt_ep.spec.options import Output
 from trt_ep.spec.units import format_size
+from trt_ep.spec.wording import counted
 
 
 def _targets(context: click.Context, parameter: click.Parameter, texts: tuple[str, ...]) -> tuple[str, ...]:
@@ -56,8 +66,12 @@ def command(
 ) -> None:
     """Builds the engines of MODELS into the cache, for sessions with build=False, or into a file. Needs no GPU.
 
-    Sample inputs give the ranges that no profile can. Repeat --input for the same name to give several samples.
+    Sample inputs give the ranges that no profile can. Each .npz file after the models is one feed.
     """
+    files = with_feed_files(files, filter(is_feed_file, models))
+    models = tuple(path for path in models if not is_feed_file(path))
+    if not models:
+        raise click.UsageError("Give a model, and not only feeds")
     if output is not None and (len(models) > 1 or not output):
         raise click.UsageError("--output needs a file's name, and one model")
     if plans_beside and not output:
@@ -77,9 +91,16 @@ def _build(
     opener: Opener, model: Path, output: Output | None, files: Files, shapes: NamedShapes, as_json: bool
 ) -> dict[str, Any]:
     started = time.monotonic()
-    with opener.open(model, output=output) as session:
+    errors: dict[str, float] = {}
+    # Without --verify nothing is checked, since this machine need not be the one that runs the engines.
+    with opener.open(model, output=output, verify=bool(opener.verify)) as session:
         if files or shapes or opener.verify:
-            session.warmup(*load_feeds(session, files, shapes))
+            feeds = load_feeds(session, files, shapes)
+            with advising_on_samples(session, feeds[0], [*files, *shapes]):
+                session.warmup(*feeds)
+            if opener.verify:
+                runs = [[session.run(None, feed)] for feed in feeds]
+                errors = worst_errors_if_possible(model, feeds, runs, [arg.name for arg in session.get_outputs()])
         if output:
             session.compile()
         explanation = session.explain()
@@ -102,6 +123,8 @@ def _build(
             echo(f"  Wrote {output.path}, {format_size(output.path.stat().st_size)}.")
         for line in (*memory_lines(explanation), *verification_lines(explanation)):
             echo(f"  {line}")
+        for name, error in errors.items():
+            echo(f"  Output {name}: worst relative error in {counted(len(feeds), 'feed')} {error:.2g}")
     if opener.verify and opener.emulated:
         echo(
             "  With no GPU, only the conversion was checked. Use --verify on the GPU to check its kernels.", err=as_json
@@ -110,6 +133,7 @@ def _build(
         "model": str(model),
         "targets": opener.targets,
         "seconds": seconds,
+        "errors": errors_as_json(errors),
         **dataclasses.asdict(stats),
         **dataclasses.asdict(explanation),
     }

@@ -34,6 +34,8 @@ def command(is_module: bool, script: str, arguments: tuple[str, ...], as_json: b
     flags = Flags(**options)
     # A flag that is off is left out, so that a library's own provider option for it still counts.
     keywords = {name: value for name, value in flags.keywords.items() if value}
+    if flags.verify is False:
+        keywords["verify"] = False
     keywords = {name: os.path.abspath(value) if isinstance(value, Path) else value for name, value in keywords.items()}
     check_keywords(flags.provider_options, keywords)
     is_emulated = _announce_device(flags)

@@ -50,15 +50,26 @@ _OPTIONS = (
         help="Ranges to build for. Repeat it for more profiles.",
     ),
     click.option("--fp16", is_flag=True, help="Convert engines to fp16."),
+    click.option(
+        "--keep-fp32",
+        multiple=True,
+        metavar="NAME,...",
+        help="Node names, patterns such as '/head/*', or operator types to compute in fp32, and never in fp16.",
+    ),
     click.option("--min-engine-nodes", type=click.IntRange(1), help="Keep every engine of at least this many nodes."),
     click.option("--exclude-ops", default="", metavar="OP,...", help="Operator types to keep on the fallback."),
     click.option("--strict", is_flag=True, help="Fail if any node is on the fallback."),
-    click.option("--verify", is_flag=True, help="Check each engine against ONNX Runtime, and repair a wrong one."),
+    click.option(
+        "--verify/--no-verify",
+        default=None,
+        help="Check each engine against ONNX Runtime on every input given, with no bound on time or memory; or never. "
+        "Default: once, within bounds.",
+    ),
     click.option(
         "--save-failures",
         type=click.Path(file_okay=False, path_type=Path),
         metavar="DIR",
-        help="With --verify: write there the smallest models that give wrong answers, with their inputs.",
+        help="Write there the smallest models that give wrong answers, with their inputs.",
     ),
     click.option(
         "--provider-option",
@@ -95,10 +106,11 @@ class Flags:
 
     profiles: list[dict[str, Any]]
     fp16: bool
+    keep_fp32: tuple[str, ...]
     min_engine_nodes: int | None
     exclude_ops: str
     strict: bool
-    verify: bool
+    verify: bool | None
     save_failures: Path | None
     provider_options: dict[str, str]
     device: str | None
@@ -106,8 +118,8 @@ class Flags:
     source: Path | None = None
 
     def __post_init__(self) -> None:
-        if self.save_failures and not self.verify:
-            raise click.UsageError("--save-failures needs --verify")
+        if self.save_failures and self.verify is False:
+            raise click.UsageError("--save-failures cannot be used with --no-verify")
 
     @property
     def keywords(self) -> dict[str, Any]:
@@ -116,6 +128,7 @@ class Flags:
             "device": self.device,
             "profiles": self.profiles or None,
             "precision": "fp16" if self.fp16 else None,
+            "keep_fp32": [name.strip() for text in self.keep_fp32 for name in text.split(",") if name.strip()] or None,
             "min_engine_nodes": self.min_engine_nodes,
             "exclude_ops": re.findall(r"[^,\s]+", self.exclude_ops) or None,
             "strict": self.strict,

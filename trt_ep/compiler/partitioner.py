@@ -18,7 +18,7 @@ from trt_ep.errors import BuildError
 from trt_ep.graph.context import ModelContext
 from trt_ep.graph.lowerings.attention.exported import lacks_shapes
 from trt_ep.graph.nodes import label, op_of, walk
-from trt_ep.graph.partition import cost
+from trt_ep.graph.partition import cost, kept_nodes
 from trt_ep.graph.partition.branches import branches_need_other_shapes, is_decided_on_host
 from trt_ep.graph.partition.grouping import Group, Reasons, bad_crossings, group_nodes, narrowest_cut
 from trt_ep.graph.partition.kv_caches import caches_of_free_length
@@ -61,6 +61,8 @@ class Partitioner:
         self._is_refined = earlier is not None
         self.constraints = copy.deepcopy(earlier) if earlier else Constraints()
         self.prepared = source.prepared(refined=self._is_refined).opening(self.constraints.opened)
+        if not earlier:
+            self._keep_fp32(options.placement.keep_fp32)
         self._answers: dict[Hashable, Parsed | Failure] = {}
         self._last_lowered: tuple[Hashable, Lowered] | None = None
         self._asked_alone: set[ir.Node] = set()
@@ -112,6 +114,13 @@ class Partitioner:
         if len(self.constraints) == earlier_count:
             self.constraints.cuts += cuts
         return smallest
+
+    def _keep_fp32(self, entries: Sequence[str]) -> None:
+        graph = self.prepared.model.graph
+        missing = kept_nodes.unmatched(graph, entries)
+        if missing:  # They may name nodes that have been folded into constants.
+            kept_nodes.check_all_match(self._source.prepared(analysed=False).model.graph, missing)
+        self.constraints.in_fp32 |= kept_nodes.kept_in_fp32(graph, entries)
 
     def _needs_symbolic_shapes(self) -> bool:
         """Returns whether the slow symbolic inference must run. Most models parse whole, and do without it."""
@@ -220,7 +229,7 @@ class Partitioner:
         disagreement = lowered.disagreement(outcome.network, outcome.inner_shapes)
         if disagreement:
             return _failure(lowered.nodes, disagreement)
-        return Parsed(lowered, lowered.with_saturation(outcome.network))
+        return Parsed(lowered, lowered.annotated(outcome.network))
 
     def _lower(self, nodes: Nodes, fp16: bool) -> Lowered:
         """Runs the passes on these nodes. It keeps the last result, since the same nodes are often wanted twice."""
@@ -231,9 +240,9 @@ class Partitioner:
 
     def _key(self, nodes: Nodes, fp16: bool) -> Hashable:
         """Returns all that decides what TensorRT gets for these nodes."""
-        in_fp16 = tuple(fp16 and node.name not in self.constraints.in_fp32 for node in nodes)
+        in_fp32 = tuple(node.name in self.constraints.in_fp32 for node in nodes)
         depths = tuple(self.constraints.expanded.get(_name(node)) for node in nodes)
-        return nodes, in_fp16, depths
+        return nodes, fp16, in_fp32, depths
 
     def _ifs_to_open(self) -> dict[str, str]:
         """Returns the name of each If that cannot work inside one engine, with the reason."""

@@ -105,10 +105,10 @@ class PartitionSource:
         """Whether this process made the partition, so that its digests are sure to match its graph."""
         return self.partition.digests in self._source.lowered
 
-    def original_model(self) -> ir.Model:
-        """Returns the user's own nodes, untouched by any rule of any version. The caller may change the model."""
+    def original_model(self, analysed: bool = False) -> ir.Model:
+        """Returns a copy of the user's own nodes. Unless `analysed`, no rule of any version has touched them."""
         partition = self.partition
-        prepared = self._source.prepared(analysed=False).opening(self._constraints.opened)
+        prepared = self._source.prepared(analysed).opening(self._constraints.opened)
         return prepared.cut_out(self._source.nodes_of(prepared, partition), partition.inputs, partition.boundary[1])
 
     def original(self) -> Subgraph:

@@ -90,7 +90,7 @@ def _as_compiled(options: Options, contents: reader.Contents, label: str) -> Opt
     built = contents.options
     wanted = options.engine
     unmet = {
-        "verify": (options.verify, "--verify"),
+        "verify": (options.verify and not options.verify_is_default, "--verify"),
         f"on_new_shape={options.on_new_shape!r}": (options.on_new_shape in ("background", "fallback"), "--profile"),
         "nv_weight_streaming_budget": (
             wanted.weight_streaming and not built.weight_streaming,
@@ -115,6 +115,8 @@ def _as_compiled(options: Options, contents: reader.Contents, label: str) -> Opt
     ignored = [name for name, value in vars(wanted).items() if value not in (vars(built)[name], defaults[name])]
     if options.placement.exclude_ops:
         ignored.append("exclude_ops")
+    if options.placement.keep_fp32:
+        ignored.append("keep_fp32")
     if ignored:
         log.warning("%s is already compiled, so these options change nothing: %s", label, ", ".join(ignored))
     return dataclasses.replace(

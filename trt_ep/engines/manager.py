@@ -8,7 +8,6 @@ import logging
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -17,9 +16,11 @@ from trt_ep.compiler.compiler import Compiler
 from trt_ep.compiler.source import PartitionSource, Source
 from trt_ep.engines import building
 from trt_ep.engines.loading import load_and_publish
+from trt_ep.engines.overflow import Overflow, OverflowWatch
 from trt_ep.engines.requests import BuildRequest, RepairRequest, Request
 from trt_ep.engines.sample_runs import Sample, made_up_sample, tolerating_unfit_samples
-from trt_ep.errors import BuildError, CacheMiss, NewShapeError, NoKernel, WrongAnswer
+from trt_ep.engines.verification import Verification
+from trt_ep.errors import BuildError, CacheMiss, NewShapeError, NoKernel
 from trt_ep.gpu.device import PlanInfo
 from trt_ep.host import forks
 from trt_ep.runtime.context import ShapesRefused
@@ -27,18 +28,16 @@ from trt_ep.runtime.engine import ContextRefused, Engine, PlanRefused
 from trt_ep.runtime.engine_runner import EngineRunner, Unserved
 from trt_ep.runtime.fallback_step import FallbackStep
 from trt_ep.runtime.resources import SessionResources
-from trt_ep.runtime.run import HOST, Run, Task, Values
+from trt_ep.runtime.run import DEVICE, HOST, Run, Task, Values
 from trt_ep.shapes.ranges import Ranges
 from trt_ep.shapes.user_profiles import UserProfile
 from trt_ep.spec.dtypes import Array
 from trt_ep.spec.options import Options, Variant
-from trt_ep.spec.partitioning import RULES, Partition, Partitioning
+from trt_ep.spec.partitioning import OVERFLOW_FLAG, RULES, Partition, Partitioning
 from trt_ep.spec.profiles import Profiles, Shapes, Ties, describe, exactly, keeps_ties, nearest
 from trt_ep.spec.records import Refusals, VerificationResult
 from trt_ep.store.artifacts import StoredPlan
-from trt_ep.store.cache.key import Key
-from trt_ep.verify.compare import combined, compare_with_reference, fingerprint
-from trt_ep.verify.overflow import OverflowWatch
+from trt_ep.verify.comparison import too_large_to_copy
 from trt_ep.verify.repair import repair
 
 log = logging.getLogger("trt_ep")
@@ -46,15 +45,6 @@ log = logging.getLogger("trt_ep")
 _MAX_HOPELESS_SHAPES = 1024
 _MAX_BUILDS_FOR_A_RUN = 8
 _SUSPICIOUS_BUILDS = 4
-
-
-@dataclass
-class _Loaded:
-    """The latest engine. It still tells its ranges after it has been freed to make room."""
-
-    engine: Engine
-    key: Key
-    verification: VerificationResult | None
 
 
 class EngineManager:
@@ -79,6 +69,8 @@ class EngineManager:
         self.runner = EngineRunner(partition, gpu, options, source.variant)
         self.device_inputs = self.runner.device_inputs
         self.ranges = Ranges(partition, partitioning, user_profiles, wide=not gpu.cuda.device.edition.times_kernels)
+        self.engine: Engine | None = None
+        """The latest engine. It still tells its ranges after it has been freed to make room."""
         self.cache_hits = 0
         self.fallback_reason: str | None = None  # Why the fallback last answered in the engine's place.
 
@@ -91,7 +83,6 @@ class EngineManager:
         self._is_whole_model = len(partitioning.partitions) == 1
         self._has_present_rules = partitioning.rules == RULES
 
-        self._loaded: _Loaded | None = None
         self._unloaded_plan: StoredPlan | None = None  # A plan that did not load is kept, so it is not built again.
         self._is_for_compiled_file = options.output is not None and source.variant == Variant()
         self._plan_for_compiled_file: StoredPlan | None = None
@@ -101,21 +92,17 @@ class EngineManager:
         self._fallback: FallbackStep | None = None
         self._fallback_lock = threading.Lock()
 
-        self._mismatch: VerificationResult | None = None
+        self._verification = None
+        if options.verify and options.has_source:
+            self._verification = Verification(self._source, compiler.artifacts, options)
         self._repair_error: Exception | None = None
-        self._verification_lock = threading.Lock()
-        has_fp16 = any("float16" in spec.type for spec in (*partition.inputs, *partition.outputs))
-        self._watch = OverflowWatch(self.outputs if has_fp16 or options.engine.precision else ())
-
-    @property
-    def engine(self) -> Engine | None:
-        """The latest engine, which may have been freed since."""
-        return self._loaded.engine if self._loaded else None
+        self._watch = OverflowWatch(gpu, options) if partition.network.has_overflow_flag else None
+        self._has_warned_of_overflow = False
 
     @property
     def verification(self) -> VerificationResult | None:
         """What `verify` has found of the latest engine."""
-        return self._mismatch or (self._loaded.verification if self._loaded else None)
+        return self._verification.result_of(self.engine) if self._verification and self.engine else None
 
     @property
     def fallback_runs(self) -> int:
@@ -124,17 +111,27 @@ class EngineManager:
 
     def run(self, values: Values, task: Task, run: Run) -> Request | None:
         """Adds the partition's outputs to `values`, or returns what must be done before it can."""
-        verifies = self._options.verify
-        if verifies and self._needs_verifying(self.runner.profile_manager.engine, run):
-            return self._run_and_verify(values, task, run)
-        outcome = self.runner.run(values, task, run)
+        verification = self._verification
+        if verification and (
+            self.engine is not verification.settled or verification.mismatch or run.warming is not None
+        ):
+            engine = self.runner.profile_manager.engine
+            if verification.mismatch or (engine and verification.is_due(engine, run, has_results=False)):
+                return self._run_and_verify(verification, values, task, run)
+
+        watch = self._watch
+        if watch and watch.unread:
+            self._act_on_earlier_overflow(watch)
+        outcome = self.runner.run(values, watch.with_flag(task) if watch else task, run)
         if isinstance(outcome, Unserved):
             return self._on_unserved(outcome, values, task, run)
-        if verifies:
-            # The engine may have been replaced while the run waited for a slot.
-            inputs = (self._gpu.to_host(values[name]) for name in self.inputs)
-            if self._needs_verifying(outcome, run) or self._watch.sees_overflow(values, inputs):
-                return self._run_and_verify(values, task, run)
+        if watch and self._has_overflowed(watch, values) and verification:
+            return self._run_and_verify(verification, values, task, run, has_overflowed=True)
+        if verification and outcome is not verification.settled:
+            # The engine was replaced while the run waited for a slot, or its outputs have so far been empty.
+            has_results = any(0 not in values[name].shape for name in self.outputs if values[name] is not None)
+            if verification.is_due(outcome, run, has_results):
+                return self._run_and_verify(verification, values, task, run)
         return None
 
     def build(self, sample: Sample | None, partitioning: Partitioning) -> Partitioning | None:
@@ -142,6 +139,7 @@ class EngineManager:
 
         Returns a new partitioning instead if some of the nodes do not build. Raises if there is neither.
         """
+        earlier = self.engine
         try:
             return self._build(sample, partitioning)
         except (BuildError, CacheMiss) as error:
@@ -151,6 +149,9 @@ class EngineManager:
                     self._hopeless.clear()
                 self._hopeless[sample.shapes] = str(error)
             raise
+        finally:
+            if self._verification and self.engine is earlier:
+                self._verification.cancel_early()
 
     def repair(self, request: RepairRequest, partitioning: Partitioning) -> Partitioning:
         """Returns a partitioning in which the nodes that gave a wrong answer are in fp32, or on the fallback."""
@@ -166,12 +167,12 @@ class EngineManager:
         """Loads a plan that is already built and holds the shapes. Returns False if there is none."""
         serves = partial(self._plan_serves, shapes)
         if self._unloaded_plan and serves(self._unloaded_plan.profiles, self._unloaded_plan.ties):
-            self._load(self._unloaded_plan, retries_refusal=True)
+            self._load(self._unloaded_plan, is_from_cache=False)
             return True
         artifacts = self._compiler.artifacts
         while stored := artifacts.load_plan(self.partition, serves):
             try:
-                self._load(stored, retries_refusal=not self._options.build)
+                self._load(stored, is_from_cache=True)
             except PlanRefused as error:
                 if not self._options.build:
                     raise artifacts.refusal(stored, error) from None
@@ -209,6 +210,10 @@ class EngineManager:
         self.retire()
         self._unloaded_plan = None
         self._plan_for_compiled_file = None
+        if self._verification:
+            self._verification.close()
+        if self._watch:
+            self._watch.close()
         if self._fallback:
             self._fallback.close()
 
@@ -232,7 +237,8 @@ class EngineManager:
         elif shapes in self._hopeless:
             reason = self._hopeless[shapes]
         elif policy == "build":
-            return BuildRequest(shapes)
+            will_be_checked = self._verification and not self._too_large_to_check(values)
+            return BuildRequest(shapes, self._host_copies(values) if will_be_checked else None)
         elif policy == "background":
             reason = f"an engine for {asked} is being built"
             request = BuildRequest(shapes, is_answered=True)
@@ -318,13 +324,15 @@ class EngineManager:
             with artifacts.locked(artifacts.keys.plan(self.partition), self._compiler.check_open):
                 if self.load_stored(shapes):  # Another process has just built it.
                     return None
+                if self._verification and sample and sample.inputs is not None:
+                    self._verification.start_early(sample.inputs)
                 stored = self._build_plan(shapes)
         except BuildError as error:
             return self._split(error, sample, partitioning)
         if stored is None:
             return self._compiler.partitioning(stale=partitioning)
         self._unloaded_plan = stored
-        self._load(stored, retries_refusal=True)
+        self._load(stored, is_from_cache=False)
         return None
 
     def _build_plan(self, shapes: Shapes | None) -> StoredPlan | None:
@@ -370,7 +378,7 @@ class EngineManager:
             return self._compiler.split(partitioning, self.partition, error, made_up.feeds)
         return None
 
-    def _load(self, stored: StoredPlan, retries_refusal: bool) -> None:
+    def _load(self, stored: StoredPlan, is_from_cache: bool) -> None:
         artifacts = self._compiler.artifacts
         # Under rules that are gone, nothing can say which graph TensorRT got for a plan.
         record = stored.record if self._has_present_rules else None
@@ -386,82 +394,120 @@ class EngineManager:
 
         def load() -> Engine:
             kernels = artifacts.load_blob(kernels_key)
-            return Engine(
+            engine = Engine(
                 self._gpu, stored.plan, plan_info, self._options, kernels, partial(artifacts.save_blob, kernels_key)
             )
+            if self._verification:  # This comes before any run can get the engine.
+                self._verification.follow(engine, stored.key, is_from_cache)
+            return engine
 
-        verification = artifacts.load_verification(stored.key) if self._options.verify else None
+        retries_refusal = not (is_from_cache and self._options.build)  # A cached plan can be built again instead.
         with self._gpu.loading, self._gpu.cuda.current():
             engine = load_and_publish(load, self.runner.profile_manager, retries_refusal)
-        if self.partition.not_in_fp16 and not self._loaded:
+        if self.partition.not_in_fp16 and not self.engine:
             log.warning("An engine of %s is not in fp16: %s", self.partition.extent, self.partition.not_in_fp16)
-        self._loaded = _Loaded(engine, stored.key, verification)
+        self.engine = engine
         self._unloaded_plan = None
         self._plan_for_compiled_file = stored if self._is_for_compiled_file else None
 
     # Verifying
 
-    def _needs_verifying(self, engine: Engine | None, run: Run) -> bool:
-        if self._mismatch:
-            return True
-        loaded = self._loaded
-        if engine is None:  # The run will miss, and comes here again once there is an engine.
-            return False
-        if loaded is None or loaded.engine is not engine or run.warming is not None:
-            return True
-        return loaded.verification is None or loaded.verification.status == "unjudged"
+    def _host_copies(self, values: Values) -> dict[str, Array]:
+        return {name: np.array(self._gpu.to_host(values[name])) for name in self.inputs}
 
-    def _run_and_verify(self, values: Values, task: Task, run: Run) -> Request | None:
-        """Runs the engine on host copies of its inputs, and gives the run its outputs only if they are right."""
-        inputs = {name: np.array(self._gpu.to_host(values[name])) for name in self.inputs}
-        if self._mismatch is None:
-            results: Values = dict(inputs)
-            outcome = self.runner.run(results, Task((HOST,) * len(self.outputs)), run.without_bindings())
-            if isinstance(outcome, Unserved):
-                return self._on_unserved(outcome, values, task, run)
-            outputs = {name: results[name] for name in self.outputs}
-            self._verify(outcome, inputs, outputs)
-            if self._mismatch is None:
-                values.update(outputs)
-                self.runner.write_back_caches(values, task)
-                return None
-        return self._on_mismatch(RepairRequest(self._mismatch, inputs), values, task, run)
+    def _too_large_to_check(self, values: Values) -> VerificationResult | None:
+        return too_large_to_copy(sum(values[name].nbytes for name in self.inputs), self._options)
 
-    def _verify(self, engine: Engine, inputs: dict[str, Array], outputs: dict[str, Array]) -> None:
-        """Compares the outputs with ONNX Runtime's, and records the result, for later sessions too."""
-        loaded = self._loaded if self._loaded and self._loaded.engine is engine else None
-        if loaded and loaded.verification and fingerprint(inputs) in loaded.verification.feeds:
-            return
-        result, expected = compare_with_reference(self._source, inputs, outputs, self._options)
-        self._watch.learn(expected)
-        with self._verification_lock:
-            if self._mismatch:
-                return
-            earlier = loaded.verification if loaded else None
-            if result.status == "off":
-                self._mismatch = result
-                # A later session must not trust a pass on an earlier input.
-                result = VerificationResult("unjudged", 0.0, 0.0, "it has been wrong on an earlier input")
-            else:
-                result = combined(earlier, result)
-            if loaded:
-                loaded.verification = result
-                if result.status != "unjudged" or (earlier and earlier.status != "unjudged"):
-                    self._compiler.artifacts.save_verification(loaded.key, result)
+    def _run_and_verify(
+        self, verification: Verification, values: Values, task: Task, run: Run, has_overflowed: bool = False
+    ) -> Request | None:
+        """Runs the engine, and lets the run keep its outputs only if they are right."""
+        unserved = None
+        with verification.turn(run):
+            engine = self.runner.profile_manager.engine
+            # Another run may have checked the engine while this one waited for its turn.
+            is_due = has_overflowed or engine is None or verification.is_due(engine, run, has_results=True)
+            if is_due and not verification.mismatch:
+                unserved = self._check(verification, values, task, run)
+        if verification.mismatch:
+            request = RepairRequest(verification.mismatch, self._host_copies(values))
+            return self._on_mismatch(request, values, task, run)
+        if unserved:
+            return self._on_unserved(unserved, values, task, run)
+        return None if is_due else self.run(values, task, run)
+
+    def _check(self, verification: Verification, values: Values, task: Task, run: Run) -> Unserved | None:
+        """Runs the engine on the caller's own buffers, as later runs will, and compares host copies of them."""
+        skipped = self._too_large_to_check(values)
+        inputs = {} if skipped else self._host_copies(values)
+        places = (*(place or DEVICE for place in task.places), *([HOST] if self._watch else []))
+        usual = self._watch.with_flag(task) if self._watch else task  # With this one, the next run need not bind again.
+        outcome = self.runner.run(values, usual if usual.places == places else Task(places, task.aliased), run)
+        if isinstance(outcome, Unserved):
+            return outcome
+        overflow = self._watch.read(values.pop(OVERFLOW_FLAG.name)) if self._watch else None
+        if skipped:
+            verification.record(outcome, skipped, overflow)
+            return None
+
+        updated = {self.outputs[result]: self.inputs[source] for result, source in self.partition.network.aliases}
+        updated = {result: source for result, source in updated.items() if source in task.aliased}
+        outputs = [self._gpu.to_host(values[updated.get(name, name)]) for name in self.outputs]
+        verification.check(outcome, inputs, outputs, overflow, run)
+        if verification.mismatch:  # The run is answered again, from the caches as they were.
+            for name in updated.values():
+                self._gpu.assign(values[name], inputs[name])
+        return None
 
     def _on_mismatch(self, request: RepairRequest, values: Values, task: Task, run: Run) -> RepairRequest | None:
         """Asks for a repair, or has the fallback answer, or does both. Raises if the options allow neither."""
-        policy = "build" if run.warming is not None else self._options.on_new_shape
-        must_be_repaired = self._options.strict or not self._options.build
+        options = self._options
+        policy = "build" if run.warming is not None else options.on_new_shape
+        # Under these options the repair only finds the nodes at fault, and raises an error that names them.
+        is_an_error = options.strict or (not options.build and not options.verify_is_default)
         error = self._repair_error or run.build_errors.get(self)
-        if error is None and (must_be_repaired or policy == "build"):
+        if error is None and (is_an_error or (policy == "build" and options.build)):
             return request
-        if error and (must_be_repaired or isinstance(error, WrongAnswer) or error is not self._repair_error):
+        if error and (is_an_error or error is not self._repair_error):
             raise copy.copy(error) from error
 
-        will_be_repaired = error is None and policy != "fallback"
+        will_be_repaired = error is None and options.build and policy != "fallback"
         reason = f"verify found it wrong: {request.mismatch.detail}"
         if error:
             reason += f", and its repair failed: {error}"
+        elif not options.build:
+            reason += ". build=False forbids a repair: run trt-ep build --verify on this GPU"
         self._answer_by_fallback(reason, values, task, run, warns=not will_be_repaired)
         return dataclasses.replace(request, is_answered=True) if will_be_repaired else None
+
+    def _has_overflowed(self, watch: OverflowWatch, values: Values) -> bool:
+        """Whether the run's flag reports an overflow that should be looked into."""
+        overflow = watch.read(values.pop(OVERFLOW_FLAG.name))
+        if overflow is None or self._can_ignore(overflow):
+            return False
+        caches = {self.inputs[source] for _, source in self.partition.network.aliases}  # The run has written to these.
+        inputs = (self._gpu.to_host(values[name]) for name in self.inputs if name not in caches)
+        if any("float" in each.dtype.name and np.isnan(each).any() for each in inputs):
+            return False
+        if not self._verification:
+            self._warn_of_overflow(f"gave {overflow}. Build the file again with --verify, and this input")
+        return True
+
+    def _act_on_earlier_overflow(self, watch: OverflowWatch) -> None:
+        """The inputs of a run that did not wait may be gone, so the repair waits for the next run that overflows."""
+        if not all(map(self._can_ignore, watch.read_earlier())):
+            watch.wait_from_now_on()
+            self._warn_of_overflow(
+                "overflowed in an earlier run on user_compute_stream, whose outputs are wrong. "
+                "From now on each run waits for the GPU, to see whether it has"
+            )
+
+    def _can_ignore(self, overflow: Overflow) -> bool:
+        if self._verification:
+            return self.engine is not None and self._verification.is_harmless(self.engine, overflow)
+        return self._has_warned_of_overflow  # A compiled file can only warn, which it does once.
+
+    def _warn_of_overflow(self, what: str) -> None:
+        if not self._has_warned_of_overflow:
+            self._has_warned_of_overflow = True
+            log.warning("An engine of %s in fp16 %s.", self.partition.extent, what)

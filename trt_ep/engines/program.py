@@ -191,7 +191,7 @@ class Program:
         if manager not in self.managers:
             return
         if isinstance(request, BuildRequest):
-            self._build(manager, Sample(request.shapes, feeds, outputs))
+            self._build(manager, Sample(request.shapes, feeds, outputs, request.inputs))
         else:
             self._install(manager.repair(request, self.partitioning))
             self.build_for(feeds)

@@ -15,6 +15,7 @@ class BuildRequest:
     """Asks for an engine that holds these input shapes."""
 
     shapes: Shapes
+    inputs: Mapping[str, Array] | None = None  # `verify` will check the new engine on these host copies.
     is_answered: bool = False  # Whether the fallback has given the run its outputs, so that it need not wait.
 
 

@@ -11,6 +11,7 @@ from trt_ep.compiler.source import Source
 from trt_ep.errors import DeviceError, OptionError, SessionClosed, StrictError, TrtEpError
 from trt_ep.shapes.samples import sample_feeds
 from trt_ep.shapes.user_profiles import UserProfile
+from trt_ep.spec.dtypes import Array
 from trt_ep.spec.partitioning import Partition, Partitioning
 from trt_ep.spec.profiles import Shapes
 
@@ -23,6 +24,7 @@ class Sample(NamedTuple):
     shapes: Shapes  # Those of the engine's inputs.
     feeds: Mapping[str, object]  # The model's inputs, on the host.
     outputs: tuple[str, ...] = ()  # The model's outputs that a real run asked for.
+    inputs: Mapping[str, Array] | None = None  # The engine's own inputs, if `verify` will check it on them.
 
 
 def sample_from(

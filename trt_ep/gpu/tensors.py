@@ -186,14 +186,20 @@ class DeviceResources:
 
     @contextmanager
     def stream(self) -> Iterator[int]:
-        """Lends the user's stream, or if there is none a non-blocking one that is synchronized when the block ends."""
-        if self.user_stream is not None:
-            try:
-                yield self.user_stream
-            except BaseException:  # The memory of a copy that is still queued is about to go.
-                self.cuda.clean_up("cudaStreamSynchronize", self.user_stream)
-                raise
+        """Lends the user's stream, or if there is none one from `own_stream`."""
+        if self.user_stream is None:
+            with self.own_stream() as stream:
+                yield stream
             return
+        try:
+            yield self.user_stream
+        except BaseException:  # The memory of a copy that is still queued is about to go.
+            self.cuda.clean_up("cudaStreamSynchronize", self.user_stream)
+            raise
+
+    @contextmanager
+    def own_stream(self) -> Iterator[int]:
+        """Lends a non-blocking stream, which is synchronized when the block ends."""
         try:
             stream = self._idle_streams.pop()
         except IndexError:

@@ -70,6 +70,8 @@ class ModelContext(MetaView):
     """The operators in the graph, or None if a pass has run since they were collected."""
     has_quantizers = Fact[bool | None](None)
     """Whether the graph quantizes or dequantizes anything, or None until a rule has asked."""
+    has_overflow_flag = Fact(False)
+    """Whether the graph's last output is the flag of `passes/overflow_flag.py`."""
     constant_count = Fact(0)
     """How many constants have been added. It makes their names unique."""
     value_count = Fact(0)
@@ -93,6 +95,8 @@ class NodeContext(MetaView):
     """Why a pass has decided that TensorRT must not get the node."""
     wants_fp16 = Fact(False)
     """Whether the fp16 pass may convert the node."""
+    wants_fp32 = Fact(False)
+    """Whether the node must compute in fp32 even if the model has it in fp16."""
     is_converted = Fact(False)
     """Whether the node computes in fp16 here, and in fp32 in the user's model."""
     computes_positions = Fact(False)
@@ -101,6 +105,8 @@ class NodeContext(MetaView):
     """Whether the node is part of an attention that TensorRT should fuse."""
     has_lengths = Fact(False)
     """Whether the builder passes this Attention's key lengths to TensorRT, whose parser would ignore them."""
+    sums_for_flag = Fact(False)
+    """Whether the node was added to compute the overflow flag."""
     levels_to_expand = Fact(0)
     """How many levels of ONNX's function bodies are to be written out in place of the node."""
     expansion_level = Fact(0)

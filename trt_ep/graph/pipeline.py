@@ -32,7 +32,7 @@ from trt_ep.graph.lowerings import (
 )
 from trt_ep.graph.lowerings.attention import exported, group_query_attention, multi_head_attention, standard
 from trt_ep.graph.nodes import op_of
-from trt_ep.graph.passes import expand, float_sizes, fold, fp16, opset
+from trt_ep.graph.passes import expand, float_sizes, fold, fp16, opset, overflow_flag, widen
 from trt_ep.graph.rewrite import Rules
 
 log = logging.getLogger("trt_ep")
@@ -59,6 +59,7 @@ class Pass:
 
 
 PASSES = (
+    Pass("float32 in a float16 model", widen.widen),
     Pass("unused outputs", unused_outputs.rules),
     Pass("standard attention", standard.rules),
     Pass("function bodies", expand.expand_functions),
@@ -88,6 +89,7 @@ PASSES = (
     Pass("sizes from floats", float_sizes.keep_on_host),
     Pass("opset", opset.raise_opset),
     Pass("fp16", fp16.to_fp16),
+    Pass("overflow flag", overflow_flag.add_overflow_flag),
 )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import logging
 import traceback
 from functools import partial
@@ -45,6 +46,7 @@ class EngineRunner:
 
     def __init__(self, partition: Partition, gpu: SessionResources, options: Options, variant: Variant | None) -> None:
         """`variant` is the model's. With None, the engine is never unloaded to make room for another variant's."""
+        partition = dataclasses.replace(partition, outputs=partition.engine_outputs)  # The flag is an output here.
         self.partition = partition
         self.inputs, self.outputs = partition.boundary
         # `history` gives the shapes of these inputs.
@@ -201,9 +203,9 @@ def run_once(
     run.shape_entries = []
     try:
         runner.profile_manager.publish(engine)
-        outcome = runner.run(values, Task((HOST,) * len(partition.outputs)), run)
+        outcome = runner.run(values, Task((HOST,) * len(runner.outputs)), run)
     finally:
         runner.profile_manager.close()
     if isinstance(outcome, Unserved):
         raise BuildError(str(outcome.refusal or "the trial engine does not take its own shapes"))
-    return [values[name] for name in runner.outputs]
+    return [values[name] for name in partition.boundary[1]]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, Protocol
@@ -66,13 +65,6 @@ class Run:
     laps: Laps | None = None
     # In a warm-up, each engine's runner records here the inputs that it has had.
     warming: dict[object, list[tuple[ShapeEntry, list[AnyTensor], Task]]] | None = None
-
-    def without_bindings(self) -> Run:
-        """Returns a copy of the run that writes to none of the caller's buffers."""
-        unbound = copy.copy(self)
-        unbound.in_place = None
-        unbound.destinations = _NO_DESTINATIONS
-        return unbound
 
     def check_terminate(self) -> None:
         """Raises if the caller has set `RunOptions.terminate`."""

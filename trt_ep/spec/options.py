@@ -46,6 +46,7 @@ class PlacementOptions:
 
     min_engine_nodes: int | None = None
     exclude_ops: tuple[str, ...] = ()
+    keep_fp32: tuple[str, ...] = ()
     build_timeout: float = 3600.0
 
 
@@ -87,7 +88,8 @@ class Options:
     output: Output | None = None
     weight_budget: Budget | None = None
     strict: bool = False
-    verify: bool | float = False
+    verify: bool | float = True
+    verify_is_default: bool = True  # A check that nobody asked for is bounded, and never fails a run.
     repro_folder: Path | None = None  # Where `verify` writes the smallest models that give wrong answers.
     without_tensorrt: str | None = None  # Why TensorRT is not used.
     expects_int8: bool = False

@@ -35,6 +35,10 @@ class TensorSpec:
     values: tuple[Dim, ...] | None = None  # A small integer tensor that is computed from shapes has known values.
 
 
+OVERFLOW_FLAG = TensorSpec("trt_ep/overflow_flag", "tensor(float)", ())
+"""The last output of an engine in fp16. It is finite unless the engine has overflowed."""
+
+
 @dataclass(frozen=True)
 class Port:
     """An input or output of a network, as TensorRT's parser made it."""
@@ -69,6 +73,7 @@ class Network:
     outputs: tuple[Port, ...] = ()
     aliases: tuple[tuple[int, int], ...] = ()  # Positions of an output, and of the input that TensorRT writes it over.
     is_quantized: bool = False
+    has_overflow_flag: bool = False  # Whether it has one output more than its partition, which is OVERFLOW_FLAG.
 
     @property
     def is_dynamic(self) -> bool:
@@ -145,6 +150,11 @@ class Partition:
     def boundary(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
         """The names of the inputs, and of the outputs."""
         return tuple(spec.name for spec in self.inputs), tuple(spec.name for spec in self.outputs)
+
+    @property
+    def engine_outputs(self) -> tuple[TensorSpec, ...]:
+        """The outputs, and after them the overflow flag if the engine has one."""
+        return (*self.outputs, OVERFLOW_FLAG) if self.network.has_overflow_flag else self.outputs
 
     @property
     def identity(self) -> object:

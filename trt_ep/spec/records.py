@@ -14,17 +14,23 @@ class Refusals:
     widths: list[tuple[int, int, int]] = field(default_factory=list)  # An input, an axis, and how far to narrow it.
 
 
+VerificationStatus = Literal[
+    "passed",
+    "off",  # The engine is wrong.
+    "unverified",  # It differs, but a tie or rounding may explain that.
+    "uncheckable",  # No reference could agree with it, as with random numbers.
+    "skipped",  # The reference was too slow or too large for the default. An explicit `verify` tries again.
+    "unjudged",  # These inputs showed nothing, so later ones are checked.
+]
+
+
 @dataclass(frozen=True)
 class VerificationResult:
-    """What `verify` found of an engine.
+    """What `verify` has found of an engine."""
 
-    The status is stored, so its words cannot change. "off" means that the answers were wrong. "unverified" means that
-    no comparison can tell, as for random numbers. "unjudged" means that these inputs gave nothing to compare, so the
-    engine is checked again.
-    """
-
-    status: Literal["passed", "unverified", "unjudged", "off"]
+    status: VerificationStatus
     error: float
     tolerance: float
     detail: str = ""
-    feeds: tuple[str, ...] = ()  # Digests of the inputs that it was checked on.
+    feeds: tuple[str, ...] = ()  # These are digests of the inputs that it was checked on.
+    overflows: tuple[str, ...] = ()  # This is what its overflow flag held in each check that found no fault.

@@ -8,6 +8,7 @@ import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TypeVar
 
 from trt_ep.errors import CacheMiss, OptionError, TrtEpError
@@ -32,6 +33,9 @@ log = logging.getLogger("trt_ep")
 _BUILD_RECORD = "receipt"  # Released caches keep a plan's BuildRecord under this name.
 
 Stored = TypeVar("Stored")
+
+# A cache that cannot be written is verified once in each process, which keeps the results here.
+_unstored_results: dict[tuple[Path, str], VerificationResult] = {}
 
 
 @dataclass(frozen=True)
@@ -148,11 +152,17 @@ class Artifacts:
 
     def load_verification(self, plan: Key) -> VerificationResult | None:
         """Returns what `verify` found of a plan on this model of GPU, or None."""
-        return self._load_record(self.keys.verification(plan), schemas.VERIFICATION_RESULT)
+        key = self.keys.verification(plan)
+        if not self._store:
+            return None
+        return _unstored_results.get((self._store.root, key.id)) or self._load_record(key, schemas.VERIFICATION_RESULT)
 
     def save_verification(self, plan: Key, result: VerificationResult) -> None:
         """Keeps what `verify` found, so that a warm start checks nothing."""
-        self.save_blob(self.keys.verification(plan), json.dumps(schemas.VERIFICATION_RESULT.encode(result)).encode())
+        key = self.keys.verification(plan)
+        blob = json.dumps(schemas.VERIFICATION_RESULT.encode(result)).encode()
+        if self._store and not self._store.put(key, self._about, [blob]):
+            _unstored_results[self._store.root, key.id] = result
 
     def pass_over(self, stored: StoredPlan) -> None:
         """Stops offering a plan that TensorRT refuses. The file stays, since the cause may lie in this machine."""

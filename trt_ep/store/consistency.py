@@ -52,7 +52,7 @@ def check_profiles(profiles: Profiles, network: Network, ties: Ties) -> None:
 
 def _check_engine(partition: Partition) -> None:
     network = partition.network
-    specs = (*partition.inputs, *partition.outputs)
+    specs = (*partition.inputs, *partition.engine_outputs)
     ports = (*network.inputs, *network.outputs)
     _require(len(partition.inputs) == len(network.inputs) and len({port.name for port in ports}) == len(specs))
     for spec, port in zip(specs, ports, strict=True):
@@ -73,7 +73,7 @@ def _check_engine(partition: Partition) -> None:
         port = network.inputs[at]
         _require(0 <= axis < len(port.shape) if kind == "size" else port.dtype in ("INT32", "INT64"))
     for result, source in network.aliases:
-        _require(0 <= result < len(network.outputs) and 0 <= source < len(network.inputs))
+        _require(0 <= result < len(partition.outputs) and 0 <= source < len(network.inputs))
 
 
 def _require(holds: bool) -> None:

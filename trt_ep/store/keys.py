@@ -151,6 +151,8 @@ def _build_parts(options: BuildOptions, edition: str) -> Parts:
 def _placement_parts(options: Options, variant: Variant) -> Parts:
     """Returns the parts that only a partitioning's key has."""
     parts = _as_parts(schemas.PLACEMENT_OPTIONS.encode(options.placement))
+    if not options.placement.keep_fp32:
+        del parts["keep_fp32"]  # Keys from before this option existed must still match.
     parts["overridden"] = json.dumps(variant.overridden)
     if variant.in_place:
         parts["caches in place"] = digest(json.dumps(variant.in_place).encode())

@@ -58,6 +58,7 @@ PLACEMENT_OPTIONS = Record(
     {
         "min_engine_nodes": ("min_engine_nodes", Nullable(INTEGER)),
         "exclude_ops": ("exclude_ops", TEXTS),
+        "keep_fp32": ("keep_fp32", TEXTS),
         "build_timeout": ("build_timeout", REAL),
     },
 )
@@ -90,6 +91,7 @@ NETWORK = Record(
         "outputs": ("outputs", Many(PORT)),
         "aliases": ("aliases", Many(Row(INTEGER, INTEGER))),
         "is_quantized": ("is_quantized", FLAG),
+        "has_overflow_flag": ("has_overflow_flag", FLAG),
     },
 )
 
@@ -231,10 +233,11 @@ REFUSALS = Record(
 VERIFICATION_RESULT = Record(
     VerificationResult,
     {
-        "status": ("status", OneOf("passed", "unverified", "unjudged", "off")),
+        "status": ("status", OneOf("passed", "unverified", "uncheckable", "skipped", "unjudged", "off")),
         "error": ("error", REAL),
         "tolerance": ("tolerance", REAL),
         "detail": ("detail", TEXT),
         "feeds": ("feeds", TEXTS),
+        "overflows": ("overflows", TEXTS),
     },
 )

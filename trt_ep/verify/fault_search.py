@@ -20,6 +20,7 @@ from trt_ep.graph.io.dump import dump_with_data
 from trt_ep.graph.nodes import label
 from trt_ep.graph.partition.lowered import Lowered
 from trt_ep.graph.partition.prepared import Nodes
+from trt_ep.graph.passes.widen import can_widen
 from trt_ep.runtime.engine import Engine
 from trt_ep.runtime.engine_runner import run_once
 from trt_ep.runtime.resources import SessionResources
@@ -94,18 +95,23 @@ class FaultSearch:
 
     def _out_of_range(self) -> list[ir.Node]:
         """Returns the nodes in fp16 that read or give values which fp16 cannot hold."""
-        if not self._options.engine.precision:
+        in_fp32 = self._partitioning.constraints.in_fp32
+        in_fp16 = {node for node in self._nodes if can_widen(node) and node.name not in in_fp32}
+        if self._options.engine.precision:
+            in_fp16 |= self._lower(self._nodes).converted
+        if not in_fp16:
             return []
-        converted = self._lower(self._nodes).converted
         reference = self._reference(self._nodes, self._partition.inputs, self._partition.boundary[1])
         magnitudes = reference.magnitudes(self._inputs)
 
         def is_out_of_range(value: ir.Value) -> bool:
             size = magnitudes.get(self._prepared.name_of(value), 0)
+            if value.dtype == ir.DataType.FLOAT16:  # Its author has chosen its small values, and masks of -65504.
+                return size > float(_FP16.max)
             return bool(size > _LARGEST_IN_FP16 or 0 < size < _FP16.smallest_normal)
 
         reads = self._prepared.reads
-        return [n for n in self._nodes if n in converted and any(map(is_out_of_range, (*reads[n], *n.outputs)))]
+        return [n for n in self._nodes if n in in_fp16 and any(map(is_out_of_range, (*reads[n], *n.outputs)))]
 
     def _test(self, part: Parsed) -> None:
         """Raises BuildError if the part, built and run alone, gives a wrong answer."""
@@ -114,7 +120,7 @@ class FaultSearch:
             results = self._build_and_run(part, feeds)
         except BuildError:  # A part that does not build alone says nothing about answers.
             return
-        result = compare(reference, feeds, results, reference.run(feeds), self._options)
+        result = compare(reference, feeds, results, reference.run(feeds), part.network, self._options)
         if result.status == "off":
             raise BuildError(result.detail)
 

@@ -184,7 +184,8 @@ def test_marked_pasts_are_updated_in_place(precision):
 
     arithmetic = Arithmetic(from_subgraph(lowered.subgraph()), None)
     for feed, (result, *presents) in decode(drawn):
-        got = arithmetic.run([feed[name] for name in lowered.input_names])
+        *got, flag = arithmetic.run([feed[name] for name in lowered.input_names])
+        assert np.isfinite(flag)
         assert_near(got, [*presents[:2], result, *presents[2:]], drawn.tolerance)
 
     worker = Worker("tensorrt_rtx", Options(), 0, lambda _: None)

@@ -214,7 +214,7 @@ def test_symmetric_weights_stay_in_4_bits_and_a_tied_table_adds_nothing(tmp_path
     model, feed = tied_model(np.float16)
     widest = [dict.fromkeys(feed, ((0, 0), (1, 3), (8, 1 << 15)))]
     assert_one_engine(model, feed, tolerance=1e-2)
-    assert plan_size(model, feed, tmp_path, profiles=widest) < 4096 * 512 * 0.75
+    assert plan_size(model, feed, tmp_path, profiles=widest) < 4096 * 512 * 0.85  # A second copy would add 0.5.
 
 
 @pytest.mark.parametrize(("bits", "zeros", "bytes_each"), [(4, "packed", 1), (8, None, 1.4)])

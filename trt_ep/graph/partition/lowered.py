@@ -18,13 +18,17 @@ from trt_ep.graph.known_bugs import unsupported_reason
 from trt_ep.graph.nodes import all_values, is_quantizer, label, walk
 from trt_ep.graph.partition.prepared import Nodes, Prepared
 from trt_ep.graph.passes.positions import PRODUCTS
+from trt_ep.graph.passes.widen import can_widen
 from trt_ep.graph.pipeline import run_passes
 from trt_ep.graph.types import spec_of, static_sizes
 from trt_ep.spec import dtypes
 from trt_ep.spec.partitioning import Constraints, Network, Subgraph, Target, lengths_name
 
 _COMPUTES_POSITIONS = "kept in fp32: it computes angles, positions, indices or sizes"
+_PRODUCT_IN_FP32 = "left in fp32: its operands are quantized, or its constants are outside fp16's range"
+_OTHER_IN_FP32 = "left in fp32: fp16 is unsafe for it, or for what it reads"
 _REARRANGING = ("Identity", "Reshape", "Squeeze", "Unsqueeze", "Gather", "Slice")
+_NO_ARITHMETIC = (*_REARRANGING, "Cast", "Concat", "ConstantOfShape", "Expand", "Flatten", "Split", "Tile", "Transpose")
 _NODE_NAME = re.compile(r"node_(\d+)_")
 
 
@@ -45,6 +49,8 @@ class Lowered:
         self._set_node_contexts(prepared, constraints, fp16)
         self.conditions = conditions_of(self.model)
         run_passes(self.model)
+        if fp16:
+            self._note_nodes_left_in_fp32()
         self._rename()
 
     @property
@@ -80,13 +86,13 @@ class Lowered:
         notes = self._context.notes
         return {note: [label(self.nodes[origin]) for origin in sorted(origins)] for note, origins in notes.items()}
 
-    def with_saturation(self, network: Network) -> Network:
-        """Returns the network with a mark on each shape tensor that only bounds slices, as in `x[start:]`."""
+    def annotated(self, network: Network) -> Network:
+        """Returns the network with marks for the overflow flag, and for shape tensors that only bound slices."""
         ports = [
             dataclasses.replace(port, saturates=port.is_shape_tensor and _only_bounds_slices(value))
             for port, value in zip(network.inputs, self.model.graph.inputs, strict=True)
         ]
-        return dataclasses.replace(network, inputs=tuple(ports))
+        return dataclasses.replace(network, inputs=tuple(ports), has_overflow_flag=self._context.has_overflow_flag)
 
     def outline(self) -> tuple[bytes, dict[str, int]]:
         """Returns the serialized graph and the size of each weight, which is all that the parser needs."""
@@ -142,11 +148,23 @@ class Lowered:
                 context.origin = origin
                 context.levels_to_expand = constraints.expanded.get(name, 0)
                 context.computes_positions = node.name in prepared.position_nodes
-                context.wants_fp16 = fp16 and name not in constraints.in_fp32 and not context.computes_positions
+                context.wants_fp32 = name in constraints.in_fp32
+                context.wants_fp16 = fp16 and not context.wants_fp32 and not context.computes_positions
                 if fp16 and context.computes_positions and node.op_type in PRODUCTS:
                     self._context.add_note(_COMPUTES_POSITIONS, node)
-            if fp16 and constraints.in_fp32.get(name):
+            if constraints.in_fp32.get(name) and (fp16 or can_widen(outer)):
                 self._context.add_note(f"kept in fp32: {constraints.in_fp32[name]}", outer)
+
+    def _note_nodes_left_in_fp32(self) -> None:
+        """Says why, for each node that computes floats, may be in fp16, and yet has no part that is."""
+        converted = {
+            NodeContext(node).origin for node in self.model.graph.all_nodes() if NodeContext(node).is_converted
+        }
+        for node in self.model.graph if converted else ():
+            context = NodeContext(node)
+            is_left = context.wants_fp16 and context.origin not in converted
+            if is_left and node.outputs[0].dtype == ir.DataType.FLOAT and node.op_type not in _NO_ARITHMETIC:
+                self._context.add_note(_PRODUCT_IN_FP32 if node.op_type in PRODUCTS else _OTHER_IN_FP32, node)
 
     def _rename(self) -> None:
         """Names values and nodes by their positions, so that equal partitions get equal digests.

@@ -79,14 +79,15 @@ class Store:
         about: Mapping[str, Any],
         payloads: Sequence[Bytes] = (),
         is_still_valid: Callable[[], bool] = lambda: True,
-    ) -> None:
+    ) -> bool:
         """Stores an entry, and evicts what passes the limit. A folder that cannot be written only gets a warning.
 
         `is_still_valid` is called once the payloads have been hashed. If it returns False, nothing is stored.
+        Returns whether the entry was stored.
         """
         chunks = entries.encode(key, about, payloads)
         if not is_still_valid():
-            return
+            return False
         try:
             if sum(map(len, chunks)) > self.size_limit:
                 raise OSError(f"the {key.kind} alone is larger than TRT_EP_CACHE_SIZE")
@@ -96,6 +97,8 @@ class Store:
             if not self._warned_unwritable:
                 self._warned_unwritable = True
                 log.warning("Cannot write to the cache in %s, so this work will be done again: %s", self.root, error)
+            return False
+        return True
 
     def evict(self) -> None:
         """Removes the least recently used entries that pass the size limit."""
