@@ -47,7 +47,7 @@ def test_a_pipeline_bound_on_the_device_makes_no_copy_in_between(open_emulated, 
 
 
 def test_tensors_stay_on_the_device_between_engines(open_emulated, copies):
-    open_emulated(TWO_ENGINES, profiles=[{"N": (1, 2, 4)}]).run(["y"], rows(2), verify=False)
+    open_emulated(TWO_ENGINES, profiles=[{"N": (1, 2, 4)}], verify=False).run(["y"], rows(2))
     assert copies == ["HostToDevice", "DeviceToHost"] * 2  # x in, m out; d in, y out. Never `early`.
 
 
