@@ -1,24 +1,29 @@
 PYTHON ?= python3
-PYTEST = -m pytest -n 2
+PYTEST = -m pytest -n 2 --dist worksteal
+# The demo and the main tests have small environments of their own, unless SHARED names one that has it all.
+DEMO = .venv-$(or $(SHARED),demo)
+TEST = .venv-$(or $(SHARED),test)
+# What these test depends on the versions of NumPy, onnx, ONNX Runtime, CUDA's bindings or another dependency.
+VERSIONED = $(addprefix tests/,api cli compat compiler gpu graph host store verify)
 export ORT_DISABLE_TELEMETRY = 1
 
 .PHONY: demo test test-hybrid test-lowest lint test-slow test-models test-libraries test-ray
 
-demo: .venv-demo/ready
-	.venv-demo/bin/python examples/demo.py
+demo: $(DEMO)/ready
+	$(DEMO)/bin/python examples/demo.py
 
-test: .venv-test/ready
-	.venv-test/bin/python $(PYTEST) $(ARGS)
+test: $(TEST)/ready
+	$(TEST)/bin/python $(PYTEST) $(ARGS)
 
 # The main tests that depend on --device, on real CUDA with emulated engines. With no GPU it rehearses that.
-test-hybrid: .venv-test/ready
-	.venv-test/bin/python $(PYTEST) --device hybrid -m "device and not (models or conformance or ray or large or install or libraries)" $(ARGS)
+test-hybrid: $(TEST)/ready
+	$(TEST)/bin/python $(PYTEST) --device hybrid -m "device and not (models or conformance or ray or large or install or libraries)" $(ARGS)
 
 # The CUDA 12 install, with each dependency at its floor. It holds a copy of trt_ep, so it is made again each time.
 test-lowest: .venv-lowest/floors.txt
 	.venv-lowest/bin/pip install --quiet --constraint $< "./cu12[test]"
 	.venv-lowest/bin/pip check
-	.venv-lowest/bin/python $(PYTEST) $(ARGS)
+	.venv-lowest/bin/python $(PYTEST) $(or $(ARGS),$(VERSIONED))
 
 lint: .venv-dev/ready
 	.venv-dev/bin/ruff check .
