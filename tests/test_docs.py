@@ -14,6 +14,7 @@ from support import ROOT
 
 import trt_ep
 from trt_ep.gpu.device import open_gpu
+from trt_ep.self_test.suite import CHECKS
 
 PAGES = {page.stem: page for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
 # These set up or test the project, or take minutes.
@@ -71,5 +72,8 @@ def test_the_architecture_names_every_folder_and_lock():
 def test_each_assumption_about_hardware_has_its_test():
     module = ast.parse((ROOT / "tests/gpu/test_hardware.py").read_text())
     tests = [node.name for node in module.body if isinstance(node, ast.FunctionDef) and node.name.startswith("test_")]
-    listed = re.findall(r"\| `(\w+)` \|$", PAGES["hardware"].read_text(), re.MULTILINE)
-    assert [[name for name in tests if word in name] for word in listed] == [[name] for name in tests]
+    tests.remove("test_of_doctor")
+    rows = re.findall(r"\| `(\w+)` \|( yes | )\|$", PAGES["hardware"].read_text(), re.MULTILINE)
+    assert [word for word, in_doctor in rows if in_doctor.strip()] == [check.name for check in CHECKS]
+    others = [word for word, in_doctor in rows if not in_doctor.strip()]
+    assert [[name for name in tests if word in name] for word in others] == [[name] for name in tests]

@@ -11,7 +11,8 @@ from click.testing import CliRunner
 from cuda.bindings import runtime as cudart
 from support import ROOT
 
-from trt_ep.cli import main, packages
+from trt_ep.cli import doctor, main, packages
+from trt_ep.gpu.edition import RTX, load_edition
 
 DAMAGE = {
     "raises": ("raise ImportError('undefined symbol: Ort')", "ImportError: undefined symbol: Ort"),
@@ -103,3 +104,10 @@ def test_one_cuda_13_package_is_too_many_for_a_cuda_12_driver(tmp_path, monkeypa
     monkeypatch.setattr(cudart, "cudaDriverGetVersion", lambda: (0, driver))
     advice = json.loads(CliRunner().invoke(main, "doctor --json").stdout)["driver"]["advice"]
     assert ("tensorrt-rtx-cu13" in advice and "CUDA 12 install" in advice) if too_old else advice is None
+
+
+@pytest.mark.parametrize(("version", "is_newer"), [("1.7.1.999", False), ("1.7.2.1", True), ("1.10.0.3", True)])
+def test_it_says_when_tensorrt_is_newer_than_the_tested_version(monkeypatch, version, is_newer):
+    monkeypatch.setattr(load_edition(RTX).trt, "__version__", version)
+    advice = doctor._edition().advice or ""
+    assert ("newer than the tested version, 1.7.1. To try it, run: trt-ep doctor --self-test" in advice) == is_newer

@@ -6,21 +6,25 @@ It must start when ONNX Runtime does not, so whatever imports that, such as trt_
 from __future__ import annotations
 
 import os
+import re
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import click
 
 from trt_ep.cli import packages
 from trt_ep.cli.output import cache_dir_option, echo, json_option, print_json
+from trt_ep.cli.self_test import self_test, without_paths
 from trt_ep.gpu import edition as editions
 from trt_ep.spec.units import format_size
 from trt_ep.spec.wording import counted
 from trt_ep.store.cache.folder import Store
 from trt_ep.store.cache.settings import cache_folder, size_limit
 
+# The tests build with this TensorRT-RTX, and check their calls against the names in this full edition.
+TESTED_VERSIONS = {editions.RTX: (1, 7, 1), editions.FULL: (11, 4, 0)}
 _RELU = '<ir_version: 10, opset_import: ["": 17]> self_test (float[2] x) => (float[2] y) { y = Relu(x) }'
 
 
@@ -32,9 +36,15 @@ class Diagnosis(NamedTuple):
 
 
 @click.command("doctor")
+@click.option(
+    "--self-test",
+    "tries_assumptions",
+    is_flag=True,
+    help="Also try what trt_ep assumes of CUDA and TensorRT, and print a table for a bug report, with no paths.",
+)
 @cache_dir_option
 @json_option
-def command(cache_dir: Path | None, as_json: bool) -> None:
+def command(tries_assumptions: bool, cache_dir: Path | None, as_json: bool) -> None:
     """Reports what is installed and working, and what to do about each gap."""
     opens_models, detail = packages.try_onnxruntime()
     report = {
@@ -44,22 +54,36 @@ def command(cache_dir: Path | None, as_json: bool) -> None:
     }
     if opens_models:
         report["gpu"] = _guarded(_gpu)
-        report["self-test"] = _guarded(lambda: _self_test(report["gpu"].advice is None))
+        report["self-test"] = _guarded(lambda: _one_engine(report["gpu"].advice is None))
         report["fallback"] = _guarded(_fallback)
     else:
         report |= dict.fromkeys(
             ("gpu", "self-test", "fallback"), Diagnosis("not checked", "Repair ONNX Runtime first.")
         )
     report["cache"] = _cache(cache_dir)
-    if as_json:
-        print_json({name: diagnosis._asdict() for name, diagnosis in report.items()})
-    else:
+    if tries_assumptions:
+        folder = cache_dir or os.environ.get("TRT_EP_CACHE_DIR", "")
+        report = {name: _anonymous(diagnosis, folder) for name, diagnosis in report.items()}
+    if not as_json:
         for name, diagnosis in report.items():
             echo(f"{'gap' if diagnosis.advice else 'ok':<5}{name:<13}{diagnosis.status}")
             if diagnosis.advice:
                 echo(f"{'':<18}{diagnosis.advice}")
-    if report["self-test"].advice:
+
+    findings: dict[str, Any] = {name: diagnosis._asdict() for name, diagnosis in report.items()}
+    has_failed = bool(report["self-test"].advice)
+    if tries_assumptions and opens_models:
+        findings["assumptions"] = self_test(on_gpu=report["gpu"].advice is None, prints=not as_json)
+        has_failed |= bool(findings["assumptions"]["failed"])
+    if as_json:
+        print_json(findings)
+    if has_failed:
         raise click.exceptions.Exit(1)
+
+
+def _anonymous(diagnosis: Diagnosis, cache: object) -> Diagnosis:
+    advice = diagnosis.advice and without_paths(diagnosis.advice, cache)
+    return Diagnosis(without_paths(diagnosis.status, cache), advice)
 
 
 def _guarded(check: Callable[[], Diagnosis]) -> Diagnosis:
@@ -89,9 +113,12 @@ def _edition() -> Diagnosis:
     advice = None
     for name in filter(editions.is_installed, (editions.FULL, editions.RTX)):
         try:
-            labels.append(editions.load_edition(name).label)
+            edition = editions.load_edition(name)
         except ImportError as error:
             advice = f"{name} is installed, but does not load: {error}. Install it again."
+        else:
+            labels.append(edition.label)
+            advice = advice or _why_untested(edition)
         owners = packages.owners(name)
         if len(owners) > 1:
             advice = f"{' and '.join(owners)} overwrite each other. Keep one, as docs/install.md describes."
@@ -99,6 +126,16 @@ def _edition() -> Diagnosis:
         package = "tensorrt-rtx-cu12" if packages.cuda_versions().get("cuda-bindings") == 12 else "tensorrt-rtx"
         advice = f"Run: pip install {package}"
     return Diagnosis(", ".join(labels) or "none", advice)
+
+
+def _why_untested(edition: editions.Edition) -> str | None:
+    """Returns advice if the edition is a later release than the tested one. A later build of that release is not."""
+    tested = TESTED_VERSIONS[edition.name]
+    release = tuple(map(int, re.findall(r"\d+", edition.trt.__version__)))[: len(tested)]
+    if release <= tested:
+        return None
+    version = ".".join(map(str, tested))
+    return f"{edition.label} is newer than the tested version, {version}. To try it, run: trt-ep doctor --self-test"
 
 
 def _driver() -> Diagnosis:
@@ -132,7 +169,7 @@ def _gpu() -> Diagnosis:
         )
 
 
-def _self_test(on_gpu: bool) -> Diagnosis:
+def _one_engine(on_gpu: bool) -> Diagnosis:
     import numpy as np
     import onnx.parser
 
