@@ -121,5 +121,8 @@ def _independent_moves(growth: Growth, measure: Measure) -> list[tuple[AxisGroup
 
 
 def _progress(groups: tuple[AxisGroup, ...], shapes: Shapes) -> float:
-    """Returns how far the least grown of these groups has grown, in proportion to its usual size."""
-    return min((abs(shapes[at][axis]) / group.usual) ** group.power for group in groups for at, axis in group.axes[:1])
+    """Returns how far these groups have grown, in proportion to their usual sizes.
+
+    The furthest counts, so that a vector which must be as long as the batch grows as a batch does.
+    """
+    return max((abs(shapes[at][axis]) / group.usual) ** group.power for group in groups for at, axis in group.axes[:1])
