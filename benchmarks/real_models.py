@@ -7,9 +7,17 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+from exports import exported
 from huggingface_hub import hf_hub_download
+from tokenizers import Tokenizer
 
 import trt_ep
+
+PROSE = (
+    "The river rises in the hills to the north of the town, and flows south through farms and woods until it meets "
+    "the sea. In spring the snow melts, the water is high, and the old stone bridge is often closed for a week or "
+    "more. People then cross by boat, as they did long ago."
+)
 
 
 class Model(NamedTuple):
@@ -48,9 +56,10 @@ MINILM_KINDS = ("optimized", "dynamic", "qdq", "qoperator", "4bit")  # What expo
 
 
 def decoder_feed(length: int) -> dict[str, Any]:
-    """SmolLM2's first step."""
+    """SmolLM2's first step. It takes prose, since on random tokens the model magnifies rounding twentyfold."""
     pasts = (f"past_key_values.{layer}.{kind}" for layer in range(30) for kind in ("key", "value"))
-    ids = tokens(length, vocabulary=49_000)
+    tokenizer = Tokenizer.from_file(str(exported("smollm2-int4").with_name("tokenizer.json"))).compile()
+    ids = np.array([list(tokenizer.encode(PROSE).ids)[:length]], np.int64)
     return {"input_ids": ids, "attention_mask": np.ones_like(ids)} | dict.fromkeys(
         pasts, np.zeros((1, 3, 0, 64), np.float16)
     )
@@ -87,8 +96,6 @@ ARCHITECTURE_FEEDS: dict[str, Callable[[], dict[str, Any]]] = {
 
 
 def main() -> None:
-    from exports import exported
-
     models = {
         "MiniLM": (MINILM.download(), text_feed),
         "minilm-published-int8": (QUANTIZED_MINILM.download(), text_feed),

@@ -125,8 +125,9 @@ def test_verify_repairs_flan_t5_in_fp16(open_plain):
     ("locate", "make_feed", "profile", "tolerance", "most_size"),
     [
         (MINILM.download, MINILM.make_feed, "batch_size=1:4:8,sequence_length=1:32:128", 1e-4, 1.3),
-        (PIPER.download, PIPER.make_feed, "batch_size=1,phonemes=1:32:64", 1e-3, 1.6),
-        (lambda: exported("smollm2-int4"), decoder_feed, None, 5e-2, 1.6),
+        # Four of Piper's engines have a second profile, whose kernels take 5 MB or more. The weights are 63 MB.
+        (PIPER.download, PIPER.make_feed, "batch_size=1,phonemes=1:32:64", 1e-3, 2.0),
+        (lambda: exported("smollm2-int4"), decoder_feed, None, 2e-2, 1.6),
     ],
     ids=["MiniLM", "Piper", "SmolLM2 in int4"],
 )

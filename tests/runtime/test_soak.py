@@ -87,6 +87,7 @@ def life(workload, device):
 
 
 @pytest.mark.large
+@pytest.mark.mismatch
 def test_any_one_failed_call_fails_one_step_at_most_and_leaks_nothing(workload):
     life(workload, workload.device())
     life(workload, survey := workload.device())
