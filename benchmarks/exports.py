@@ -172,7 +172,7 @@ def exported(name: str) -> Path:
 
     def write(folder: Path) -> None:
         # The tools get a process of their own even in the project's environment, as they reconfigure logging.
-        python = _python(_exporter_environment(recipe.exporter)) if recipe.exporter else Path(sys.executable)
+        python = exporter_python(recipe.exporter) if recipe.exporter else Path(sys.executable)
         code = (
             "import pathlib, runpy, sys; _, module, name, folder = sys.argv;"
             "runpy.run_path(module)['_RECIPES'][name].write(pathlib.Path(folder))"
@@ -180,6 +180,11 @@ def exported(name: str) -> Path:
         _run(python, "-c", code, __file__, name, folder, failure=f"Could not make {name}")
 
     return _make_once(ROOT / name, write) / recipe.result
+
+
+def exporter_python(exporter: str) -> Path:
+    """The Python that has this exporter and PyTorch, which are installed on first use."""
+    return _python(_exporter_environment(exporter))
 
 
 def _make_once(folder: Path, write: Callable[[Path], None]) -> Path:

@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import itertools
 import os
 import re
 import shutil
@@ -10,23 +11,26 @@ import sys
 from pathlib import Path
 
 import pytest
+from exports import exporter_python
 from support import ROOT
 
 import trt_ep
+from trt_ep.cli import main
 from trt_ep.gpu.device import open_gpu
 
 PAGES = {page.stem: page for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
 # These set up or test the project, or take minutes.
 NOT_RUN = ("trt-ep exec your_app", "make ", "pip ", "python -m ", "python benchmarks/")
+MARKS = {"serving": pytest.mark.ray, "guide": pytest.mark.models}
 WITH_SNIPPETS = [name for name, page in PAGES.items() if re.search("^(```python|trt-ep )", page.read_text(), re.M)]
 
 
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(name, marks=pytest.mark.ray if name == "serving" else pytest.mark.large) for name in WITH_SNIPPETS],
+    [pytest.param(name, marks=MARKS.get(name, pytest.mark.large)) for name in WITH_SNIPPETS],
 )
 def test_snippets_run(name, tmp_path, on_gpu):
-    """A page's commands run first, and then its Python as one program."""
+    """A page's blocks run in order. Python blocks that follow each other are one program."""
     if on_gpu and not open_gpu(0).is_hardware and "--source" in PAGES[name].read_text():
         on_gpu = False  # Hybrid engines need a compiled file's source too, which that flag gives only to the emulator.
     environment = os.environ | {
@@ -36,11 +40,17 @@ def test_snippets_run(name, tmp_path, on_gpu):
         "RAY_OVERRIDE_RESOURCES": '{"GPU": 1, "CPU": 4}',
     }
     blocks = re.findall(r"^```(sh|python)\n(.*?)^```", PAGES[name].read_text(), re.MULTILINE | re.DOTALL)
-    lines = [line for kind, text in blocks if kind == "sh" for line in text.splitlines()]
+    lines = []
+    for kind, group in itertools.groupby(blocks, key=lambda block: block[0]):
+        text = "".join(text for _, text in group)
+        if kind == "python":
+            program = tmp_path / f"page_{len(lines)}.py"
+            program.write_text(text)
+            text = f"{exporter_python('genai') if 'import torch' in text else 'python'} {program.name}"
+        lines += text.splitlines()
     lines = [line for line in lines if not line.startswith(NOT_RUN) and (shutil.which("dot") or "| dot" not in line)]
-    (tmp_path / "page.py").write_text("\n".join(text for kind, text in blocks if kind == "python"))
     (tmp_path / "examples").symlink_to(ROOT / "examples")
-    script = "\n".join(["python examples/detector.py detector.onnx", *lines, "python page.py"])
+    script = "\n".join(["python examples/detector.py detector.onnx", *lines])
     subprocess.run(["bash", "-e", "-o", "pipefail", "-c", script], cwd=tmp_path, env=environment, check=True)
 
 
@@ -56,6 +66,15 @@ def test_every_keyword_is_described():
     parameters = inspect.signature(trt_ep.InferenceSession).parameters.values()
     section = PAGES["api"].read_text().split("## ")[1]
     assert re.findall(r"^\| `(\w+)`", section, re.M) == [p.name for p in parameters if p.kind is p.KEYWORD_ONLY]
+
+
+def test_every_flag_and_variable_is_described():
+    page = PAGES["commands"].read_text()
+    commands = [main.get_command(None, name) for name in main.list_commands(None) if name != "cache"]
+    flags = {flag for command in commands for each in command.params for flag in each.opts if flag.startswith("--")}
+    assert flags - set(re.findall(r"--[\w-]+", page)) == set()
+    source = "".join(path.read_text() for path in (ROOT / "trt_ep").rglob("*.py"))
+    assert set(re.findall(r'"(TRT_EP_\w+)"', source)) - set(re.findall(r"TRT_EP_\w+", page)) == {"TRT_EP_EXEC"}
 
 
 def test_the_architecture_names_every_folder_and_lock():
