@@ -15,12 +15,14 @@ from support import (
     floats,
     in_threads,
     make_model,
+    ops_on,
     reference,
     rows,
 )
 
 import trt_ep
 from trt_ep.compiler.builder.worker import Worker
+from trt_ep.emulator import Emulator
 from trt_ep.emulator.context import ExecutionContext
 
 
@@ -146,3 +148,49 @@ def test_scratch_memory_follows_the_shapes_in_use(open_emulated, emulator):
     before = emulator.allocated_bytes
     session.run(None, rows(2))
     assert emulator.allocated_bytes - before < 20_000
+
+
+def resized(declared):
+    return make_model(
+        f"""(float[1,2,4,4] x, int64[{declared}] size) => (float[1,2,H,W] y) {{
+            a = Tanh(x)  all = Reshape(size, flat)  last = Slice(all, start, stop)  to = Concat<axis=0>(nc, last)
+            y = Resize(a, , , to) }}""",
+        flat=[-1],
+        start=[-2],
+        stop=[100],
+        nc=[1, 2],
+    )
+
+
+@pytest.mark.parametrize("shape", [(1, 2), (2, 1), (2, 3), (1, 1, 2)])
+def test_integers_of_any_rank_may_decide_shapes(open_session, shape):
+    model = resized(",".join(map(str, shape)))
+    sizes = [np.resize(values, shape) for values in ([8, 12], [16, 5], [9, 9])]
+    feeds = [{"x": floats(1, 2, 4, 4), "size": size} for size in sizes]
+    learning = open_session(model)
+    assert_runs_right(learning, model, *feeds)
+    profile = {"size": [np.full(shape, size).ravel().tolist() for size in (4, 8, 16)]}
+    compiled = trt_ep.ModelCompiler(None, model, device="emulator", profiles=[profile]).compile_to_bytes()
+    with trt_ep.InferenceSession(compiled, device=Emulator(source=model)) as session:
+        assert_runs_right(session, model, *feeds)
+        assert (session.stats().engine_runs, learning.stats().engine_runs) == (3, 3)
+
+
+def test_a_grid_with_a_free_number_of_rows_leaves_the_arithmetic_on_tensorrt(open_session):
+    model = make_model(
+        """(float[P,8] x, int64[N,3] grid) => (float[H,W,8] y) {
+            a = MatMul(x, w)  row = Gather(grid, zero)  hw = Slice(row, one, three)  to = Concat<axis=0>(hw, eight)
+            b = Reshape(a, to)  y = MatMul(b, w) }""",
+        w=floats(8, 8),
+        zero=np.int64(0),
+        one=[1],
+        three=[3],
+        eight=[8],
+    )
+    session = open_session(model)
+    feeds = [
+        {"x": floats(h * w, 8), "grid": np.array([[1, h, w]] * n)} for n, h, w in ((1, 4, 6), (2, 3, 5), (1, 8, 2))
+    ]
+    assert_runs_right(session, model, *feeds)
+    assert "MatMul" not in ops_on(session, "fallback")
+    assert session.stats().engine_runs == 3 * len(engines(session))

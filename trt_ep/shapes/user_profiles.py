@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import logging
+import math
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from trt_ep.errors import OptionError, suggest
@@ -104,7 +105,7 @@ class UserProfile:
                 f"The profile for the input {spec.name!r} must be three shapes of one rank, not {triple!r}"
             ) from None
         declared = (None,) * len(columns) if spec.shape is None else spec.shape
-        if spec.type in dtypes.INDEX_TYPES and (declared == (len(columns),) or (declared == () and len(columns) == 1)):
+        if _are_values(spec, columns):
             # Its shape is fixed, so the numbers are its values, as TensorRT has it for shape tensors.
             self.values[spec.name] = tuple(_span(spec.name, column, least=-LARGEST_SIZE) for column in columns)
             return
@@ -130,6 +131,14 @@ def user_profiles(options: Options, partitioning: Partitioning, warn: bool) -> l
         for warning in dict.fromkeys(each for profile in profiles for each in profile.warnings):
             log.warning("%s", warning)
     return profiles
+
+
+def _are_values(spec: TensorSpec, columns: Sequence[tuple[object, ...]]) -> bool:
+    """Whether a profile's entry for an input has a range for each of its elements, and not for each of its axes."""
+    sizes = [size for size in spec.shape or () if isinstance(size, int)]
+    if spec.type not in dtypes.INDEX_TYPES or spec.shape != tuple(sizes) or math.prod(sizes) != len(columns):
+        return False
+    return len(sizes) <= 1 or list(columns) != [(size,) * 3 for size in sizes]
 
 
 def _symbol_ranges(partitioning: Partitioning, shapes: Mapping[str, Spans]) -> dict[str, Span]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -61,8 +62,7 @@ class Port:
         """What a profile gives ranges for: the dimensions or, of a shape tensor, the elements. A free one is -1."""
         if not self.is_shape_tensor:
             return self.shape
-        elements = self.shape[0] if self.shape else 1
-        return (-1,) * elements
+        return (-1,) * math.prod(self.shape)
 
 
 @dataclass(frozen=True)
