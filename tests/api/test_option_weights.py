@@ -1,10 +1,22 @@
 """Weights in ONNX Runtime's own options, which no getter shows and no engine would hold."""
 
+from pathlib import Path
+
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from support import STATIC, assert_runs_right, assert_same, floats, make_model, reference, rows, save_with_external_data
+from support import (
+    STATIC,
+    WIDE,
+    assert_runs_right,
+    assert_same,
+    floats,
+    make_model,
+    reference,
+    rows,
+    save_with_external_data,
+)
 
 import trt_ep
 from trt_ep.errors import OptionError
@@ -46,7 +58,7 @@ def sparse():
     return model
 
 
-@pytest.fixture(params=["initializer", "external", "in memory", "folder"])
+@pytest.fixture(params=["initializer", "external", "in memory"])
 def replaced(request, tmp_path):
     """A model's path, and options with which ONNX Runtime gives it other weights."""
     path = save_with_external_data(STATIC, tmp_path / "model")
@@ -55,9 +67,6 @@ def replaced(request, tmp_path):
         options.add_initializer("w", VALUE)
     elif request.param == "external":
         options.add_external_initializers(["w"], [VALUE])
-    elif request.param == "folder":
-        (tmp_path / "weights.bin").write_bytes(DATA)
-        options.add_session_config_entry(DATA_FOLDER, str(tmp_path))
     elif hasattr(options, "add_external_initializers_from_files_in_memory"):
         options.add_external_initializers_from_files_in_memory(["weights.bin"], [DATA], [len(DATA)])
     else:
@@ -95,6 +104,27 @@ def test_options_that_replace_nothing_are_taken_and_left_as_they_were(open_emula
     for _ in range(2):
         assert_runs_right(open_emulated(save_with_external_data(STATIC, tmp_path), options), STATIC, rows(2))
     assert_same(reference(STATIC, options).run(None, rows(2)), reference(STATIC).run(None, rows(2)))
+
+
+@pytest.mark.parametrize("form", [str, Path.read_bytes])
+def test_external_data_comes_from_the_folder_in_the_options(open_emulated, tmp_path, form):
+    path = save_with_external_data(STATIC, tmp_path / "model")
+    assert_runs_right(open_emulated(path), STATIC, rows(2))  # The cache now has the other weights.
+    (tmp_path / "weights.bin").write_bytes(DATA)
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry(DATA_FOLDER, str(tmp_path))
+    session = open_emulated(form(path), options)
+    assert_same(session.run(None, rows(2)), reference(path, options).run(None, rows(2)))
+    assert session.stats().engine_runs == 1
+
+
+def test_the_folder_in_the_options_does_not_hide_a_large_fallbacks_weights(open_emulated, tmp_path, monkeypatch):
+    monkeypatch.setattr("trt_ep.graph.io.serialize.PROTOBUF_LIMIT", 0)
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry(DATA_FOLDER, str(tmp_path))
+    model = save_with_external_data(WIDE, tmp_path).read_bytes()
+    assert_runs_right(open_emulated(model, options, exclude_ops=["MatMul"]), WIDE, rows(2))
+    assert options.get_session_config_entry(DATA_FOLDER) == str(tmp_path)
 
 
 def test_a_weight_that_is_added_later_reaches_neither_an_open_session_nor_the_cache(open_emulated):

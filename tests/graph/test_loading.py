@@ -3,11 +3,14 @@
 import io
 import os
 from contextlib import nullcontext
+from pathlib import Path
 
 import numpy as np
 import onnx
+import psutil
 import pytest
 from support import (
+    HEAVY,
     ONE_ENGINE,
     WIDE,
     assert_runs_right,
@@ -17,6 +20,7 @@ from support import (
     make_model,
     reference,
     rows,
+    run_python,
     save_with_external_data,
 )
 
@@ -97,6 +101,53 @@ def test_a_session_keeps_its_model_when_the_files_go(open_session, tmp_path):
     path.write_bytes(ONE_ENGINE.SerializeToString())
     path.with_name("weights.bin").unlink()
     assert_runs_right(session, WIDE, rows(2))
+
+
+@pytest.mark.parametrize("has_temporary_folder", [True, False])
+def test_a_session_keeps_a_large_model_that_is_overwritten(open_session, tmp_path, monkeypatch, has_temporary_folder):
+    path = tmp_path / "model.onnx"
+    onnx.save(HEAVY, path)
+    with monkeypatch.context() as patch:
+        if not has_temporary_folder:
+            patch.setattr("tempfile.tempdir", str(tmp_path / "absent"))
+        session = open_session(path)
+    with path.open("r+b") as file:
+        file.write(bytes(path.stat().st_size // 2))
+        file.truncate()
+    assert_runs_right(session, HEAVY, {"x": floats(2, 512)}, tolerance=1e-3)
+
+
+def test_external_data_that_is_truncated_and_then_deleted_is_an_error(open_session, tmp_path):
+    path = save_with_external_data(WIDE, tmp_path / "model")
+    session = open_session(path)
+    path.with_name("weights.bin").write_bytes(b"")
+    path.with_name("weights.bin").unlink()
+    with pytest.raises(trt_ep.TrtEpError, match="overwritten"):
+        session.run(None, rows(2))
+
+
+def test_data_files_take_no_descriptors(open_session, tmp_path):
+    weights = {f"w{index}": floats(8, seed=index) for index in range(200)}
+    model = make_model(f"(float[N,8] x) => (float[N,8] y) {{ y = Sum(x, {', '.join(weights)}) }}", **weights)
+    copy = onnx.ModelProto.FromString(model.SerializeToString())
+    onnx.save(copy, tmp_path / "m.onnx", save_as_external_data=True, all_tensors_to_one_file=False, size_threshold=0)
+    session = open_session(tmp_path / "m.onnx")
+    assert [file.path for file in psutil.Process().open_files() if Path(file.path).name in weights] == []
+    assert_runs_right(session, model, rows(2))
+
+
+@pytest.mark.parametrize("name", ["权重".encode(), b"caf\xe9\xe9\xe9", rb"a\xe9b"])
+def test_a_data_file_may_have_any_name_in_any_locale(tmp_path, name):
+    path = save_with_external_data(WIDE, tmp_path / "model")
+    path.write_bytes(path.read_bytes().replace(b"weights", name + b"s"))
+    path.with_name("weights.bin").rename(path.with_name(os.fsdecode(name + b"s.bin")))
+    code = """
+        import sys, trt_ep
+        from support import WIDE, assert_runs_right, rows
+        for _ in ("cold", "warm"):
+            assert_runs_right(trt_ep.InferenceSession(sys.argv[1], device="emulator"), WIDE, rows(2))
+    """
+    run_python(code, path, LC_ALL="C", PYTHONCOERCECLOCALE="0", PYTHONUTF8="0")
 
 
 def test_external_data_overwritten_in_place_is_an_error_and_not_a_new_answer(open_session, tmp_path):

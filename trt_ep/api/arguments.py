@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import onnxruntime
@@ -28,7 +30,7 @@ from trt_ep.compat.providers import (
 from trt_ep.compat.reported_options import reported_options
 from trt_ep.compat.session_options import chosen_providers
 from trt_ep.errors import DeviceError, OptionError, warn
-from trt_ep.fallback.ort_model import CUDA
+from trt_ep.fallback.ort_model import CUDA, DATA_FOLDER, config_entry
 from trt_ep.gpu.device import Device
 from trt_ep.graph.io.model_file import ModelFile
 from trt_ep.spec.options import Options
@@ -69,6 +71,9 @@ def resolve(
     options = options_from(settings, session_options)
 
     has_source = not is_compiled(file)
+    data_folder = config_entry(session_options, DATA_FOLDER)
+    if data_folder and (has_source or file.path is None):  # A compiled file's plans lie beside it.
+        file.data_folder = Path(os.path.abspath(data_folder))
     output = requested_output(settings, session_options, file)
     if output and not has_source:
         raise OptionError(f"{file.label} is already a compiled file, so another cannot be made from it")

@@ -6,7 +6,6 @@ Neither class has a getter for its weights, so each is tried on a session of ONN
 from __future__ import annotations
 
 import functools
-import os
 import re
 import weakref
 from collections.abc import Iterator
@@ -17,13 +16,11 @@ import onnxruntime
 from trt_ep.compat.model_settings import probe_session
 from trt_ep.errors import AdapterInOptions, TrtEpError, WeightsInOptions
 from trt_ep.fallback import given_weights
-from trt_ep.fallback.ort_model import OrtModel, config_entry, one_off
+from trt_ep.fallback.ort_model import OrtModel, one_off
 from trt_ep.graph.io import wire
 from trt_ep.graph.io.model_file import ModelFile
 from trt_ep.graph.io.wire import Message, field
 from trt_ep.spec.partitioning import Subgraph
-
-_DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 
 # Field numbers in onnx.proto:
 _GRAPH_OUTPUTS = 12  # GraphProto
@@ -65,7 +62,7 @@ def check_session_options(file: ModelFile, options: onnxruntime.SessionOptions |
     if name:
         raise WeightsInOptions(f"add_initializer gives {name!r}")
     if any(is_external for _, is_external in constants):
-        _check_external_data(file, options)
+        _check_external_data(options)
     given_weights.watch(options, names)
 
 
@@ -87,10 +84,7 @@ def check_run_options(options: object, has_overridable: bool) -> None:
     _seen_run_options.add(options)
 
 
-def _check_external_data(file: ModelFile, options: onnxruntime.SessionOptions | None) -> None:
-    folder = config_entry(options, _DATA_FOLDER)
-    if folder and file.path and os.path.realpath(folder) != os.path.realpath(file.path.parent):
-        raise WeightsInOptions(f"{_DATA_FOLDER} takes them from {folder}")
+def _check_external_data(options: onnxruntime.SessionOptions) -> None:
     try:
         probe_session(_tiny_model(external=True), options)
     except TrtEpError as error:  # The tiny model's data file is absent, and the error says where it was sought.

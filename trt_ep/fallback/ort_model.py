@@ -25,6 +25,8 @@ from trt_ep.spec.partitioning import Subgraph
 CPU = "CPUExecutionProvider"
 CUDA = "CUDAExecutionProvider"
 
+DATA_FOLDER = "session.model_external_initializers_file_folder_path"
+
 _COMPILE = "ep.context_enable"
 _borrowing_options = process_lock()  # This is held to read a user's session options, or to change them for a while.
 
@@ -41,7 +43,9 @@ class OrtModel:
         **overrides: object,
     ) -> None:
         """`overrides` are attributes of the session options, for this session alone."""
-        with _borrow(session_options, overrides) as options, _on_disk_if_large(subgraph) as model:
+        # The subgraph's weights lie beside it, wherever the user has put those of the model.
+        entries = {DATA_FOLDER: ""} if subgraph.weights else {}
+        with _borrow(session_options, overrides, entries) as options, _on_disk_if_large(subgraph) as model:
             try:
                 self.session = ort.InferenceSession(
                     model, options, list(providers), enable_fallback=False, disabled_optimizers=disabled_optimizers
@@ -94,8 +98,13 @@ def unwrap(value: ort.OrtValue) -> dtypes.Array:
 
 
 @contextmanager
-def _borrow(options: SessionOptions, overrides: Mapping[str, object]) -> Iterator[ort.SessionOptions]:
-    """Lends session options with the overrides. Options cannot be copied, so the caller's are changed meanwhile."""
+def _borrow(
+    options: SessionOptions, overrides: Mapping[str, object], entries: Mapping[str, str]
+) -> Iterator[ort.SessionOptions]:
+    """Lends session options with the overrides, and with `entries` in place of those that the caller has set.
+
+    Options cannot be copied, so the caller's are changed meanwhile.
+    """
     if options is None:
         options = ort.SessionOptions()
         options.log_severity_level = 4  # Each failure comes back as an exception.
@@ -110,18 +119,20 @@ def _borrow(options: SessionOptions, overrides: Mapping[str, object]) -> Iterato
     with _borrowing_options, _without_warning_of_providers(options):
         before = {name: getattr(options, name) for name in changes}
         # Compiling would also write a file for each step, or fail because a step has no path.
-        compiles = config_entry(options, _COMPILE) == "1"
+        entries = {_COMPILE: "0", **entries}
+        given = {name: config_entry(options, name) for name in entries}
+        replaced = {name: value for name, value in given.items() if value not in ("", entries[name])}
         try:
             for name, value in changes.items():
                 setattr(options, name, value)
-            if compiles:
-                options.add_session_config_entry(_COMPILE, "0")
+            for name in replaced:
+                options.add_session_config_entry(name, entries[name])
             yield options
         finally:
             for name, value in before.items():
                 setattr(options, name, value)
-            if compiles:
-                options.add_session_config_entry(_COMPILE, "1")
+            for name, value in replaced.items():
+                options.add_session_config_entry(name, value)
 
 
 def config_entry(options: SessionOptions, name: str) -> str:
@@ -155,7 +166,7 @@ def write_optimized_model(model: str | Bytes, options: SessionOptions, providers
     path = optimized_model_path(options)
     if not path:
         return
-    with _borrow(options, {"optimized_model_filepath": path}):
+    with _borrow(options, {"optimized_model_filepath": path}, {}):
         try:
             ort.InferenceSession(model, options, list(providers), enable_fallback=False)
         except Exception as error:

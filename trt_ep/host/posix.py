@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import fcntl
 import mmap
 import os
@@ -11,6 +12,7 @@ import subprocess
 import tempfile
 import threading
 import time
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -77,6 +79,38 @@ def read_file(path: Path) -> memoryview:
     if rest:
         return memoryview(bytes(block[:count]) + rest)
     return block[:count]
+
+
+def map_file(file: IO[bytes]) -> memoryview:
+    """Maps a whole file to be read, until the last view of it goes. Raises OSError if it cannot.
+
+    Python's own mapping would hold a descriptor, and a model may have more data files than a process may open.
+    """
+    size = os.fstat(file.fileno()).st_size
+    if not size:
+        return memoryview(b"")
+    libc = ctypes.CDLL(None, use_errno=True)
+    libc.mmap.restype = ctypes.c_ssize_t
+    length = ctypes.c_size_t(size)
+    address = libc.mmap(None, length, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), ctypes.c_int64(0))
+    if address == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    block = (ctypes.c_ubyte * size).from_address(address)
+    weakref.finalize(block, libc.munmap, ctypes.c_void_p(address), length).atexit = False
+    return memoryview(block).cast("B").toreadonly()
+
+
+def is_truncated(mapping: memoryview) -> bool:
+    """Whether a mapped file has lost its last page. Reading that page would end the process, but a write only fails."""
+    reader, writer = os.pipe()
+    try:
+        os.write(writer, mapping[-1:])
+    except OSError:
+        return True
+    finally:
+        os.close(reader)
+        os.close(writer)
+    return False
 
 
 def append_privately(path: str, data: bytes) -> None:

@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
-import mmap
 import os
+import re
+import shutil
+import sys
+import tempfile
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path, PurePath
 from typing import Any
 
 from trt_ep.errors import Fail, InvalidProtobuf, NoSuchFile, OptionError
-from trt_ep.host.posix import read_file
+from trt_ep.host.posix import is_truncated, map_file, read_file
 from trt_ep.spec.digest import Bytes, digest
+
+_MIN_BYTES_ON_DISK = 1 << 20  # A smaller model is read into memory.
+_ESCAPED_BYTE = re.compile(rb"\\x([89a-f][0-9a-f])")
 
 
 class ModelFile:
@@ -21,7 +28,8 @@ class ModelFile:
     def __init__(self, model: Any) -> None:
         self.path: Path | None = None
         if isinstance(model, ModelFile):
-            self.path, self.data = model.path, model.data
+            self.path = model.path
+            self.data = model.data
         elif isinstance(model, str | os.PathLike):
             self.path = _absolute(model)
             self.data = _read(self.path)
@@ -35,6 +43,8 @@ class ModelFile:
                 self.path = _absolute(model.name)
         else:
             raise _NotAModel(f"The model must be a path, bytes, a ModelProto or a file, not {type(model).__name__}")
+        self.data_folder = self.path.parent if self.path else None
+        """Where external data is looked for. It may be changed until some has been read."""
         self.label = str(self.path) if self.path else "The model in memory"
         self._external: dict[str, _DataFile] = {}
         if problem := _recognise_mistake(bytes(self.data[:256])):
@@ -46,7 +56,7 @@ class ModelFile:
         return digest(self.data)
 
     def external(self, location: str) -> memoryview:
-        """The bytes of an external data file, mapped at first use. It must lie in the model's folder."""
+        """The bytes of an external data file, mapped at first use. It must lie in `data_folder`."""
         if location not in self._external:
             self._external[location] = _DataFile(self._locate(location), self.label)
         return self._external[location].view
@@ -59,7 +69,8 @@ class ModelFile:
     @property
     def paths(self) -> list[Path]:
         """The model's path, and those of the external data that has been read."""
-        return [self.path, *map(self._locate, self._external)] if self.path else []
+        own = [self.path] if self.path else []
+        return [*own, *map(self._locate, self._external)]
 
     def external_digest(self) -> str:
         """One hash of all the external data that has been read."""
@@ -79,11 +90,14 @@ class ModelFile:
         return not any(file.was_written for file in list(self._external.values()))
 
     def _locate(self, location: str) -> Path:
-        if self.path is None:
+        folder = self.data_folder
+        if folder is None:
             raise NoSuchFile(f"{self.label} has external data in {location!r}: pass the model's path instead")
-        path = self.path.parent / location
-        # In a Hugging Face cache the model and its data are both links into one other folder.
-        homes = (self.path.parent.resolve(), self.path.resolve().parent)
+        path = _path_in(folder, location)
+        homes = [folder.resolve()]
+        if self.path and self.path.parent == folder:
+            # In a Hugging Face cache the model and its data are both links into one other folder.
+            homes.append(self.path.resolve().parent)
         if PurePath(location).is_absolute() or "\0" in location or not any(map(path.resolve().is_relative_to, homes)):
             raise Fail(f"{self.label} names external data {location!r}, which is outside its folder")
         return path
@@ -104,8 +118,8 @@ class _DataFile:
         try:
             with path.open("rb") as file:
                 self._stamp = _stamp(os.fstat(file.fileno()))
-                self.view = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-        except (OSError, ValueError) as error:
+                self.view = map_file(file)
+        except OSError as error:
             raise NoSuchFile(f"{model_label} needs external data in {path}, which is unreadable: {error}") from None
         if bytes(self.view[: len(_LFS)]) == _LFS:
             raise InvalidProtobuf(f"{path} {_recognise_mistake(_LFS)}")
@@ -113,12 +127,11 @@ class _DataFile:
 
     def check_unchanged(self) -> None:
         # The mapping outlives a file that is deleted or replaced, but follows one that is written in place.
-        size = self.view.obj.size()  # type: ignore[attr-defined]
         try:
             stamp = _stamp(self._path.stat())
         except OSError:
             stamp = ()
-        if stamp != self._stamp and (size != len(self.view) or digest(self.view) != self.digest):
+        if stamp != self._stamp and (is_truncated(self.view) or digest(self.view) != self.digest):
             raise Fail(f"{self._path} was overwritten after this session opened. Open a new session.")
         is_same_file = stamp[:1] == self._stamp[:1]
         self.was_written |= is_same_file and stamp[1:3] != self._stamp[1:3]
@@ -136,13 +149,35 @@ def _absolute(path: str | os.PathLike[str]) -> Path:
         raise NoSuchFile(f"Cannot read the model {path}: the current folder has been deleted") from None
 
 
+def _path_in(folder: Path, location: str) -> Path:
+    """Returns the path of a data file. Its name is the model's own bytes, whatever the locale says of them."""
+    name = location.encode()
+    path = folder / os.fsdecode(name)
+    if os.path.exists(path):
+        return path
+    # Loading has escaped each byte that is not UTF-8.
+    unescaped = _ESCAPED_BYTE.sub(lambda match: bytes([int(match[1], 16)]), name)
+    return folder / unescaped.decode(sys.getfilesystemencoding(), "surrogateescape")
+
+
 def _read(path: Path) -> Bytes:
     try:
+        if path.is_file() and path.stat().st_size >= _MIN_BYTES_ON_DISK:
+            with suppress(OSError):  # A container may have no room for the copy.
+                return _copy_on_disk(path)
         return read_file(path)
     except OSError as error:
         raise NoSuchFile(f"Cannot read the model {path}: {error.strerror}") from None
     except ValueError as error:
         raise NoSuchFile(f"Cannot read the model {path}: {error}") from None
+
+
+def _copy_on_disk(path: Path) -> memoryview:
+    """Maps a temporary copy of the file, which nobody can overwrite, and whose memory the system can take back."""
+    with path.open("rb") as original, tempfile.TemporaryFile(prefix="trt_ep-") as copy:
+        shutil.copyfileobj(original, copy, _MIN_BYTES_ON_DISK)
+        copy.flush()
+        return map_file(copy)
 
 
 def _read_open_file(file: Any) -> bytes:
