@@ -36,10 +36,5 @@ def histories_of(session, index=0):
     return list(manager_of(session, index).runner._histories.values())
 
 
-def builder_of(session):
-    """The session's side of its builder process."""
-    return program_of(session).compiler._worker
-
-
 def pending_build(session, index=0):
     return state_of(session).builds.pending(manager_of(session, index))

@@ -8,16 +8,18 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import trt_ep
+from trt_ep.compiler.builder.worker import Worker
 from trt_ep.emulator import Emulator
 from trt_ep.engines.verification import Verification
-from trt_ep.gpu.edition import Edition
+from trt_ep.gpu.edition import RTX, Edition
+from trt_ep.spec.options import Options
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
 
-pytest_plugins = ["builders", "devices", "foreign"]
+pytest_plugins = ["devices", "foreign"]
 
 
 @pytest.fixture(autouse=True)
@@ -29,6 +31,30 @@ def isolated(request, tmp_path, monkeypatch):
     monkeypatch.delenv("NVIDIA_TF32_OVERRIDE", raising=False)
     if request.config.getoption("--device") == "cuda":  # A GPU can then be held to float32's tolerances.
         monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call():
+    """Removes the variable that names each test, since sessions share a builder only in equal environments."""
+    os.environ.pop("PYTEST_CURRENT_TEST", None)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def running_builder(request):
+    """Uses the builder as an open session would, since starting one for each test takes longer than most tests.
+
+    A module that looks at the builder's processes starts with none.
+    """
+    if hasattr(request.module, "builder_processes"):
+        yield
+        return
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("PYTEST_CURRENT_TEST", "NVIDIA_TF32_OVERRIDE"):
+            patch.delenv(name, raising=False)
+        worker = Worker(RTX, Options(), None, lambda phase: None)
+    worker.start()
+    yield
+    worker.stop()
 
 
 @pytest.fixture(autouse=True)

@@ -116,7 +116,7 @@ def test_ctrl_c_fails_only_that_call(open_emulated, monkeypatch, owner, name):
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
-@pytest.mark.parametrize("call", ["session.run(None, rows(2))", "session.submit(None, rows(2)).result()"])
+@pytest.mark.parametrize("call", ["session.run(None, rows(2))", "session.submit(None, rows(2))"])
 def test_a_process_stopped_during_a_build_leaves_no_worker(stop, call):
     process = start_python(
         script(f"""
@@ -125,6 +125,8 @@ def test_a_process_stopped_during_a_build_leaves_no_worker(stop, call):
             gate = Gate(patch, Worker, "build")
             threading.Thread(target=lambda: (gate.await_arrivals(), print("building", flush=True))).start()
             {call}
+            while True:  # Python misses a signal that comes just as a wait with no time limit begins.
+                gate.opened.wait(0.01)
         """)
     )
     assert process.stdout.readline() == "building\n"

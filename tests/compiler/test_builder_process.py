@@ -1,21 +1,30 @@
 """The builder's process, when its host is a daemon, a server or an application with habits of its own."""
 
+import dataclasses
 import os
 import signal
 import socket
 import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
+from internals import program_of
 from support import (
+    ONE_ENGINE,
     PATIENCE,
     ROOT,
     STATIC,
+    TWO_ENGINES,
+    Gate,
     assert_runs_right,
     builder_processes,
+    fail_builds,
     floats,
+    in_threads,
     lower,
     make_model,
     rows,
@@ -23,8 +32,9 @@ from support import (
 )
 
 import trt_ep
+from trt_ep.compiler.builder.sharing import Launch
 from trt_ep.compiler.builder.worker import Worker
-from trt_ep.errors import BuildError, DeviceError
+from trt_ep.errors import BuildError, DeviceError, SessionClosed
 from trt_ep.host import finalizers
 from trt_ep.spec.options import Options, PlacementOptions
 from trt_ep.spec.profiles import exactly
@@ -40,6 +50,122 @@ BULKY = make_model(
 CRASHING = make_model("(float[1,4,8,16] x) => (float[1,4,8,16] y) { y = Attention(x, x, x) }", opset=23)
 
 
+def new_worker(on_progress=lambda phase: None, cancelled=None):
+    return Worker("tensorrt_rtx", Options(), None, on_progress, cancelled)
+
+
+def build_static(worker):
+    return worker.build(lower(STATIC).subgraph(), (exactly(((2, 8),)),), ("sm89",), b"")
+
+
+def test_one_process_serves_all_sessions_and_ends_with_the_last(open_session):
+    *others, last = in_threads(4, lambda _: open_session(ONE_ENGINE, cache=False))
+    (builder,) = builder_processes()
+    for session in others:
+        assert_runs_right(session, ONE_ENGINE, rows(2))
+        session.close()
+    assert_runs_right(last, ONE_ENGINE, rows(2))
+    assert (builder_processes(), last.stats().failed_builds) == ([builder], 0)
+    last.close()
+    assert builder_processes() == []
+
+
+def test_closing_a_session_that_waits_for_the_builder_leaves_anothers_build_alone(open_session, monkeypatch):
+    building, waiting = open_session(ONE_ENGINE), open_session(ONE_ENGINE, on_new_shape="background", cache=False)
+    (builder,) = builder_processes()
+    with ThreadPoolExecutor(1) as pool:
+        with Gate(monkeypatch, Worker, "_await_outcome") as has_turn:
+            run = pool.submit(assert_runs_right, building, ONE_ENGINE, rows(2))
+            has_turn.await_arrivals()
+            with Gate(monkeypatch, Worker, "_perform") as asks:
+                waiting.run(None, rows(2))
+                asks.await_arrivals()
+            waiting.close()
+        run.result(PATIENCE)
+    stats = building.stats()
+    assert (builder_processes(), stats.engine_builds, stats.failed_builds, stats.fallback_runs) == ([builder], 1, 0, 0)
+
+
+def test_a_job_that_waits_behind_a_cancelled_one_gets_a_new_process():
+    cancelled, has_turn = threading.Event(), threading.Event()
+    first, second = new_worker(lambda phase: has_turn.set(), cancelled), new_worker()
+    first.start()
+    (frozen,) = builder_processes()
+    os.kill(frozen, signal.SIGSTOP)
+    with ThreadPoolExecutor(2) as pool:
+        doomed = pool.submit(first.query, b"", {})
+        assert has_turn.wait(PATIENCE)
+        built = pool.submit(build_static, second)
+        cancelled.set()
+        first.interrupt()
+        assert isinstance(doomed.exception(PATIENCE), SessionClosed)
+        first.stop()
+        assert built.result(PATIENCE).plan
+    assert frozen not in builder_processes()
+    second.stop()
+
+
+def test_a_build_inside_another_jobs_wait_does_not_mix_with_it():
+    """A signal handler that opens a session does this."""
+    inner, plans = new_worker(), []
+    outer = new_worker(lambda phase: plans or plans.append(build_static(inner).plan))
+    assert (bool(build_static(outer).plan), len(plans), len(builder_processes())) == (True, 1, 1)
+    inner.stop()
+    outer.stop()
+
+
+def test_another_environment_gets_a_process_of_its_own(open_session, monkeypatch):
+    open_session(STATIC, cache=False)
+    monkeypatch.setenv("TRT_EP_CACHE_SIZE", "1G")
+    open_session(STATIC, cache=False)
+    (first,) = builder_processes()
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "1")
+    open_session(STATIC, cache=False)
+    (second,) = set(builder_processes()) - {first}
+    assert b"NVIDIA_TF32_OVERRIDE=1" in Path(f"/proc/{second}/environ").read_bytes().split(b"\0")
+
+
+def test_editions_gpus_and_plugins_set_builders_apart(tmp_path):
+    def launches():
+        kinds = [("tensorrt_rtx", None), ("tensorrt_rtx", 0), ("tensorrt_rtx", 1), ("tensorrt", 0)]
+        return {Launch.of(*kind, plugins) for kind in kinds for plugins in ((), (str(tmp_path / "plugin.so"),))}
+
+    (tmp_path / "plugin.so").write_bytes(b"old")
+    before = launches()
+    (tmp_path / "plugin.so").write_bytes(b"newer")
+    assert (len(before), len(before & launches())) == (8, 4)
+
+
+def test_a_forked_child_neither_uses_nor_ends_its_parents_builder():
+    code = """
+    import os, sys, trt_ep
+    from support import STATIC, builder_processes
+    session = trt_ep.InferenceSession(STATIC, device="emulator", cache=False)
+    before = builder_processes()
+    if os.fork() == 0:
+        with trt_ep.InferenceSession(STATIC, device="emulator", cache=False) as own:
+            print(own.stats().engine_builds, len(builder_processes()), flush=True)
+        sys.exit()
+    os.wait()
+    other = trt_ep.InferenceSession(STATIC, device="emulator", cache=False)
+    print(other.stats().engine_builds, builder_processes() == before)
+    """
+    assert run_python(code).split() == ["1", "1", "1", "True"]
+
+
+def test_progress_numbers_the_engines_and_a_failed_build_logs_its_reason(open_session, monkeypatch, caplog):
+    activities, failures = [], [True]
+    fail_builds(monkeypatch, lambda *_: failures and failures.pop(), BuildError("no\nroom", transient=True))
+    session = open_session(TWO_ENGINES)
+    compiler = program_of(session).compiler
+    compiler._options = dataclasses.replace(compiler._options, on_progress=lambda text, _: activities.append(text))
+    with caplog.at_level("INFO", "trt_ep"):
+        session.run(None, rows(2))
+    builds = [text for text in dict.fromkeys(activities) if text.startswith("Building")]
+    assert builds == ["Building engine 1 of 2 (4 nodes)", "Building engine 2 of 2 (2 nodes)"]
+    assert [text for text in caplog.messages if "build failed" in text] == ["A build failed: no room"]
+
+
 def test_a_default_socket_timeout_is_ignored(open_session):
     socket.setdefaulttimeout(60)
     try:
@@ -52,15 +178,19 @@ def test_a_default_socket_timeout_is_ignored(open_session):
 def test_a_daemon_can_build(tmp_path):
     code = """
     import os, shutil, signal, sys, trt_ep
-    from internals import builder_of
     from support import STATIC, rows
+    from trt_ep.compiler.builder import sharing
+    from trt_ep.compiler.builder.worker import Worker
+    from trt_ep.spec.options import Options
     report = os.fdopen(os.dup(1), "w")
     os.chdir(sys.argv[1]); os.rmdir(sys.argv[1]); os.closerange(0, 3)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     session = trt_ep.InferenceSession(STATIC, device="emulator", strict=True)
     print(session.run(None, rows(2))[0].shape, session.stats().engine_builds, file=report)
-    worker = builder_of(session)
-    worker._process.kill(); worker._process.wait(); worker.start = lambda: None
+    worker = Worker("tensorrt_rtx", Options(), None, lambda phase: None)
+    (builder,) = sharing._builders.values()
+    process = builder._idle.process
+    process.kill(); process.wait(); process.poll = lambda: None
     for call in (lambda: worker.query(b"", {}), lambda: trt_ep.InferenceSession("model.onnx")):
         try:
             call()
@@ -139,10 +269,10 @@ def test_a_stopped_builder_does_not_outlast_the_time_limit(monkeypatch):
     monkeypatch.setattr("trt_ep.compiler.builder.worker._LEAST_PARSER_SECONDS", 0)
     worker = Worker("tensorrt_rtx", Options(placement=PlacementOptions(build_timeout=0.1)), 0, lambda phase: None)
     worker.start()
-    os.kill(worker._process.pid, signal.SIGSTOP)
+    os.kill(*builder_processes(), signal.SIGSTOP)
     with pytest.raises(BuildError, match="build_timeout"):
         worker.query(np.ones(1 << 23, np.uint8).tobytes(), {})
-    assert worker._process is None
+    assert builder_processes() == []
 
 
 def test_a_builder_that_ends_by_itself_leaves_no_zombie(open_session, monkeypatch):

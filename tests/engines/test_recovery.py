@@ -56,7 +56,7 @@ def test_a_job_past_its_time_limit_is_split(open_session, monkeypatch, building)
     def freeze_if_long(worker, job, weights):
         worker._timeout = 60
         if bool(job.profiles) == building and b"Sin" in job.model and b"Exp" in job.model:
-            os.kill(worker._process.pid, signal.SIGSTOP)
+            os.kill(*builder_processes(), signal.SIGSTOP)
             worker._timeout = 0
         return perform(worker, job, weights)
 

@@ -45,6 +45,7 @@ class Compiler:
         self._cancelled = cancelled
         self._activity = ""
         self._met_transient_fault = False
+        self._engines: list[object] = []  # These are the identities of the latest partitioning's engines, in order.
 
     @property
     def failed_builds(self) -> int:
@@ -55,14 +56,16 @@ class Compiler:
         """Returns the model's partitioning, from the cache if it has one other than `stale`."""
         cached = self.artifacts.load_partitioning() if stale is None else None
         if cached:
-            return cached
+            return self._numbered(cached)
         if not self._options.build:
             raise self.artifacts.miss(self.artifacts.keys.partitioning(), "this model")
         self._start_worker()  # It loads TensorRT while this process loads the graph.
         self._source.prepared()
         with self.artifacts.locked(self.artifacts.keys.partitioning(), self.check_open):
             cached = self.artifacts.load_partitioning()
-            return cached if cached and cached != stale else self.finish(self.partitioner(None))
+            if cached and cached != stale:
+                return self._numbered(cached)
+            return self.finish(self.partitioner(None))
 
     def split(
         self, partitioning: Partitioning, partition: Partition, error: BuildError, feeds: Mapping[str, object]
@@ -80,7 +83,7 @@ class Compiler:
         with self.artifacts.locked(self.artifacts.keys.partitioning(), self.check_open):
             cached = self.artifacts.load_partitioning()
             if cached and len(cached.constraints) > len(partitioning.constraints):
-                return cached  # Another process got there first.
+                return self._numbered(cached)  # Another process got there first.
             partitioner = self.partitioner(partitioning.constraints)
             nodes = self._source.nodes_of(partitioner.prepared, partition)
             original = partitioner.prepared.cut_out(nodes, partition.inputs, partition.boundary[1])
@@ -96,7 +99,7 @@ class Compiler:
         """Returns a plan, which is lost unless it is passed to `keep`. Raises BuildError."""
         ranges = "; ".join(describe(partition.boundary[0], profile) for profile in profiles)
         log.info("Building an engine of %s for %s", partition.extent, ranges)
-        self._activity = f"Building an engine of {partition.extent}"
+        self._activity = f"Building {self._name_of(partition)} ({partition.extent})"
         plan, record = self._plan(subgraph, profiles, ties)
         return StoredPlan(self.artifacts.keys.plan(partition, profiles, ties), plan, profiles, record)
 
@@ -132,7 +135,7 @@ class Compiler:
             self._worker.interrupt()
 
     def close(self) -> None:
-        """Ends the builder process."""
+        """Ends the builder process, unless another session uses it."""
         if self._worker:
             self._worker.stop()
 
@@ -157,8 +160,9 @@ class Compiler:
         def build(worker: Worker) -> Outcome:
             try:
                 return worker.build(subgraph, profiles, self.artifacts.targets, timings, ties)
-            except BuildError:
+            except BuildError as error:
                 self._refused += 1
+                log.info("A build failed: %s", " ".join(str(error).split()))
                 raise
 
         outcome = self._ask(build)
@@ -199,7 +203,17 @@ class Compiler:
             self._report("")
         if not self._met_transient_fault:  # Later partitionings inherit constraints, so one such fault bars them all.
             self.artifacts.save_partitioning(partitioning, repaired)
+        return self._numbered(partitioning)
+
+    def _numbered(self, partitioning: Partitioning) -> Partitioning:
+        """Records the order of a partitioning's engines, by which progress is reported. Returns the partitioning."""
+        self._engines = [each.identity for each in partitioning.partitions if each.backend == "tensorrt"]
         return partitioning
+
+    def _name_of(self, partition: Partition) -> str:
+        if partition.identity not in self._engines:  # The program has refused the latest partitioning.
+            return "an engine"
+        return f"engine {self._engines.index(partition.identity) + 1} of {len(self._engines)}"
 
     def _start_worker(self) -> Worker:
         from trt_ep.compiler.builder.worker import Worker

@@ -1,4 +1,4 @@
-"""The session's side of the builder process."""
+"""A session's side of the builder process: it sends jobs, waits for them, and explains their failures."""
 
 from __future__ import annotations
 
@@ -15,10 +15,11 @@ from functools import partial
 from multiprocessing.connection import Connection
 from queue import Empty, SimpleQueue
 
+from trt_ep.compiler.builder import sharing
 from trt_ep.compiler.builder.messages import Job, Outcome, PhaseStarted, receive_block, send_block
+from trt_ep.compiler.builder.sharing import POLL_SECONDS, Launch
 from trt_ep.errors import BuildError, DeviceError, OptionError, SessionClosed
-from trt_ep.host import finalizers, forks, posix
-from trt_ep.host.interpreter import python_command, python_environment
+from trt_ep.host import posix
 from trt_ep.host.locks import process_lock
 from trt_ep.host.threads import start_daemon
 from trt_ep.spec.digest import Bytes
@@ -29,7 +30,6 @@ from trt_ep.spec.profiles import Profiles, Ties
 
 log = logging.getLogger("trt_ep.tensorrt")
 
-_POLL_SECONDS = 0.2  # A wait reports progress, and notices that the session has closed, this often.
 _LEAST_PARSER_SECONDS = 10
 _EXIT_SECONDS = 1
 _LACK_OF_RESOURCES = re.compile(
@@ -41,14 +41,14 @@ _CRASH_REPORT = "Fatal Python error: "
 _TRACEBACK = "Traceback (most recent call last)"
 _MAX_STDERR_BYTES = 1 << 14
 
-_Replies = SimpleQueue[PhaseStarted | Outcome | Exception]
+_Replies = SimpleQueue[PhaseStarted | Outcome | Exception | None]  # None only wakes the thread that waits.
 
 # Builds that share a GPU disturb each other's kernel timings, and some versions of TensorRT crash.
 _one_build_at_a_time = process_lock()
 
 
 class Worker:
-    """The builder process, started when first needed and after each crash. Only `interrupt` is thread-safe."""
+    """One session's use of the builder process, which it shares with others. Only `interrupt` is thread-safe."""
 
     def __init__(
         self,
@@ -58,20 +58,13 @@ class Worker:
         on_progress: Callable[[str], None],
         cancelled: threading.Event | None = None,
     ) -> None:
-        """If `gpu` is None, the machine's GPUs are hidden from the builder, since TensorRT-RTX may refuse them."""
-        self._variables = {"CUDA_VISIBLE_DEVICES": ""} if gpu is None else {}
+        """Raises DeviceError if there is no Python to run. If `gpu` is None, the builder sees no GPU."""
+        self._launch = Launch.of(edition, gpu, options.engine.plugins)
         self._empty_job = Job(b"", {}, options.engine, verbose=options.verbose_builds)
-        self._arguments = ["-m", "trt_ep.compiler.builder.child", edition, str(gpu or 0)]
         self._timeout = options.placement.build_timeout
         self._on_progress = on_progress
         self._cancelled = cancelled or threading.Event()
-        self._child: posix.ChildProcess | None = None
-        self._exchange: threading.Thread | None = None  # This thread sends the present job and receives its replies.
-
-    @property
-    def _process(self) -> subprocess.Popen[bytes] | None:
-        child = self._child
-        return child.process if child else None
+        self._replies: _Replies | None = None  # The present job's replies arrive here.
 
     def query(self, model: bytes, weight_sizes: Mapping[str, int]) -> Outcome:
         """Parses a model, and returns an outcome with its network. Raises BuildError if the parser refuses it."""
@@ -96,7 +89,7 @@ class Worker:
             timing_cache=timing_cache,
             ties=ties,
         )
-        while not _one_build_at_a_time.acquire(timeout=_POLL_SECONDS):
+        while not _one_build_at_a_time.acquire(timeout=POLL_SECONDS):
             self.check_open()
         try:
             return self._perform(job, subgraph.weights.values())
@@ -109,61 +102,24 @@ class Worker:
             raise SessionClosed("The session was closed during a build")
 
     def interrupt(self) -> None:
-        """Kills the process, which ends the present job. Any thread may call this."""
-        process = self._process
-        if process:
-            process.kill()
-
-    def stop(self) -> int:
-        """Ends the process, and returns its exit status."""
-        child = self._child
-        if child is None:
-            return 0
-        self._child = None
-        child.process.kill()
-        if self._exchange:
-            self._exchange.join()  # The connection must not be closed under the thread, which the kill has woken.
-            self._exchange = None
-        child.connection.close()
-        child.stderr.close()
-        return child.process.wait()
+        """Has the present job notice at once that its session has cancelled it. Any thread may call this."""
+        replies = self._replies
+        if replies:
+            replies.put(None)
 
     def start(self) -> None:
-        """Starts the process, unless it is running."""
+        """Starts the process ahead of the first job, unless it is running."""
         self.check_open()
-        if self._child and self._child.process.poll() is None:
-            return
-        self.stop()
-        try:
-            command = [*python_command(), *self._arguments]
-        except FileNotFoundError as error:
-            raise DeviceError(
-                f"TensorRT's builder needs a Python process of its own, but {error}. Unless it is frozen, set "
-                "sys.executable to a Python with the same packages. Or build ahead with: trt-ep build"
-            ) from None
-        try:
-            # `multiprocessing.Process` is no use here, because it would run the user's script again.
-            # A fork at this moment would keep the child's pipes open, and Popen waits for one of them to close.
-            with forks.blocked():
-                self._child = posix.start_process(command, python_environment() | self._variables)
-        except OSError as error:
-            raise BuildError(f"the builder process could not be started: {error}", transient=True) from None
-        _reap_when_ended(self._child.process)
+        sharing.join(self._launch, self).start()
+
+    def stop(self) -> None:
+        """Ends the process, unless another session uses it."""
+        sharing.leave(self._launch, self)
 
     def _perform(self, job: Job, weights: Iterable[Bytes]) -> Outcome:
-        self.start()
-        child = self._child
-        assert child
         try:
-            outcome = self._await_outcome(job, self._send(child.connection, job, weights))
-            # Only what the process writes during a job can explain its death in that job.
-            child.stderr.seek(0)
-            child.stderr.truncate()
-        except (EOFError, OSError) as error:
-            raise self._explain_failure(child, error) from None
-        except BaseException:
-            self.stop()
-            raise
+            with sharing.join(self._launch, self).turn(self.check_open) as child:
+                outcome = self._converse(child, job, weights)
         finally:
             self._on_progress("" if job.profiles else "parsing")
         for level, message in outcome.log:
@@ -175,17 +131,31 @@ class Worker:
             raise BuildError(outcome.error, transient=bool(_LACK_OF_RESOURCES.search(outcome.error)))
         return outcome
 
-    def _send(self, connection: Connection, job: Job, weights: Iterable[Bytes]) -> _Replies:
-        """Starts to send a job, and returns the queue that will get the replies.
+    def _converse(self, child: posix.ChildProcess, job: Job, weights: Iterable[Bytes]) -> Outcome:
+        """Sends a job, and returns its outcome. If this raises, the process must be ended.
 
         A connection has no time limit, and blocks while the process hangs. So another thread uses it.
         """
         replies: _Replies = SimpleQueue()
         try:
-            self._exchange = start_daemon(partial(_exchange, connection, job, weights, replies), "trt_ep-builder")
+            exchange = start_daemon(partial(_exchange, child.connection, job, weights, replies), "trt_ep-builder")
         except RuntimeError as error:
             raise BuildError(f"no thread can be started for the builder: {error}", transient=True) from None
-        return replies
+        try:
+            self._replies = replies
+            outcome = self._await_outcome(job, replies)
+        except (EOFError, OSError) as error:
+            raise self._explain_failure(child, error) from None
+        except BaseException:
+            child.process.kill()
+            raise
+        finally:
+            self._replies = None
+            exchange.join()  # The connection must not be closed or lent again under the thread. A kill wakes it.
+        # Only what the process writes during a job can explain its death in that job.
+        child.stderr.seek(0)
+        child.stderr.truncate()
+        return outcome
 
     def _await_outcome(self, job: Job, replies: _Replies) -> Outcome:
         seconds = self._timeout
@@ -198,27 +168,27 @@ class Worker:
             self.check_open()
             self._on_progress(phase)
             try:
-                reply = replies.get(timeout=_POLL_SECONDS)
+                reply = replies.get(timeout=POLL_SECONDS)
             except Empty:
                 continue
             if isinstance(reply, Exception):
                 raise reply
             if isinstance(reply, Outcome):
                 return reply
-            phase = reply.phase
+            if reply:
+                phase = reply.phase
         slow_part = "build" if job.profiles else "parser"
         raise BuildError(f"the {slow_part} took longer than build_timeout, {self._timeout:g} s")
 
     def _explain_failure(self, child: posix.ChildProcess, error: EOFError | OSError) -> Exception:
-        """Stops the process after its connection has failed, and returns the error to raise."""
-        try:
-            with suppress(subprocess.TimeoutExpired):  # The connection may close before the process has written why.
-                child.process.wait(_EXIT_SECONDS)
-            size = child.stderr.seek(0, os.SEEK_END)
-            child.stderr.seek(max(size - _MAX_STDERR_BYTES, 0))
-            stderr = child.stderr.read().decode(errors="replace")
-        finally:
-            status = self.stop()
+        """Kills the process after its connection has failed, and returns the error to raise."""
+        with suppress(subprocess.TimeoutExpired):  # The connection may close before the process has written why.
+            child.process.wait(_EXIT_SECONDS)
+        child.process.kill()
+        status = child.process.wait()
+        size = child.stderr.seek(0, os.SEEK_END)
+        child.stderr.seek(max(size - _MAX_STDERR_BYTES, 0))
+        stderr = child.stderr.read().decode(errors="replace")
         self.check_open()
         # A connection that ends in the middle of a message raises an OSError with no number.
         if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
@@ -259,9 +229,3 @@ def _explain_death(status: int, stderr: str) -> Exception:
     if status > 0 or has_traceback:
         return DeviceError(f"TensorRT's builder does not start: {message or crash_report[:500] or 'it exits'}")
     return BuildError("the builder process was killed, perhaps for lack of memory", transient=True)
-
-
-def _reap_when_ended(process: subprocess.Popen[bytes]) -> None:
-    """Polls the process at each tick. An idle builder ends by itself, and would be a zombie until the next build."""
-    if process.poll() is None:
-        finalizers.postpone(partial(_reap_when_ended, process))
