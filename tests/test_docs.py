@@ -85,7 +85,8 @@ def test_the_architecture_names_every_folder_and_lock():
     holders = {str(path.relative_to(package)) for path in package.rglob("*.py") if locks.search(path.read_text())}
     listed = set(re.findall(r"`(\S+\.py)`", page.split("## Locks")[1].split("\n## ")[0]))
     assert listed == {name for name in holders if not name.startswith(("emulator/", "host/locks.py"))}
-    assert [name for name in re.findall(r"`(\w+/[\w/]+\.py)`", page) if not (package / name).exists()] == []
+    named = re.findall(r"`(\w+/[\w/]+\.py)`", page)
+    assert [name for name in named if not (package / name).exists() and not (ROOT / name).exists()] == []
 
 
 def test_each_assumption_about_hardware_has_its_test():
