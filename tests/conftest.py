@@ -28,6 +28,7 @@ def isolated(request, tmp_path, monkeypatch):
         if name.startswith(("TRT_EP_", "ORT_TENSORRT_")):
             monkeypatch.delenv(name)
     monkeypatch.setenv("TRT_EP_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("TRT_EP_PROGRESS", "0")  # What a test prints must not depend on how long a build takes.
     monkeypatch.delenv("NVIDIA_TF32_OVERRIDE", raising=False)
     if request.config.getoption("--device") == "cuda":  # A GPU can then be held to float32's tolerances.
         monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")

@@ -58,7 +58,6 @@ def test_run_with_files_checks_and_saves():
 def test_run_without_a_gpu_says_so_first(no_gpu):
     result = cli("run one.onnx")
     assert result.stdout.startswith("Using the emulator, not a GPU. CUDA finds no GPU")
-    assert "Building engine 1 of 1" in result.stderr
     assert "no GPU" in cli("run one.onnx --device cuda:0", 1).stderr
 
 

@@ -1,6 +1,5 @@
 """The builder's process, when its host is a daemon, a server or an application with habits of its own."""
 
-import dataclasses
 import os
 import signal
 import socket
@@ -12,17 +11,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from internals import program_of
 from support import (
     ONE_ENGINE,
     PATIENCE,
     ROOT,
     STATIC,
-    TWO_ENGINES,
     Gate,
     assert_runs_right,
     builder_processes,
-    fail_builds,
     floats,
     in_threads,
     lower,
@@ -151,19 +147,6 @@ def test_a_forked_child_neither_uses_nor_ends_its_parents_builder():
     print(other.stats().engine_builds, builder_processes() == before)
     """
     assert run_python(code).split() == ["1", "1", "1", "True"]
-
-
-def test_progress_numbers_the_engines_and_a_failed_build_logs_its_reason(open_session, monkeypatch, caplog):
-    activities, failures = [], [True]
-    fail_builds(monkeypatch, lambda *_: failures and failures.pop(), BuildError("no\nroom", transient=True))
-    session = open_session(TWO_ENGINES)
-    compiler = program_of(session).compiler
-    compiler._options = dataclasses.replace(compiler._options, on_progress=lambda text, _: activities.append(text))
-    with caplog.at_level("INFO", "trt_ep"):
-        session.run(None, rows(2))
-    builds = [text for text in dict.fromkeys(activities) if text.startswith("Building")]
-    assert builds == ["Building engine 1 of 2 (4 nodes)", "Building engine 2 of 2 (2 nodes)"]
-    assert [text for text in caplog.messages if "build failed" in text] == ["A build failed: no room"]
 
 
 def test_a_default_socket_timeout_is_ignored(open_session):

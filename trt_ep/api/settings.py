@@ -104,7 +104,6 @@ def options_from(settings: Settings, session_options: onnxruntime.SessionOptions
         profiles=tuple(dict(profile) for profile in settings.get("profiles", ())),
         profiles_name_inner_tensors=settings.get("profiles_name_inner_tensors", False),
         targets=settings.get("targets", ()),
-        on_progress=settings.get("on_progress"),
         contexts=_context_count(settings),
         per_thread=settings.get("contexts") == "per_thread",
         on_new_shape=policy,

@@ -23,11 +23,11 @@ from trt_ep.spec.profiles import Shape, nearest
 class ToolSession(InferenceSession):
     """A session with more methods, and with these keywords besides those of InferenceSession.
 
-    `on_progress` is told how each build proceeds. `targets` names the GPUs to build for. `repro_folder` is where
-    `verify` saves the smallest models that give wrong answers. `output` describes the file that `compile` writes.
+    `targets` names the GPUs to build for. `repro_folder` is where `verify` saves the smallest models that give wrong
+    answers. `output` describes the file that `compile` writes.
     """
 
-    _internal_keywords = ("on_progress", "targets", "repro_folder", "output")
+    _internal_keywords = ("targets", "repro_folder", "output")
 
     @property
     def device_name(self) -> str:

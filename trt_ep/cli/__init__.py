@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from trt_ep import __version__
+from trt_ep.cli.verbose import verbose_option
 from trt_ep.spec.terminal import one_line, printable
 
 _COMMANDS = {
@@ -57,5 +58,6 @@ class _Main(click.Group):
 
 @click.group(cls=_Main, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(__version__, prog_name="trt-ep")
+@verbose_option
 def main() -> None:
     """Runs ONNX models on TensorRT, and the rest of each on ONNX Runtime."""

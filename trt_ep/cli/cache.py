@@ -12,6 +12,7 @@ from typing import Any
 import click
 
 from trt_ep.cli.output import FilePath, cache_dir_option, echo, json_option, print_json, print_table
+from trt_ep.cli.verbose import verbose_option
 from trt_ep.spec.units import format_age, format_size, parse_age, parse_size
 from trt_ep.spec.wording import counted
 from trt_ep.store.cache import settings
@@ -37,12 +38,13 @@ def _parsed(parse: Callable[[str], float]) -> Callable[[str], float]:
 
 
 @click.group("cache")
+@verbose_option
 def command() -> None:
     """Looks after the engine cache. Where a command takes KEYS, the start of a key will do."""
 
 
 def _subcommand(name: str) -> Callable[[Callable[..., None]], click.Command]:
-    """Returns a decorator that makes a subcommand, which gets the Store and has `--cache-dir` and `--json`."""
+    """Returns a decorator that makes a subcommand, which gets the Store and has the flags of all commands."""
 
     def decorate(function: Callable[..., None]) -> click.Command:
         @functools.wraps(function)
@@ -53,7 +55,7 @@ def _subcommand(name: str) -> Callable[[Callable[..., None]], click.Command]:
             except (ValueError, BadBundle) as error:
                 raise click.ClickException(str(error)) from None
 
-        return command.command(name)(cache_dir_option(json_option(with_store)))
+        return command.command(name)(cache_dir_option(json_option(verbose_option(with_store))))
 
     return decorate
 

@@ -17,6 +17,7 @@ import click
 from trt_ep.cli import packages
 from trt_ep.cli.output import cache_dir_option, echo, json_option, print_json
 from trt_ep.cli.self_test import self_test, without_paths
+from trt_ep.cli.verbose import verbose_option
 from trt_ep.gpu import edition as editions
 from trt_ep.spec.units import format_size
 from trt_ep.spec.wording import counted
@@ -44,6 +45,7 @@ class Diagnosis(NamedTuple):
 )
 @cache_dir_option
 @json_option
+@verbose_option
 def command(tries_assumptions: bool, cache_dir: Path | None, as_json: bool) -> None:
     """Reports what is installed and working, and what to do about each gap."""
     opens_models, detail = packages.try_onnxruntime()

@@ -16,6 +16,7 @@ from trt_ep.api.arguments import check_keywords
 from trt_ep.api.device_choice import choose_device
 from trt_ep.cli.flags import Flags, session_flags
 from trt_ep.cli.startup.summary import ExecRequest
+from trt_ep.cli.verbose import is_verbose
 from trt_ep.host.posix import replace_process
 
 _STARTUP = Path(__file__).parent / "startup"
@@ -45,6 +46,7 @@ def command(is_module: bool, script: str, arguments: tuple[str, ...], as_json: b
         "provider_options": flags.provider_options,
         "source": source,
         "as_json": as_json,
+        "is_verbose": is_verbose(),
         "pid": os.getpid(),
         "file": os.path.join(tempfile.gettempdir(), f"trt_ep-exec-{secrets.token_hex(16)}"),
     }

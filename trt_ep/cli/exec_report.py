@@ -18,6 +18,7 @@ from trt_ep.api.session import InferenceSession
 from trt_ep.api.session_state import SessionState
 from trt_ep.api.stats import stats_of
 from trt_ep.cli.startup.summary import ExecRequest, SessionRecord, print_summary
+from trt_ep.cli.verbose import print_log
 from trt_ep.host import finalizers
 from trt_ep.host.posix import after_fork, append_privately
 from trt_ep.patching.hooks import Patch
@@ -32,6 +33,8 @@ def start(request_json: str) -> ExecReport:
         keywords["repro_folder"] = Path(keywords["repro_folder"])
     if request["source"]:
         keywords["device"] = trt_ep.emulator.Emulator(source=request["source"])
+    if request["is_verbose"]:
+        print_log()
     report = ExecReport(request)
     Patch(PatchSettings(keywords, request["provider_options"], report))
     return report

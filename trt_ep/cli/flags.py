@@ -11,6 +11,7 @@ from typing import Any
 import click
 
 from trt_ep.cli.output import FilePath, cache_dir_option, json_option
+from trt_ep.cli.verbose import verbose_option
 from trt_ep.spec.profiles import Shape
 from trt_ep.spec.shape_text import named_ranges, parse_shape
 
@@ -90,11 +91,12 @@ _OPTIONS = (
     ),
     cache_dir_option,
     json_option,
+    verbose_option,
 )
 
 
 def session_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Adds the flags that `Flags` holds, and `--json`, to a command."""
+    """Adds the flags that `Flags` holds, `--json` and `-v` to a command."""
     for option in reversed(_OPTIONS):
         command = option(command)
     return command

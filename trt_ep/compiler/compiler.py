@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import threading
+import time
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
@@ -11,11 +12,13 @@ from trt_ep.compiler.source import Source
 from trt_ep.errors import BuildError, DeviceError, SessionClosed
 from trt_ep.gpu.device import Device
 from trt_ep.host import forks
+from trt_ep.host.progress import Progress
 from trt_ep.spec.digest import Bytes
 from trt_ep.spec.growth import Growth
 from trt_ep.spec.options import Options
 from trt_ep.spec.partitioning import BuildRecord, Constraints, Partition, Partitioning, Subgraph
 from trt_ep.spec.profiles import Profile, Profiles, Shapes, Ties, describe, exactly
+from trt_ep.spec.wording import counted
 from trt_ep.store.artifacts import Artifacts, StoredPlan
 
 if TYPE_CHECKING:
@@ -36,6 +39,7 @@ class Compiler:
     ) -> None:
         self.artifacts = artifacts
         self.builds = 0
+        self.progress = Progress(source.file.label)
         self._plans_not_kept = 0
         self._refused = 0
         self._source = source
@@ -43,9 +47,7 @@ class Compiler:
         self._device = device
         self._worker: Worker | None = None
         self._cancelled = cancelled
-        self._activity = ""
         self._met_transient_fault = False
-        self._engines: list[object] = []  # These are the identities of the latest partitioning's engines, in order.
 
     @property
     def failed_builds(self) -> int:
@@ -56,16 +58,19 @@ class Compiler:
         """Returns the model's partitioning, from the cache if it has one other than `stale`."""
         cached = self.artifacts.load_partitioning() if stale is None else None
         if cached:
-            return self._numbered(cached)
+            return cached
         if not self._options.build:
             raise self.artifacts.miss(self.artifacts.keys.partitioning(), "this model")
-        self._start_worker()  # It loads TensorRT while this process loads the graph.
-        self._source.prepared()
-        with self.artifacts.locked(self.artifacts.keys.partitioning(), self.check_open):
-            cached = self.artifacts.load_partitioning()
-            if cached and cached != stale:
-                return self._numbered(cached)
-            return self.finish(self.partitioner(None))
+        key = self.artifacts.keys.partitioning()
+        if log.isEnabledFor(logging.INFO):  # Finding the reason reads every header in the cache.
+            why = "the cached result is stale" if stale else f"the cache misses: {self.artifacts.why_missing(key)}"
+            log.info("%s is partitioned, because %s", self._source.file.label, why)
+        with self.progress.during("partitioning"):
+            self._start_worker()  # It loads TensorRT while this process loads the graph.
+            self._source.prepared()
+            with self.artifacts.locked(self.artifacts.keys.partitioning(), self.check_open):
+                cached = self.artifacts.load_partitioning()
+                return cached if cached and cached != stale else self.finish(self.partitioner(None))
 
     def split(
         self, partitioning: Partitioning, partition: Partition, error: BuildError, feeds: Mapping[str, object]
@@ -76,19 +81,21 @@ class Compiler:
         from trt_ep.graph.partition.probe import probe
 
         def build_alone(part: Parsed) -> None:
-            self._activity = f"Looking for what does not build, in a part of size {len(part.lowered.nodes)}"
+            extent = counted(len(part.lowered.nodes), "node")
+            log.info("Trying to build %s alone", extent)
+            self.progress.step = f"looking for what does not build, in {extent}"
             self.trial(part.lowered.subgraph(), exactly(observed.at(part.lowered.input_names, part.network)))
 
         inputs = self._source.inputs_of(partitioning, partition, feeds) or {}
         with self.artifacts.locked(self.artifacts.keys.partitioning(), self.check_open):
             cached = self.artifacts.load_partitioning()
             if cached and len(cached.constraints) > len(partitioning.constraints):
-                return self._numbered(cached)  # Another process got there first.
+                return cached  # Another process got there first.
             partitioner = self.partitioner(partitioning.constraints)
             nodes = self._source.nodes_of(partitioner.prepared, partition)
             original = partitioner.prepared.cut_out(nodes, partition.inputs, partition.boundary[1])
             observed = probe(original, inputs, self._options.session_options)
-            log.info("An engine of %s does not build, and is split: %s", partition.extent, error)
+            log.info("An engine of %s does not build, and is split", partition.extent)
             self._check_builder_works()
             partitioner.blame(
                 Failure(nodes, str(error), named_in(nodes, str(error))), "TensorRT fails to build", build_alone
@@ -99,13 +106,13 @@ class Compiler:
         """Returns a plan, which is lost unless it is passed to `keep`. Raises BuildError."""
         ranges = "; ".join(describe(partition.boundary[0], profile) for profile in profiles)
         log.info("Building an engine of %s for %s", partition.extent, ranges)
-        self._activity = f"Building {self._name_of(partition)} ({partition.extent})"
+        self.progress.step = ""
         plan, record = self._plan(subgraph, profiles, ties)
         return StoredPlan(self.artifacts.keys.plan(partition, profiles, ties), plan, profiles, record)
 
     def limits(self, subgraph: Subgraph, growth: Growth) -> Shapes | None:
         """Returns the largest input shapes that the growth allows, or None if TensorRT cannot tell."""
-        self._activity = "Working out an engine's ranges"
+        self.progress.step = "working out its ranges"
         sizes = {name: len(data) for name, data in subgraph.weights.items()}
         try:
             return self._ask(lambda worker: worker.measure(subgraph.model, sizes, growth)).limits
@@ -143,7 +150,8 @@ class Compiler:
         """Builds a trivial network, so that a broken builder is not blamed on the model's nodes."""
         from trt_ep.graph.io.serialize import trivial_subgraph
 
-        self._activity = "Checking that the builder works"
+        log.info("Building one node, to see that the builder works")
+        self.progress.step = "checking that the builder works"
         try:
             self.trial(trivial_subgraph(), exactly(((1,),)))
         except BuildError as error:
@@ -158,12 +166,15 @@ class Compiler:
         timings = self.artifacts.load_blob(key)
 
         def build(worker: Worker) -> Outcome:
+            started = time.monotonic()
             try:
-                return worker.build(subgraph, profiles, self.artifacts.targets, timings, ties)
+                outcome = worker.build(subgraph, profiles, self.artifacts.targets, timings, ties)
             except BuildError as error:
                 self._refused += 1
-                log.info("A build failed: %s", " ".join(str(error).split()))
+                log.info("That build failed after %.1f s: %s", time.monotonic() - started, error)
                 raise
+            log.info("That build took %.1f s", time.monotonic() - started)
+            return outcome
 
         outcome = self._ask(build)
         self._plans_not_kept += 1
@@ -196,24 +207,14 @@ class Compiler:
 
     def finish(self, partitioner: Partitioner, repaired: bool = False) -> Partitioning:
         """Partitions by the constraints so far, and caches the result."""
-        self._activity = "Partitioning"
-        try:
-            partitioning = partitioner.partition()
-        finally:
-            self._report("")
+        self.progress.step = ""
+        partitioning = partitioner.partition()
+        backends = [partition.backend for partition in partitioning.partitions if partition.nodes]
+        engines = counted(backends.count("tensorrt"), "engine")
+        log.info("The model has %s and %s", engines, counted(backends.count("fallback"), "fallback step"))
         if not self._met_transient_fault:  # Later partitionings inherit constraints, so one such fault bars them all.
             self.artifacts.save_partitioning(partitioning, repaired)
-        return self._numbered(partitioning)
-
-    def _numbered(self, partitioning: Partitioning) -> Partitioning:
-        """Records the order of a partitioning's engines, by which progress is reported. Returns the partitioning."""
-        self._engines = [each.identity for each in partitioning.partitions if each.backend == "tensorrt"]
         return partitioning
-
-    def _name_of(self, partition: Partition) -> str:
-        if partition.identity not in self._engines:  # The program has refused the latest partitioning.
-            return "an engine"
-        return f"engine {self._engines.index(partition.identity) + 1} of {len(self._engines)}"
 
     def _start_worker(self) -> Worker:
         from trt_ep.compiler.builder.worker import Worker
@@ -226,5 +227,4 @@ class Compiler:
         return self._worker
 
     def _report(self, phase: str) -> None:
-        if self._options.on_progress:
-            self._options.on_progress(self._activity, phase)
+        self.progress.phase = phase

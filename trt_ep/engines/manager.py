@@ -158,7 +158,8 @@ class EngineManager:
         self.runner.profile_manager.drain()  # No run uses this engine again, and the trials may need its room.
         try:
             context = self._model, self._compiler, self._gpu, self._options
-            return repair(*context, partitioning, self.partition, request.mismatch, request.inputs)
+            with self._compiler.progress.during(f"repairing {self._title(partitioning)}"):
+                return repair(*context, partitioning, self.partition, request.mismatch, request.inputs)
         except Exception as error:
             self._repair_error = error
             raise
@@ -180,6 +181,7 @@ class EngineManager:
                 artifacts.pass_over(stored)
             else:
                 self.cache_hits += 1
+                log.info("Loaded an engine of %s for %s", self.partition.extent, self._describe(stored.profiles))
                 return True
         return False
 
@@ -245,7 +247,7 @@ class EngineManager:
         elif policy == "fallback":
             reason = f'no profile holds {asked}, and on_new_shape is "fallback"'
         else:
-            held = "; ".join(describe(self.inputs, profile) for profile in self._profiles())
+            held = self._describe(self._profiles())
             advice = f"The engine has {held}" if held else "Give `profiles`, or call warmup() with sample inputs"
             raise NewShapeError(f'No profile holds {asked}, and on_new_shape is "error". {advice}.')
 
@@ -320,6 +322,33 @@ class EngineManager:
             with suppress(NoKernel):  # The builder looks only at the usual shapes, so it would not see a bad request.
                 self._model.run_reference(partitioning, sample.feeds, sample.outputs)
 
+        title = self._title(partitioning)
+        if log.isEnabledFor(logging.INFO):  # Finding the reason may read every header in the cache.
+            log.info("Starting on %s, because %s", title, self._why_built(shapes))
+        with self._compiler.progress.during(f"building {title}"):
+            return self._build_and_load(sample, partitioning)
+
+    def _title(self, partitioning: Partitioning) -> str:
+        engines = [each.identity for each in partitioning.partitions if each.backend == "tensorrt"]
+        return f"engine {engines.index(self.partition.identity) + 1} of {len(engines)}"
+
+    def _describe(self, profiles: Profiles) -> str:
+        return "; ".join(describe(self.inputs, profile) for profile in profiles)
+
+    def _why_built(self, shapes: Shapes | None) -> str:
+        asked = (exactly(shapes),) if shapes else self.ranges.whole
+        if self.engine is None or shapes is None:
+            artifacts = self._compiler.artifacts
+            return f"the cache misses: {artifacts.why_missing(artifacts.keys.plan(self.partition, asked or None))}"
+        if self._holds(shapes):
+            return "it was freed to make room, and is not in the cache"
+        if self._breaks_only_ties(shapes):
+            return f"axes that share a name in the model differ in {self._describe(asked)}"
+        return f"{self._describe(asked)} is outside its ranges, {self._describe(self._profiles())}"
+
+    def _build_and_load(self, sample: Sample | None, partitioning: Partitioning) -> Partitioning | None:
+        shapes = sample.shapes if sample else None
+        artifacts = self._compiler.artifacts
         try:
             with artifacts.locked(artifacts.keys.plan(self.partition), self._compiler.check_open):
                 if self.load_stored(shapes):  # Another process has just built it.
@@ -332,6 +361,7 @@ class EngineManager:
         if stored is None:
             return self._compiler.partitioning(stale=partitioning)
         self._unloaded_plan = stored
+        self._compiler.progress.phase = "loading"
         self._load(stored, is_from_cache=False)
         return None
 

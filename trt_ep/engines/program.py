@@ -190,11 +190,16 @@ class Program:
     ) -> None:
         if manager not in self.managers:
             return
-        if isinstance(request, BuildRequest):
-            self._build(manager, Sample(request.shapes, feeds, outputs, request.inputs))
-        else:
-            self._install(manager.repair(request, self.partitioning))
-            self.build_for(feeds)
+        assert self.compiler
+        self.compiler.progress.is_awaited = not request.is_answered
+        try:
+            if isinstance(request, BuildRequest):
+                self._build(manager, Sample(request.shapes, feeds, outputs, request.inputs))
+            else:
+                self._install(manager.repair(request, self.partitioning))
+                self.build_for(feeds)
+        finally:
+            self.compiler.progress.is_awaited = True
 
     def _build(self, manager: EngineManager, sample: Sample | None) -> None:
         laps = Laps(self._trace) if self._trace else None

@@ -65,7 +65,7 @@ def take() -> list[tuple[int, str]]:
 
 
 def report() -> str:
-    """Logs pending messages, and returns this thread's last error as the end of a sentence."""
-    for level, message in take():
+    """Logs each distinct pending message, and returns this thread's last error as the end of a sentence."""
+    for level, message in dict.fromkeys(take()):
         log.log(level, "%s", message)
     return str(vars(_this_thread).pop("error", ""))

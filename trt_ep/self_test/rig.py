@@ -78,7 +78,6 @@ class Rig(ExitStack):
             cache_dir=self._cache_dir,
             strict=strict,
             verify=False,
-            on_progress=lambda activity, phase: None,
             **keywords,
         )
         return self.enter_context(session)

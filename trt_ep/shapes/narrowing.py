@@ -33,6 +33,7 @@ class RangeSearch:
         name = digest(json.dumps(profiles).encode())[:16]
         refused = self._refusals.builds
         if name in refused:
+            log.info("A build is skipped, because it has failed before: %s", refused[name])
             raise BuildError(refused[name])
         try:
             return self._build(profiles)
@@ -63,7 +64,7 @@ class RangeSearch:
             try:
                 return self.attempt(self._ranges.extended(current, shapes, tuned_for, known_widths, limits))
             except BuildError as error:
-                log.info("A wide profile does not build, so the axes at fault are looked for: %s", error)
+                log.info("A wide profile does not build, so the axes at fault are looked for")
                 if "kOPT" not in str(error):  # TensorRT says kOPT when the usual shapes do not suit the model.
                     break
 

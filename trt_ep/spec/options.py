@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -13,8 +13,6 @@ NewShapePolicy = Literal["build", "background", "fallback", "error"]
 Provider = tuple[str, Mapping[str, Any]]
 FixedSizes = tuple[tuple[str, int, int], ...]
 """Free-dimension overrides, each as an input, an axis and its size."""
-ProgressCallback = Callable[[str, str], None]
-"""It is called with what the compiler is doing, and with TensorRT's phase, which is empty when a job ends."""
 SessionOptions = Any
 """ONNX Runtime's SessionOptions, or None. That package has no type information."""
 
@@ -99,5 +97,4 @@ class Options:
     dump_subgraphs: bool = False
     fallback_providers: tuple[Provider, ...] = (("CPUExecutionProvider", {}),)
     disabled_optimizers: tuple[str, ...] = ()  # These optimizers of ONNX Runtime's are turned off on the fallback.
-    on_progress: ProgressCallback | None = None
     session_options: SessionOptions = field(default=None, compare=False)

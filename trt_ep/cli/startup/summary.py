@@ -18,6 +18,7 @@ class ExecRequest(TypedDict):
     provider_options: dict[str, str]
     source: str | None
     as_json: bool
+    is_verbose: bool
     pid: int  # The program's first process, which prints the summary.
     file: str  # The other processes append their records to this file.
 

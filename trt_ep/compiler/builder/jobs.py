@@ -93,7 +93,7 @@ class Toolchain:
         outcome.log = vendor_log.take()
         if outcome.error == "":
             errors = [text for level, text in outcome.log if level >= logging.ERROR and not _NO_GPU.search(text)]
-            outcome.error = "; ".join(errors) or "TensorRT gave no reason"
+            outcome.error = "; ".join(dict.fromkeys(errors)) or "TensorRT gave no reason"
         return outcome, plan
 
     def _configure(self, job: Job) -> IBuilderConfig:
@@ -267,14 +267,17 @@ def _make_monitor(trt: ModuleType, report_phase: Callable[[str], None]) -> objec
     class Monitor(trt.IProgressMonitor):  # type: ignore[misc, name-defined]
         def __init__(self) -> None:
             trt.IProgressMonitor.__init__(self)
+            self._unfinished = {"building": None}  # The phases are in the order started, so the innermost is last.
 
         def phase_start(self, phase_name: str, parent_phase: str | None, num_steps: int) -> None:
+            self._unfinished[phase_name] = None
             report_phase(phase_name)
 
         def step_complete(self, phase_name: str, step: int) -> bool:
             return True
 
         def phase_finish(self, phase_name: str) -> None:
-            pass
+            self._unfinished.pop(phase_name, None)
+            report_phase(list(self._unfinished)[-1])
 
     return Monitor()

@@ -63,6 +63,7 @@ class Worker:
         self._empty_job = Job(b"", {}, options.engine, verbose=options.verbose_builds)
         self._timeout = options.placement.build_timeout
         self._on_progress = on_progress
+        self._logged: set[str] = set()
         self._cancelled = cancelled or threading.Event()
         self._replies: _Replies | None = None  # The present job's replies arrive here.
 
@@ -121,15 +122,25 @@ class Worker:
             with sharing.join(self._launch, self).turn(self.check_open) as child:
                 outcome = self._converse(child, job, weights)
         finally:
-            self._on_progress("" if job.profiles else "parsing")
-        for level, message in outcome.log:
-            # TensorRT's refusals are routine, and those that matter end up in an error or in `explain()`.
-            log.log(logging.INFO if job.verbose else min(level, logging.INFO), "%s", message)
+            self._on_progress("preparing")
+        self._log(job, outcome)
         if outcome.bad_option:
             raise OptionError(outcome.error)
         if outcome.error:
             raise BuildError(outcome.error, transient=bool(_LACK_OF_RESOURCES.search(outcome.error)))
         return outcome
+
+    def _log(self, job: Job, outcome: Outcome) -> None:
+        """Logs TensorRT's lines. At level INFO each comes once, and only from builds that succeed.
+
+        TensorRT's refusals are routine, and those that matter end up in an error or in `explain()`.
+        """
+        is_built = job.profiles and not outcome.error
+        for _, message in outcome.log:
+            is_news = is_built and message not in self._logged
+            log.log(logging.INFO if job.verbose or is_news else logging.DEBUG, "%s", message)
+            if is_news and not job.verbose:
+                self._logged.add(message)
 
     def _converse(self, child: posix.ChildProcess, job: Job, weights: Iterable[Bytes]) -> Outcome:
         """Sends a job, and returns its outcome. If this raises, the process must be ended.
