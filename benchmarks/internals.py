@@ -38,3 +38,13 @@ def histories_of(session, index=0):
 
 def pending_build(session, index=0):
     return state_of(session).builds.pending(manager_of(session, index))
+
+
+def machine_of(emulator):
+    """The emulator's state: its memory, streams and injected faults."""
+    return emulator._machine
+
+
+def cuda_objects_of(emulator):
+    """The events and graphs that have been created and not yet destroyed."""
+    return emulator.cudart._objects

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import pytest
+from internals import cuda_objects_of, machine_of
 from support import (
     ONE_ENGINE,
     PATIENCE,
@@ -59,8 +60,8 @@ def test_close_waits_for_a_run_and_then_refuses_more(open_emulated, emulator, mo
         closing = pool.submit(session.close)
         assert not wait([closing], 0.1).done
     assert_same(running.result(), reference(TWO_ENGINES).run(None, rows(2)))
-    assert (emulator.allocated_bytes, builder_processes(), emulator.cudart._objects) == (0, [], {})
-    assert not [handle for handle in emulator._machine.streams if handle > 0]
+    assert (emulator.allocated_bytes, builder_processes(), cuda_objects_of(emulator)) == (0, [], {})
+    assert not [handle for handle in machine_of(emulator).streams if handle > 0]
     for call in (session.run, session.submit):
         with pytest.raises(trt_ep.TrtEpError, match="closed"):
             call(None, rows(2))

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from foreign import Foreign
-from internals import gpu_of
+from internals import cuda_objects_of, gpu_of, machine_of
 from support import STATIC, assert_same, bind, call, floats, make_model, reference, rows
 
 import trt_ep
@@ -72,7 +72,7 @@ def test_a_consumer_may_destroy_its_stream_once_the_tensor_is_gone(open_emulated
         sizes.append(emulator.allocated_bytes)
     assert max(sizes) == max(sizes[:20])
     session.close()
-    assert emulator.cudart._objects == {}
+    assert cuda_objects_of(emulator) == {}
 
 
 def test_a_tensor_outlives_the_stream_that_it_was_exported_to(open_emulated, emulator):
@@ -84,7 +84,7 @@ def test_a_tensor_outlives_the_stream_that_it_was_exported_to(open_emulated, emu
 
 
 def test_a_new_stream_with_an_old_ones_handle_is_not_taken_for_it(open_emulated, emulator):
-    session, streams, results, destroyed = open_emulated(STATIC), emulator._machine.streams, [], []
+    session, streams, results, destroyed = open_emulated(STATIC), machine_of(emulator).streams, [], []
     consumer = Consumer(emulator)
     for sign in (1, -1, -1):
         results.append(consumer.read(*run(session, session.io_binding(), X * sign, "y")))
@@ -242,7 +242,7 @@ def test_a_tensor_is_not_freed_while_a_copy_to_it_is_queued_on_the_users_stream(
     assert emulator.allocated_bytes  # This waits for the clean-up thread.
     gpu_of(session).pool.trim()
     session.close()
-    assert (emulator.violations, emulator.cudart._objects) == ([], {})
+    assert (emulator.violations, cuda_objects_of(emulator)) == ([], {})
 
 
 def test_asking_after_a_queued_copy_leaves_no_error_for_other_cuda_code(open_on_a_stream, emulator):
@@ -262,4 +262,4 @@ def test_a_copy_that_fails_on_the_users_stream_leaves_nothing_queued(open_on_a_s
     emulator.fail_next("cudaStreamSynchronize")
     with pytest.raises(DeviceError, match="cudaStreamSynchronize"):
         value.numpy()
-    assert not any(stream.mark().is_pending() for stream in emulator._machine.streams.values())
+    assert not any(stream.mark().is_pending() for stream in machine_of(emulator).streams.values())

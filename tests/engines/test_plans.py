@@ -5,7 +5,7 @@ import logging
 import numpy as np
 import pytest
 from click.testing import CliRunner
-from internals import engine_of, gpu_of, state_of
+from internals import engine_of, gpu_of, machine_of, state_of
 from support import ONE_ENGINE, assert_runs_right, engines, floats, make_model, ops_on, rows
 
 import trt_ep
@@ -86,7 +86,7 @@ def test_explain_and_build_show_the_memory_of_each_profile(open_emulated, tmp_pa
 
 
 def test_cudas_pool_keeps_what_a_wide_profile_allocates_within_a_bound(open_emulated, emulator):
-    memory = emulator._machine.memory
+    memory = machine_of(emulator).memory
     open_emulated(CONVOLUTIONS).run(None, image(1, 3, 16, 16))
     assert (memory.pool_growths, memory.release_thresholds[0]) == (0, 0)
     session = open_emulated(CONVOLUTIONS, profiles=TOO_WIDE)
@@ -95,7 +95,7 @@ def test_cudas_pool_keeps_what_a_wide_profile_allocates_within_a_bound(open_emul
 
 
 def test_an_allocation_that_fails_inside_a_run_is_a_lack_of_memory_and_trims_the_pool(open_emulated, emulator):
-    memory, session = emulator._machine.memory, open_emulated(CONVOLUTIONS, profiles=TOO_WIDE)
+    memory, session = machine_of(emulator).memory, open_emulated(CONVOLUTIONS, profiles=TOO_WIDE)
     large = image(1, 3, 200, 200)
     session.run(None, large)
     pooled, memory.pooled[0] = memory.pooled[0], 0

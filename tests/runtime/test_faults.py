@@ -8,6 +8,7 @@ import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
+from internals import machine_of
 from support import STATIC, TWO_ENGINES, assert_runs_right, assert_same, fail_at, in_threads, reference, rows
 
 import trt_ep
@@ -106,7 +107,7 @@ class Life(RuleBasedStateMachine):
 
     @rule(function=st.sampled_from(FAULTS))
     def inject(self, function):
-        if not any(self.device._machine._failures.values()):
+        if not any(machine_of(self.device)._failures.values()):
             self.excusable += 5  # A fault in a shared build reaches every thread that waits for it.
             self.device.fail_next(function)
 

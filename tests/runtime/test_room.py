@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from decoders import ATTENTION, Decoding, decoder
-from internals import gpu_of, profile_manager_of, state_of
+from internals import gpu_of, machine_of, profile_manager_of, state_of
 from support import (
     ONE_ENGINE,
     PATIENCE,
@@ -31,7 +31,7 @@ NEGATE = make_model("(float[N] x) => (float[N] y) { y = Neg(x) }")
 
 def test_runs_that_wait_with_large_inputs_leave_room_for_the_one_ahead(open_emulated, emulator, monkeypatch):
     session, x = open_emulated(NEGATE, profiles=[{"N": (1, 2, MIB)}], verify=False), floats(MIB // 4)
-    emulator._machine.memory.limit = emulator.allocated_bytes + 4 * MIB + MIB // 2  # One run needs 3.
+    machine_of(emulator).memory.limit = emulator.allocated_bytes + 4 * MIB + MIB // 2  # One run needs 3.
     with ThreadPoolExecutor(4) as pool:
         with Gate(monkeypatch, profile_manager.ProfileManager, "acquire") as gate:
             runs = [pool.submit(session.run, None, {"x": x}) for _ in range(4)]
@@ -41,7 +41,7 @@ def test_runs_that_wait_with_large_inputs_leave_room_for_the_one_ahead(open_emul
 
 def test_a_run_waits_for_the_large_output_that_another_is_still_fetching(open_emulated, emulator, monkeypatch):
     session, x = open_emulated(NEGATE, profiles=[{"N": (1, 2, MIB)}], verify=False), floats(MIB // 4)
-    emulator._machine.memory.limit = emulator.allocated_bytes + 3 * MIB + MIB // 2
+    machine_of(emulator).memory.limit = emulator.allocated_bytes + 3 * MIB + MIB // 2
     with ThreadPoolExecutor(2) as pool:
         with Gate(monkeypatch, DeviceResources, "to_host") as fetching:
             runs = [pool.submit(session.run, None, {"x": x})]
@@ -68,7 +68,7 @@ def test_while_memory_is_short_no_context_is_added_and_nothing_is_uploaded_ahead
 def test_idle_tensors_make_way_for_scratch_memory(open_emulated, emulator):
     model = make_model("(float[N] x, float[M] z) => (float[N,M] y) { c = Unsqueeze(x, a) y = Mul(c, z) }", a=[1])
     session = open_emulated(model, profiles=[{"N": (1, 2, MIB), "M": (1, 2, MIB)}])
-    emulator._machine.memory.limit = emulator.allocated_bytes + MIB // 2 + MIB // 8
+    machine_of(emulator).memory.limit = emulator.allocated_bytes + MIB // 2 + MIB // 8
     binding = session.io_binding()
     binding.bind_cpu_input("x", floats(256))
     binding.bind_cpu_input("z", floats(512))
@@ -84,8 +84,8 @@ def test_the_engine_for_one_cache_length_makes_way_for_anothers(open_emulated, e
     session = open_emulated(model, cache=cache)
     decodings = [Decoding(session, model, emulator, length=length) for length in (24, 32)]
     decodings[0].step(3)
-    size = max(size for _, size in emulator._machine.memory.held.values())
-    emulator._machine.memory.limit = int(engines * size) + 40_000  # Two engines fit, but not with a run's memory.
+    size = max(size for _, size in machine_of(emulator).memory.held.values())
+    machine_of(emulator).memory.limit = int(engines * size) + 40_000  # Two engines fit, but not with a run's memory.
     for decoding in (decodings[1], decodings[0]):
         decoding.step(2)
         decoding.assert_caches_are_right()
@@ -127,7 +127,7 @@ def test_a_run_that_meets_a_trim_makes_no_second_context(open_emulated, monkeypa
 
 def test_a_run_that_can_never_fit_fails_though_others_are_always_about_to_free_memory(open_emulated, emulator):
     session = open_emulated(NEGATE, profiles=[{"N": (1, 2, MIB)}])
-    emulator._machine.memory.limit = emulator.allocated_bytes + MIB
+    machine_of(emulator).memory.limit = emulator.allocated_bytes + MIB
 
     class Busy(set):
         def __bool__(self):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from internals import engine_of, gpu_of, manager_of, slots_of
+from internals import cuda_objects_of, engine_of, gpu_of, manager_of, slots_of
 from support import (
     ONE_ENGINE,
     ROOT,
@@ -124,7 +124,7 @@ def test_cuda_graphs_with_new_arrays_changing_shapes_threads_and_partitions(open
     assert on_gpu or bool(emulator.calls["cudaGraphLaunch"]) == ours
     assert on_gpu or [part.notes for part in engines(session)] == [["CUDA graphs are on"]] * 2
     session.close()
-    assert emulator.cudart._objects == {}
+    assert cuda_objects_of(emulator) == {}
 
 
 @pytest.mark.parametrize("ours", ["our capture"], indirect=True)
@@ -168,4 +168,4 @@ def test_a_failed_capture_fails_no_run(open_emulated, emulator, monkeypatch, fun
     emulator.fail_next(function)
     assert_runs_right(session, STATIC, rows(2, seed=1), rows(2, seed=2))
     assert "capture failed" in engines(session)[0].notes[0]
-    assert emulator.cudart._objects == {}
+    assert cuda_objects_of(emulator) == {}

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from internals import engine_of
+from internals import engine_of, machine_of
 from support import (
     ONE_ENGINE,
     PATIENCE,
@@ -131,11 +131,11 @@ def test_the_old_generation_drains_and_is_then_freed(open_emulated, emulator, mo
         inside.wait(PATIENCE)
         assert_runs_right(session, ONE_ENGINE, rows(50))
         assert session.stats().contexts == 3
-        assert len(emulator._machine.memory.held) == 5  # Two engines, with a context for each profile.
+        assert len(machine_of(emulator).memory.held) == 5  # Two engines, with a context for each profile.
         leave.set()
     assert_same(held.result(), reference(ONE_ENGINE).run(None, rows(2)))
     assert session.stats().contexts == 2
-    assert len(emulator._machine.memory.held) == 3
+    assert len(machine_of(emulator).memory.held) == 3
 
 
 @pytest.mark.parametrize("model", [ONE_ENGINE, TWO_ENGINES], ids=["one engine", "two engines"])
@@ -143,8 +143,8 @@ def test_short_of_memory_callers_wait_for_a_slot(open_emulated, emulator, model)
     session = open_emulated(model, contexts="per_thread", profiles=PROFILES)
     in_threads(1, lambda _: session.run(None, rows(64)))
     idle = emulator.allocated_bytes
-    emulator._machine.engine_latency = 0.002
-    emulator._machine.memory.limit = idle + 45_000
+    machine_of(emulator).engine_latency = 0.002
+    machine_of(emulator).memory.limit = idle + 45_000
     hammer(session, model)
     assert session.stats().fallback_runs == (41 if model is TWO_ENGINES else 0)
 
@@ -152,7 +152,7 @@ def test_short_of_memory_callers_wait_for_a_slot(open_emulated, emulator, model)
 def test_a_run_too_large_by_itself_fails_and_holds_no_one_back(open_emulated, emulator):
     session = open_emulated(ONE_ENGINE, contexts=4, profiles=[{"N": (1, 2, 100_000)}])
     session.warmup(rows(2))
-    emulator._machine.memory.limit = emulator.allocated_bytes + 100_000
+    machine_of(emulator).memory.limit = emulator.allocated_bytes + 100_000
     with pytest.raises(trt_ep.TrtEpError, match="cudaErrorMemoryAllocation"):
         session.run(None, rows(100_000))
     session.warmup(rows(2))
@@ -188,4 +188,4 @@ def test_sessions_on_two_devices_leave_each_threads_device_as_it_was():
     for session in sessions:
         session.close()
     assert (device.violations, device.allocated_bytes, device.cudart.cudaGetDevice()[1]) == ([], 0, 0)
-    assert device._machine.initialized == {1, 2}
+    assert machine_of(device).initialized == {1, 2}

@@ -1,7 +1,7 @@
 """Weights that are larger than the GPU."""
 
 import pytest
-from internals import engine_of
+from internals import engine_of, machine_of
 from support import HEAVY, WEIGHT_BYTES, assert_runs_right, engines, floats, with_budget
 
 import trt_ep
@@ -77,7 +77,7 @@ def test_on_the_device_a_streamed_engine_gives_the_same_answers(open_session):
 
 
 def test_an_automatic_budget_does_not_shrink_for_the_engine_that_is_being_replaced(open_emulated, emulator):
-    emulator._machine.memory.limit = int(2.5 * WEIGHT_BYTES)
+    machine_of(emulator).memory.limit = int(2.5 * WEIGHT_BYTES)
     session = open_emulated(HEAVY, None, with_budget("-1"), profiles=[{"N": (1, 2, 2)}], cuda_graph=True)
     assert_runs_right(session, HEAVY, FEED, {"x": floats(3, 512)})
     assert (session.stats().engine_builds, engines(session)[0].notes) == (2, ["CUDA graphs are on"])

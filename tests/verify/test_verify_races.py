@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from internals import pending_build
+from internals import machine_of, pending_build
 from support import (
     ONE_ENGINE,
     PATIENCE,
@@ -40,7 +40,7 @@ def emulator():
 
 
 def test_a_run_that_waited_while_its_engine_was_replaced_is_checked(open_emulated, emulator, monkeypatch):
-    fault, emulator._machine.tamper = emulator._machine.tamper, None
+    fault, machine_of(emulator).tamper = machine_of(emulator).tamper, None
     session = open_emulated(THREE, verify=True, profiles=[{"N": (1, 2, 2)}], on_new_shape="background")
     assert_runs_right(session, THREE, rows(2))
     acquire = ProfileManager.acquire
@@ -56,7 +56,7 @@ def test_a_run_that_waited_while_its_engine_was_replaced_is_checked(open_emulate
     with ThreadPoolExecutor(1) as pool:
         held = pool.submit(session.run, None, rows(2))
         arrived.wait(PATIENCE)
-        emulator._machine.tamper = fault
+        machine_of(emulator).tamper = fault
         session.run(None, rows(9))
         if build := pending_build(session):
             build.done.wait()
@@ -84,7 +84,7 @@ def test_a_transient_fault_does_not_end_repairing_for_good(open_emulated, emulat
 def test_repairing_needs_no_room_beside_the_engine_that_is_wrong(open_emulated, emulator):
     graph = "(float[N,512] x) => (float[N,512] y) { a = MatMul(x, w0) b = MatMul(a, w1) y = Atan(b) }"
     model = make_model(graph, **{f"w{index}": floats(512, 512, seed=index) / 20 for index in range(2)})
-    emulator._machine.memory.limit = 5 << 19
+    machine_of(emulator).memory.limit = 5 << 19
     session = open_emulated(model, verify=True)
     assert_runs_right(session, model, {"x": floats(2, 512)})
     assert (ops_on(session, "tensorrt"), ops_on(session, "fallback")) == ({"MatMul"}, {"Atan"})

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from trt_ep.graph.context import NodeContext
 from trt_ep.graph.lowerings.attention import biases, fused, masks, operands, pattern
-from trt_ep.graph.lowerings.attention.fused import Step
+from trt_ep.graph.lowerings.attention.fused import ScoreStep
 from trt_ep.graph.lowerings.attention.masks import Choice, Mask
 from trt_ep.graph.lowerings.heads import fixed_size, shape_from, shared, size_of
 from trt_ep.graph.nodes import attribute, required, scalar
@@ -75,7 +75,7 @@ class _Attention:
         if found.first_product.op_type == "MatMul":
             self._key = operands.untransposed(op, self._key)
         self._scale = query_scale * key_scale
-        self._steps: list[Step] = []
+        self._steps: list[ScoreStep] = []
         # These two sizes split the first axis of operands whose heads lie along the batch.
         self._batch_and_heads = self._find_batch_and_heads()
 
@@ -140,7 +140,7 @@ class _Attention:
         if bias is not None:
             self._steps += fused.adding(bias)
         else:
-            self._steps.append(Step(node.op_type, tuple(arguments)))
+            self._steps.append(ScoreStep(node.op_type, tuple(arguments)))
 
     def _rescale(self, op_type: str, factor: ir.Value) -> bool:
         """Applies a factor before the first product if it is the same for all keys, and returns whether it is."""

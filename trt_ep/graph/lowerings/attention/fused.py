@@ -39,7 +39,7 @@ class Heads(NamedTuple):
     value_size: int
 
 
-class Step(NamedTuple):
+class ScoreStep(NamedTuple):
     """One elementwise operation on the scores."""
 
     op_type: str
@@ -98,13 +98,13 @@ def attend(
     return op.Where(mask.is_empty, when_empty, result)
 
 
-def adding(bias: ir.Value) -> list[Step]:
+def adding(bias: ir.Value) -> list[ScoreStep]:
     """Returns the steps that add a bias to the scores."""
-    return [Step("Add", (None, term), biases.is_small_table(term)) for term in biases.terms(bias)]
+    return [ScoreStep("Add", (None, term), biases.is_small_table(term)) for term in biases.terms(bias)]
 
 
 def attend_in_steps(
-    op: Writer, heads: Heads, scale: float, steps: Sequence[Step], zeroes_nan: bool = False
+    op: Writer, heads: Heads, scale: float, steps: Sequence[ScoreStep], zeroes_nan: bool = False
 ) -> ir.Value:
     """Writes two 16-bit products with the model's own float32 arithmetic between them, and returns the result.
 
@@ -237,7 +237,7 @@ def _pinned(op: Writer, query: ir.Value, key: ir.Value, value: ir.Value) -> tupl
     return key, op.Reshape(value, op.Shape(key), allowzero=1)
 
 
-def _apply(op: Writer, step: Step, scores: ir.Value, sizes: list[Size]) -> ir.Value:
+def _apply(op: Writer, step: ScoreStep, scores: ir.Value, sizes: list[Size]) -> ir.Value:
     """Writes one step on scores of these sizes, and returns the scores after it."""
     is_narrow = step.is_narrow and made_by(scores, "MatMul") is not None
     dtype = scores.dtype if is_narrow else ir.DataType.FLOAT
