@@ -14,6 +14,7 @@ from support import ONE_ENGINE, STATIC, TWO_ENGINES, assert_runs_right, finish, 
 from trt_ep.compat import gpu_providers
 from trt_ep.emulator.facade import EmulatedDevice
 from trt_ep.fallback.ort_model import CPU, CUDA
+from trt_ep.host import system
 
 TENSORRT = "TensorrtExecutionProvider"
 
@@ -45,7 +46,7 @@ def test_a_session_that_lists_a_broken_cuda_provider_is_told_the_cause(like_a_gp
     folder = Path(onnxruntime.__file__).parent / "capi"
     found = next(folder.glob(library), None)
     monkeypatch.setitem(gpu_providers._LIBRARIES, CUDA, found or library)
-    monkeypatch.setattr(gpu_providers, "_CUDNN", found)
+    monkeypatch.setattr(system, "CUDNN", str(found))
     cause = "ONNX Runtime does not start it|CUDA failure 35" if found else "libmissing.so: cannot open"
     with pytest.warns(UserWarning, match=f"{CUDA} does not load, and is left out: .*({cause})") as caught:
         session = open_emulated(ONE_ENGINE, providers=[TENSORRT, CUDA])

@@ -237,11 +237,11 @@ def test_the_builders_stack_shrinks_to_fit_an_address_limit():
     code = """
     import trt_ep
     from support import STATIC
-    from trt_ep.host import posix
-    start = posix.start_process
+    from trt_ep.host import system
+    start = system.start_process
     def start_limited(command, environment):  # The host's own needs grow with the machine's cores.
         return start(["sh", "-c", 'ulimit -Sv 1200000; exec "$@"', "sh", *command], environment)
-    posix.start_process = start_limited
+    system.start_process = start_limited
     print(trt_ep.InferenceSession(STATIC, device="emulator").stats().engine_builds)
     """
     assert run_python(code) == "1"

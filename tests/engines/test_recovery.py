@@ -28,7 +28,7 @@ from trt_ep.compiler.builder.worker import Worker
 from trt_ep.emulator import Emulator
 from trt_ep.emulator.facade import EmulatedDevice
 from trt_ep.errors import BuildError
-from trt_ep.host import posix
+from trt_ep.host import system
 
 CHAIN = make_model("(float[2,8] x) => (float[2,8] y) { a = Sin(x) b = Cos(a) c = Tanh(b) y = Exp(c) }")
 
@@ -125,8 +125,8 @@ def test_an_fp8_model_on_a_gpu_without_fp8_fails_where_recovery_sees_it(open_emu
     )
     assert open_emulated(model, cache=False).explain().node_share == 1
     monkeypatch.setattr(EmulatedDevice, "architecture", "sm86")
-    start, hidden = posix.start_process, {"CUDA_VISIBLE_DEVICES": ""}  # The machine's own GPU is no sm86.
-    monkeypatch.setattr(posix, "start_process", lambda command, variables: start(command, variables | hidden))
+    start, hidden = system.start_process, {"CUDA_VISIBLE_DEVICES": ""}  # The machine's own GPU is no sm86.
+    monkeypatch.setattr(system, "start_process", lambda command, variables: start(command, variables | hidden))
     session = open_emulated(model)
     assert "QuantizeLinear" in ops_on(session, "fallback")
     assert "Tanh" in ops_on(session, "tensorrt")

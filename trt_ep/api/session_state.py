@@ -25,8 +25,7 @@ from trt_ep.errors import CacheMiss, SessionClosed
 from trt_ep.fallback.ort_model import profile_prefix
 from trt_ep.gpu.device import Device
 from trt_ep.graph.io.model_file import ModelFile
-from trt_ep.host import finalizers, forks
-from trt_ep.host.posix import after_fork
+from trt_ep.host import finalizers, forks, system
 from trt_ep.host.threads import run_uninterrupted, start_daemon
 from trt_ep.runtime.dispatch import Dispatcher
 from trt_ep.runtime.resources import SessionResources
@@ -293,4 +292,4 @@ def _disown_all() -> None:
     _open_states.clear()
 
 
-after_fork(_disown_all)
+system.after_fork(_disown_all)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import importlib
+import io
+import sys
 from typing import Any
 
 import click
@@ -24,6 +26,14 @@ _COMMANDS = {
 
 class _Main(click.Group):
     """Imports a command only to run it, so that `--help`, `cache` and `doctor` start without ONNX Runtime."""
+
+    def main(self, *arguments: Any, **keywords: Any) -> Any:
+        # A name in a model may have letters that the stream's encoding lacks, as a redirected one does on Windows.
+        if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors in ("strict", "surrogateescape"):
+            sys.stdout.reconfigure(errors="backslashreplace")
+        # On Windows click would expand `*`, `~` and `$` in every argument, even in node patterns and those for `exec`.
+        keywords["windows_expand_args"] = False
+        return super().main(*arguments, **keywords)
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)

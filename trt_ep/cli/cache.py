@@ -212,8 +212,10 @@ def _problem(store: Store, file: StoredFile) -> str | None:
 
 def _remove(store: Store, files: Sequence[StoredFile], dry_run: bool, as_json: bool) -> None:
     if not dry_run:
-        for file in files:
-            store.remove(file.name)
+        in_use = [file for file in files if not store.remove(file.name)]
+        for file in in_use:
+            echo(f"{file.name[:_SHORT_KEY]} stays, since another program has it open.", err=True)
+        files = [file for file in files if file not in in_use]
     _report("remove", "Removed", {file.name: file.size for file in files}, dry_run, as_json)
 
 

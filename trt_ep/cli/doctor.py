@@ -19,6 +19,7 @@ from trt_ep.cli.output import cache_dir_option, echo, json_option, print_json
 from trt_ep.cli.self_test import self_test, without_paths
 from trt_ep.cli.verbose import verbose_option
 from trt_ep.gpu import edition as editions
+from trt_ep.host import system
 from trt_ep.spec.units import format_size
 from trt_ep.spec.wording import counted
 from trt_ep.store.cache.folder import Store
@@ -203,7 +204,7 @@ def _fallback() -> Diagnosis:
     if CUDA not in onnxruntime.get_available_providers():
         return on(CPU, f"This build has no CUDA provider. Run: {packages.onnxruntime_repair()}")
     reason = why_not_loaded(CUDA)
-    if reason and not reason.startswith("libcuda.so"):  # libcuda comes with the driver.
+    if reason and not reason.startswith(system.DRIVER):  # That library comes with the driver.
         return on(CPU, f"The CUDA provider does not load ({reason}). Run: {packages.cuda_libraries_install()}")
     try:
         reason = why_no_cuda_fallback(open_gpu(0))

@@ -17,7 +17,7 @@ from trt_ep.api.device_choice import choose_device
 from trt_ep.cli.flags import Flags, session_flags
 from trt_ep.cli.startup.summary import ExecRequest
 from trt_ep.cli.verbose import is_verbose
-from trt_ep.host.posix import replace_process
+from trt_ep.host import system
 
 _STARTUP = Path(__file__).parent / "startup"
 
@@ -47,17 +47,17 @@ def command(is_module: bool, script: str, arguments: tuple[str, ...], as_json: b
         "source": source,
         "as_json": as_json,
         "is_verbose": is_verbose(),
-        "pid": os.getpid(),
         "file": os.path.join(tempfile.gettempdir(), f"trt_ep-exec-{secrets.token_hex(16)}"),
     }
+    # The variable's first line is left for the id of the program's first process, which fills it in.
     environment = {
         **os.environ,
-        "TRT_EP_EXEC": f"{os.getpid()}\n{sys.prefix}\n{json.dumps(request)}",
+        "TRT_EP_EXEC": f"\n{sys.prefix}\n{json.dumps(request)}",
         "PYTHONPATH": os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")])),
     }
     # Python itself runs the program, so arguments, signals, tracebacks and exit codes are all its own.
     python = [sys.executable, "-m"] if is_module else [sys.executable]
-    replace_process([*python, script, *arguments], environment)
+    system.replace_process([*python, script, *arguments], environment)
 
 
 def _announce_device(flags: Flags) -> bool:

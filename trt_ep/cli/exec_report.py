@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 import json
 import os
 import weakref
@@ -19,13 +18,12 @@ from trt_ep.api.session_state import SessionState
 from trt_ep.api.stats import stats_of
 from trt_ep.cli.startup.summary import ExecRequest, SessionRecord, print_summary
 from trt_ep.cli.verbose import print_log
-from trt_ep.host import finalizers
-from trt_ep.host.posix import after_fork, append_privately
+from trt_ep.host import finalizers, system
 from trt_ep.patching.hooks import Patch
 from trt_ep.patching.session import PatchSettings
 
 
-def start(request_json: str) -> ExecReport:
+def start(request_json: str, first_pid: int) -> ExecReport:
     """Patches this process, and returns its report. `request_json` is what the command left in the environment."""
     request: ExecRequest = json.loads(request_json)
     keywords = request["keywords"]
@@ -35,7 +33,7 @@ def start(request_json: str) -> ExecReport:
         keywords["device"] = trt_ep.emulator.Emulator(source=request["source"])
     if request["is_verbose"]:
         print_log()
-    report = ExecReport(request)
+    report = ExecReport(request, first_pid)
     Patch(PatchSettings(keywords, request["provider_options"], report))
     return report
 
@@ -43,11 +41,11 @@ def start(request_json: str) -> ExecReport:
 class ExecReport:
     """A record of each session. The program's first process prints them, and the others append theirs to a file."""
 
-    def __init__(self, request: ExecRequest) -> None:
+    def __init__(self, request: ExecRequest, first_pid: int) -> None:
         self._request = request
-        self._numbers = itertools.count()
+        self._first_pid = first_pid
         self._forget()
-        after_fork(self._forget)
+        system.after_fork(self._forget)
 
     def opened(self, session: InferenceSession, state: SessionState) -> None:
         self._open[state] = self._new_id()
@@ -76,12 +74,12 @@ class ExecReport:
 
     def _forget(self) -> None:
         """Starts with no records. A forked child does too, since its parent reports the sessions so far."""
-        self._is_first_process = os.getpid() == self._request["pid"]
+        self._is_first_process = os.getpid() == self._first_pid
         self._open: dict[SessionState, str] = {}
         self._records: dict[str, SessionRecord] = {}
 
     def _new_id(self) -> str:
-        return f"{os.getpid()}.{next(self._numbers)}"
+        return f"{os.getpid()}.{os.urandom(4).hex()}"  # Windows soon gives an ended process's id to another.
 
     def _end(self, state: SessionState) -> None:
         self._update(state, final=True)
@@ -117,4 +115,4 @@ class ExecReport:
             self._records[record["id"]] = record
         else:
             with suppress(OSError):  # The summary is not worth failing the program for.
-                append_privately(self._request["file"], json.dumps(record).encode() + b"\n")
+                system.append_privately(self._request["file"], json.dumps(record).encode() + b"\n")

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import os
 import re
-import shlex
 import signal
 import subprocess
-import sys
 from collections.abc import Iterable
 from importlib import metadata
 
+from trt_ep.host import system
 from trt_ep.host.interpreter import python_command, python_environment
 
 _GPU_BUILD = "onnxruntime-gpu"
@@ -45,6 +44,8 @@ def try_onnxruntime() -> tuple[bool, str]:
     done = subprocess.run(command, env=python_environment(), capture_output=True, text=True, errors="replace")
     if done.returncode < 0:
         return False, f"it crashes ({signal.strsignal(-done.returncode)})"
+    if crash := system.crash_name(done.returncode, ""):
+        return False, f"it crashes ({crash})"
     last_line = (done.stderr if done.returncode else done.stdout).strip().rpartition("\n")[2]
     return not done.returncode, last_line
 
@@ -78,10 +79,9 @@ def cuda_libraries_install() -> str:
 
 def reinstall(packages: Iterable[str], wanted: str) -> str:
     """Returns the command that replaces packages. It removes all first, since removing one takes their shared files."""
-    pip = [sys.executable, "-m", "pip"]
     names = list(packages)
-    removal = f"{shlex.join([*pip, 'uninstall', '-y', *names])} && " if names else ""
-    return removal + shlex.join([*pip, "install", wanted])
+    removal = [["uninstall", "-y", *names]] if names else []
+    return system.pip_commands(*removal, ["install", wanted])
 
 
 def _cuda_of_environment() -> int:

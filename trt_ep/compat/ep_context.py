@@ -35,7 +35,7 @@ def requested_output(
 
 def default_path(given: str | os.PathLike[str] | None, file: ModelFile) -> Path:
     """Returns the given file's path, or else that of `STEM_ctx.onnx` in the given folder or beside the model."""
-    if given and not (os.path.isdir(given) or os.fspath(given).endswith(os.sep)):
+    if given and not (os.path.isdir(given) or os.fspath(given).endswith((os.sep, "/"))):
         return Path(os.path.abspath(given))
     return _path_in(given, file)
 
@@ -103,7 +103,7 @@ def check_destination(output: Output, file: ModelFile) -> None:
         if os.path.isfile(folder):
             raise OptionError(f"The compiled file {output.path} cannot be written: {folder} is a file, not a folder")
     data_file = PurePath(output.data_file)
-    if data_file.is_absolute() or ".." in data_file.parts:
+    if data_file.anchor or ".." in data_file.parts:
         raise OptionError(f"The file for initializers, {output.data_file!r}, must lie in the compiled file's folder")
     taken = set(map(Path.resolve, file.paths))
     written = [output.path]

@@ -19,13 +19,13 @@ from onnxruntime.datasets import get_example
 from trt_ep.fallback.ort_model import CUDA
 from trt_ep.gpu.cuda import Cuda
 from trt_ep.gpu.device import Device
+from trt_ep.host import system
 from trt_ep.host.locks import process_lock
 
 _LIBRARIES = {
-    CUDA: "libonnxruntime_providers_cuda.so",
-    "TensorrtExecutionProvider": "libonnxruntime_providers_tensorrt.so",
+    CUDA: system.library_name("onnxruntime_providers_cuda"),
+    "TensorrtExecutionProvider": system.library_name("onnxruntime_providers_tensorrt"),
 }
-_CUDNN = "libcudnn.so.9"
 
 _checking = process_lock()
 # These are the devices on which the CUDA provider has run, each with the provider's default options. A failure is not
@@ -47,7 +47,7 @@ def why_not_loaded(provider: str) -> str | None:
             _preload_nvidia_packages()
         try:
             _load(provider)
-            ctypes.CDLL(_CUDNN)  # Newer providers load without it, and then fail at their first convolution.
+            system.load_library(system.CUDNN)  # Newer providers load without it, and fail at their first convolution.
         except OSError as error:
             return str(error)
     return None
@@ -79,7 +79,7 @@ def _preload_nvidia_packages() -> None:
 
 def _load(provider: str) -> ctypes.CDLL:
     """Loads a provider's library. That is safe only after `import onnxruntime`, whose code the library calls."""
-    return ctypes.CDLL(str(Path(onnxruntime.__file__).parent / "capi" / _LIBRARIES[provider]))
+    return system.load_library(str(Path(onnxruntime.__file__).parent / "capi" / _LIBRARIES[provider]))
 
 
 def _try_driver() -> str | None:
@@ -91,7 +91,7 @@ def _try_driver() -> str | None:
     try:
         count_devices = library["cudaGetDeviceCount"]
         describe = library["cudaGetErrorString"]
-    except AttributeError:  # This build has the runtime linked statically.
+    except AttributeError:  # This build has the runtime linked statically, as those for Windows do.
         return None
     describe.restype = ctypes.c_char_p
     status = count_devices(ctypes.byref(ctypes.c_int()))

@@ -14,7 +14,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 
-from trt_ep.host.posix import after_fork
+from trt_ep.host import system
 from trt_ep.host.threads import run_uninterrupted
 
 log = logging.getLogger("trt_ep")
@@ -110,4 +110,4 @@ defer = _queue.defer
 postpone = _queue.postpone
 flush = _queue.flush
 start_threads = _queue.start_threads
-after_fork(_queue.reset)
+system.after_fork(_queue.reset)

@@ -16,7 +16,7 @@ from contextlib import contextmanager
 from threading import get_ident
 from typing import NamedTuple
 
-from trt_ep.host import posix
+from trt_ep.host import system
 
 PATIENCE_SECONDS = 10
 """How long a fork waits. After that it goes ahead, and its child can load nothing."""
@@ -108,5 +108,5 @@ def _in_child() -> None:
             del _sections[key]
 
 
-posix.around_fork(_before_fork, _in_parent)
-posix.after_fork(_in_child)
+system.around_fork(_before_fork, _in_parent)
+system.after_fork(_in_child)

@@ -8,6 +8,8 @@ import sysconfig
 from contextlib import suppress
 from pathlib import Path
 
+from trt_ep.host import system
+
 _NEEDED_PACKAGES = ("trt_ep", "blake3", "cuda.bindings", "numpy", "onnxruntime", "tensorrt", "tensorrt_rtx")
 # These variables say where things are. Python's others change how it behaves, and were meant for the user's program.
 _KEPT_VARIABLES = {"PYTHONPLATLIBDIR", "PYTHONPYCACHEPREFIX", "PYTHONUSERBASE"}
@@ -37,9 +39,9 @@ def python_environment() -> dict[str, str]:
 def _find_python() -> str | None:
     if getattr(sys, "frozen", False):
         return None
-    installed = Path(sys.exec_prefix, "bin", "python{}.{}".format(*sys.version_info))
+    installed = Path(sys.exec_prefix, system.PYTHON_IN_PREFIX)
     for program in filter(None, (sys.executable, str(installed))):
-        is_python = "python" in Path(program).name or "python" in Path(program).resolve().name
+        is_python = any("python" in path.name.lower() for path in (Path(program), Path(program).resolve()))
         if is_python and os.access(program, os.X_OK):
             return program
     return None

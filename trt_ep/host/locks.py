@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import weakref
 
-from trt_ep.host import posix
+from trt_ep.host import system
 
 _locks: weakref.WeakValueDictionary[int, threading.RLock] = weakref.WeakValueDictionary()
 
@@ -22,7 +22,7 @@ def _free_locks_of_other_threads() -> None:
         if lock.acquire(blocking=False):
             lock.release()
         else:
-            posix.reset_lock(lock)
+            system.reset_lock(lock)
 
 
-posix.after_fork(_free_locks_of_other_threads)
+system.after_fork(_free_locks_of_other_threads)

@@ -1,12 +1,17 @@
-"""Every call that only POSIX has."""
+"""The calls that differ between systems, for Linux."""
 
 from __future__ import annotations
+
+import sys
+
+assert sys.platform != "win32"
 
 import ctypes
 import fcntl
 import mmap
 import os
 import resource
+import shlex
 import signal
 import subprocess
 import tempfile
@@ -15,12 +20,21 @@ import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
+from io import BufferedReader
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, NamedTuple, NoReturn
+from typing import IO, TYPE_CHECKING, NoReturn
+
+from trt_ep.host.child_process import ChildProcess
 
 if TYPE_CHECKING:
     from multiprocessing.connection import Connection
 
+CUDNN = "libcudnn.so.9"
+DRIVER = "libcuda.so"
+PYTHON_IN_PREFIX = "bin/python{}.{}".format(*sys.version_info)
+
+_STACK_SHARE = 8  # A stack takes at most one part in this many of a limited address space.
+_MIB = 1 << 20
 _CRASH_SIGNALS = {signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGTRAP}
 # Python's faulthandler begins its report of each signal with these words.
 _REPORTED_CRASHES = {
@@ -50,13 +64,15 @@ def reset_lock(lock: threading.RLock) -> None:
     lock._at_fork_reinit()  # type: ignore[attr-defined]
 
 
-# Memory and files
+# Memory
 
 
-def address_limit() -> int | None:
-    """Returns the bytes of address space that this process may use, or None if there is no limit."""
+def largest_stack() -> int:
+    """Returns the most bytes that a thread's stack should have."""
     limit = resource.getrlimit(resource.RLIMIT_AS)[0]
-    return None if limit == resource.RLIM_INFINITY else limit
+    if limit == resource.RLIM_INFINITY:
+        return sys.maxsize
+    return limit // _STACK_SHARE // _MIB * _MIB
 
 
 def allocate(size: int) -> memoryview:
@@ -70,15 +86,17 @@ def allocate(size: int) -> memoryview:
     return memoryview(block)[:size]
 
 
-def read_file(path: Path) -> memoryview:
-    """Reads a whole file into memory from `allocate`, and returns that."""
-    with path.open("rb") as file:
-        block = allocate(os.fstat(file.fileno()).st_size)
-        count = file.readinto(block)
-        rest = file.read()  # A pipe reports a size of 0, so all its bytes come from this read.
-    if rest:
-        return memoryview(bytes(block[:count]) + rest)
-    return block[:count]
+# Files
+
+
+def long_path(path: Path) -> Path:
+    """Returns the path in a form that the system takes, however long it is. It is for calls, and not for messages."""
+    return path
+
+
+def open_to_read(path: Path) -> BufferedReader:
+    """Opens a file, which others may rename or delete meanwhile."""
+    return path.open("rb")
 
 
 def map_file(file: IO[bytes]) -> memoryview:
@@ -119,15 +137,31 @@ def append_privately(path: str, data: bytes) -> None:
         file.write(data)
 
 
+def replace_file(source: Path, target: Path) -> None:
+    """Renames `source` to `target`. Whoever has the old file open or mapped keeps its bytes."""
+    os.replace(source, target)
+
+
+def remove_file(path: Path) -> bool:
+    """Deletes a file, which may already be gone. Returns False if it stays because it is in use, as on Windows."""
+    path.unlink(missing_ok=True)
+    return True
+
+
+# Libraries
+
+
+def library_name(stem: str) -> str:
+    """Returns a library's file name."""
+    return f"lib{stem}.so"
+
+
+def load_library(name: str) -> ctypes.CDLL:
+    """Loads a library by its path or its name, as ONNX Runtime would. Raises OSError."""
+    return ctypes.CDLL(name)
+
+
 # Processes
-
-
-class ChildProcess(NamedTuple):
-    """A process from `start_process`, with the connection to it and the file that is its stderr."""
-
-    process: subprocess.Popen[bytes]
-    connection: Connection
-    stderr: IO[bytes]
 
 
 def start_process(command: Sequence[str], environment: Mapping[str, str]) -> ChildProcess:
@@ -192,6 +226,11 @@ def crash_name(status: int, report: str) -> str | None:
     return next((name for words, name in _REPORTED_CRASHES.items() if report.startswith(words)), None)
 
 
+def was_killed(status: int, message: str) -> bool:
+    """Whether a process that did not crash, and whose last words were `message`, was ended from outside."""
+    return status <= 0
+
+
 def replace_process(command: Sequence[str], environment: Mapping[str, str]) -> NoReturn:
     """Replaces this process with the command, which keeps its id, streams and signals."""
     os.execve(command[0], list(command), environment)
@@ -211,3 +250,11 @@ def _duplicate(descriptor: int) -> int:
     child gets its standard streams there.
     """
     return fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, 3)
+
+
+# Advice
+
+
+def pip_commands(*commands: Sequence[str]) -> str:
+    """Returns a line for the user's shell that runs this environment's pip with each list of arguments in turn."""
+    return " && ".join(shlex.join([sys.executable, "-m", "pip", *words]) for words in commands)

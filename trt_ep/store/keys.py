@@ -13,6 +13,7 @@ from pathlib import Path
 
 from trt_ep.errors import OptionError
 from trt_ep.gpu.device import Device
+from trt_ep.gpu.edition import RTX
 from trt_ep.graph.io.model_file import ModelFile
 from trt_ep.spec.digest import digest
 from trt_ep.spec.options import BuildOptions, Options, Variant
@@ -139,13 +140,24 @@ def _build_parts(options: BuildOptions, edition: str) -> Parts:
     parts = {
         "format": str(FORMAT_VERSION),
         "edition": edition,
-        "platform": f"{platform.system()} {platform.machine()}",
+        "platform": _platform(edition),
         "tf32_override": os.environ.get("NVIDIA_TF32_OVERRIDE", ""),  # TensorRT reads it when it builds.
         **_as_parts(schemas.BUILD_OPTIONS.encode(options)),
     }
     if not options.weight_streaming:
         del parts["weight_streaming"]  # Keys from before this option existed must still match.
     return parts
+
+
+def _platform(edition: str) -> str:
+    """Returns the name of the platform, which is the same for those that can load each other's plans.
+
+    NVIDIA documents TensorRT-RTX's plans as portable between Linux and Windows, and the full edition's as not.
+    """
+    name = f"{platform.system()} {platform.machine()}"
+    if edition.startswith(RTX) and name == "Windows AMD64":
+        return "Linux x86_64"  # Released caches have this name.
+    return name
 
 
 def _placement_parts(options: Options, variant: Variant) -> Parts:

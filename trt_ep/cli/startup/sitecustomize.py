@@ -21,8 +21,9 @@ _FOLDER = os.path.dirname(os.path.abspath(__file__))
 class _PatchAfterImport:
     """An import finder that lets the other finders load onnxruntime or trt_ep, and then puts the patch in force."""
 
-    def __init__(self, request: str) -> None:
+    def __init__(self, request: str, first_pid: int) -> None:
         self._request = request
+        self._first_pid = first_pid
         self.report: Any = None
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
@@ -48,14 +49,17 @@ class _PatchAfterImport:
         if request:
             if not importlib.util.find_spec("trt_ep"):  # The command was run from a clone that is not installed.
                 sys.path.append(os.path.dirname(os.path.dirname(os.path.dirname(_FOLDER))))
-            self.report = importlib.import_module("trt_ep.cli.exec_report").start(request)
+            self.report = importlib.import_module("trt_ep.cli.exec_report").start(request, self._first_pid)
 
 
 def _start() -> None:
     pid, prefix, request = os.environ["TRT_EP_EXEC"].split("\n", 2)
     if prefix != sys.prefix:  # This Python belongs to another environment, which may not have trt_ep.
         return
-    finder = _PatchAfterImport(request)
+    if not pid:
+        pid = str(os.getpid())
+        os.environ["TRT_EP_EXEC"] = pid + os.environ["TRT_EP_EXEC"]
+    finder = _PatchAfterImport(request, int(pid))
     sys.meta_path.insert(0, finder)
     if "onnxruntime" in sys.modules:
         finder.patch()

@@ -19,8 +19,7 @@ class ExecRequest(TypedDict):
     source: str | None
     as_json: bool
     is_verbose: bool
-    pid: int  # The program's first process, which prints the summary.
-    file: str  # The other processes append their records to this file.
+    file: str  # The first process prints the summary, and the others append their records to this file.
 
 
 class SessionRecord(TypedDict):
@@ -42,18 +41,20 @@ def print_summary(request: ExecRequest, own: Sequence[SessionRecord]) -> None:
         sys.stdout.flush()
     with suppress(OSError):
         text = json.dumps(records, indent=2) if request["as_json"] else "\n".join(_lines(records))
-        with open(2, "w", errors="backslashreplace", closefd=False) as stderr:
+        encoding = getattr(sys.__stderr__, "encoding", None)  # A Windows console has another than files do.
+        with open(2, "w", encoding=encoding, errors="backslashreplace", closefd=False) as stderr:
             print(text, file=stderr)
 
 
 def _read_records(path: str) -> list[SessionRecord]:
     """Returns each session's latest record in the file, and deletes the file."""
     latest = {}
-    with suppress(FileNotFoundError), open(path) as file:
+    with suppress(FileNotFoundError), open(path, "rb") as file:
         for line in file:
             with suppress(ValueError):  # A process that is killed as it writes leaves half a line.
                 record = json.loads(line)
                 latest[record["id"]] = record
+    with suppress(OSError):  # Windows deletes no file that is still open here.
         os.unlink(path)
     return list(latest.values())
 

@@ -12,12 +12,10 @@ from multiprocessing.connection import Connection
 from trt_ep.compiler.builder.jobs import Toolchain
 from trt_ep.compiler.builder.messages import Job, PhaseStarted, receive_block, send_block
 from trt_ep.gpu.edition import Edition, load_edition
-from trt_ep.host import posix
+from trt_ep.host import system
 
 _IDLE_SECONDS = 30  # After this long without a job the process ends, to give back the builder's host and GPU memory.
 _STACK_BYTES = 1 << 30  # The builder recurses along the graph, and overflows a usual stack on a long one.
-_STACK_SHARE = 8  # The stack takes at most one part in this many of a limited address space.
-_MIB = 1 << 20
 
 
 def serve(connection: Connection, edition: Edition, gpu: int) -> None:
@@ -40,7 +38,7 @@ def _answer_one_job(connection: Connection, toolchain: Toolchain) -> None:
     if job.profiles:
         weights = {name: receive_block(connection, size) for name, size in job.weight_sizes.items()}
     else:  # A query gets zeros, which the parser does not touch and which therefore take no memory.
-        weights = {name: posix.allocate(size) for name, size in job.weight_sizes.items()}
+        weights = {name: system.allocate(size) for name, size in job.weight_sizes.items()}
     outcome, plan = toolchain.perform(job, weights)
     del weights  # The session is about to take as much memory again for the plan.
     outcome.plan_size = len(plan)
@@ -56,13 +54,6 @@ def _select_gpu(ordinal: int) -> None:
         raise RuntimeError(f"cudaSetDevice({ordinal}) failed: {status.name}")
 
 
-def _stack_bytes() -> int:
-    limit = posix.address_limit()
-    if limit is None:
-        return _STACK_BYTES
-    return min(_STACK_BYTES, limit // _STACK_SHARE // _MIB * _MIB)
-
-
 def main(edition: str, gpu: int, descriptor: int, parent: int) -> None:
     """Serves on a thread with a large stack, and ends the process when that is done or the parent is gone."""
 
@@ -70,7 +61,7 @@ def main(edition: str, gpu: int, descriptor: int, parent: int) -> None:
         # The handler is installed from this thread, so that it can also report an overflow of this thread's stack.
         faulthandler.enable(all_threads=False)
         try:
-            serve(posix.connect_to_parent(descriptor), load_edition(edition), gpu)
+            serve(system.connect_to_parent(descriptor), load_edition(edition), gpu)
         except (EOFError, ConnectionError):
             pass
         except BaseException:
@@ -78,10 +69,10 @@ def main(edition: str, gpu: int, descriptor: int, parent: int) -> None:
             os._exit(1)
         os._exit(0)
 
-    posix.prepare_child()
-    threading.stack_size(_stack_bytes())
+    system.prepare_child()
+    threading.stack_size(min(_STACK_BYTES, system.largest_stack()))
     threading.Thread(target=work, daemon=True).start()
-    posix.wait_for_parent_to_end(parent)
+    system.wait_for_parent_to_end(parent)
     os._exit(0)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 
-from trt_ep.host.posix import allocate
+from trt_ep.host import system
 from trt_ep.spec.digest import Bytes
 from trt_ep.spec.growth import Growth
 from trt_ep.spec.options import BuildOptions
@@ -67,7 +67,7 @@ def send_block(connection: Connection, block: Bytes) -> None:
 
 def receive_block(connection: Connection, size: int) -> memoryview:
     """Receives what `send_block` sent, and returns it in writable memory."""
-    block = allocate(size)
+    block = system.allocate(size)
     for start in range(0, size, _PIECE_BYTES):
         connection.recv_bytes_into(block, start)
     return block

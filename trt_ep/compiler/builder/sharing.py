@@ -11,7 +11,8 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from trt_ep.errors import BuildError, DeviceError
-from trt_ep.host import finalizers, forks, posix
+from trt_ep.host import finalizers, forks, system
+from trt_ep.host.child_process import ChildProcess
 from trt_ep.host.interpreter import python_command, python_environment
 from trt_ep.host.locks import process_lock
 
@@ -58,7 +59,7 @@ class SharedBuilder:
         self.users: weakref.WeakSet[object] = weakref.WeakSet()
         self._launch = launch
         self._turn = process_lock()
-        self._idle: posix.ChildProcess | None = None
+        self._idle: ChildProcess | None = None
 
     def start(self) -> None:
         """Starts the process, unless it is running. This never waits for a job. Raises BuildError."""
@@ -69,7 +70,7 @@ class SharedBuilder:
                 self._turn.release()
 
     @contextmanager
-    def turn(self, check_open: Callable[[], None]) -> Iterator[posix.ChildProcess]:
+    def turn(self, check_open: Callable[[], None]) -> Iterator[ChildProcess]:
         """Waits until no other job is under way, and lends the process. Raises BuildError if it cannot be started.
 
         Only the borrower may kill the process, so that no session can end another's job.
@@ -96,7 +97,7 @@ class SharedBuilder:
         if child:
             _end(child)
 
-    def _take(self) -> posix.ChildProcess:
+    def _take(self) -> ChildProcess:
         child = self._idle
         if child and child.process.poll() is None:
             self._idle = None
@@ -105,7 +106,7 @@ class SharedBuilder:
         try:
             # A fork at this moment would keep the child's pipes open, and Popen waits for one of them to close.
             with forks.blocked():
-                child = posix.start_process(self._launch.command, self._launch.environment)
+                child = system.start_process(self._launch.command, self._launch.environment)
         except OSError as error:
             raise BuildError(f"the builder process could not be started: {error}", transient=True) from None
         _reap_when_ended(child.process)
@@ -149,7 +150,7 @@ def _identify_file(path: str) -> object:
     return os.path.abspath(path), status.st_ino, status.st_size, status.st_mtime_ns
 
 
-def _end(child: posix.ChildProcess) -> None:
+def _end(child: ChildProcess) -> None:
     child.process.kill()
     child.connection.close()
     child.stderr.close()
@@ -167,4 +168,4 @@ def _forget_parents_builders() -> None:
     _builders.clear()
 
 
-posix.after_fork(_forget_parents_builders)
+system.after_fork(_forget_parents_builders)

@@ -19,7 +19,8 @@ from trt_ep.compiler.builder import sharing
 from trt_ep.compiler.builder.messages import Job, Outcome, PhaseStarted, receive_block, send_block
 from trt_ep.compiler.builder.sharing import POLL_SECONDS, Launch
 from trt_ep.errors import BuildError, DeviceError, OptionError, SessionClosed
-from trt_ep.host import posix
+from trt_ep.host import system
+from trt_ep.host.child_process import ChildProcess
 from trt_ep.host.locks import process_lock
 from trt_ep.host.threads import start_daemon
 from trt_ep.spec.digest import Bytes
@@ -142,7 +143,7 @@ class Worker:
             if is_news and not job.verbose:
                 self._logged.add(message)
 
-    def _converse(self, child: posix.ChildProcess, job: Job, weights: Iterable[Bytes]) -> Outcome:
+    def _converse(self, child: ChildProcess, job: Job, weights: Iterable[Bytes]) -> Outcome:
         """Sends a job, and returns its outcome. If this raises, the process must be ended.
 
         A connection has no time limit, and blocks while the process hangs. So another thread uses it.
@@ -191,7 +192,7 @@ class Worker:
         slow_part = "build" if job.profiles else "parser"
         raise BuildError(f"the {slow_part} took longer than build_timeout, {self._timeout:g} s")
 
-    def _explain_failure(self, child: posix.ChildProcess, error: EOFError | OSError) -> Exception:
+    def _explain_failure(self, child: ChildProcess, error: EOFError | OSError) -> Exception:
         """Kills the process after its connection has failed, and returns the error to raise."""
         with suppress(subprocess.TimeoutExpired):  # The connection may close before the process has written why.
             child.process.wait(_EXIT_SECONDS)
@@ -209,7 +210,7 @@ class Worker:
 
 def _exchange(connection: Connection, job: Job, weights: Iterable[Bytes], replies: _Replies) -> None:
     """Sends a job, and queues each reply. The last thing that it queues is the outcome, or else an error."""
-    posix.block_sigpipe()
+    system.block_sigpipe()
     try:
         connection.send(job)
         for weight in weights:
@@ -234,9 +235,9 @@ def _explain_death(status: int, stderr: str) -> Exception:
     message = written.strip()[-500:]
     if _LACK_OF_RESOURCES.search(message):
         return BuildError(f"the builder ran out of resources: {message}", transient=True)
-    crash = posix.crash_name(status, crash_report)
+    crash = system.crash_name(status, crash_report)
     if crash:
         return BuildError(f"TensorRT crashed ({crash})")
-    if status > 0 or has_traceback:
+    if has_traceback or not system.was_killed(status, message or crash_report):
         return DeviceError(f"TensorRT's builder does not start: {message or crash_report[:500] or 'it exits'}")
     return BuildError("the builder process was killed, perhaps for lack of memory", transient=True)

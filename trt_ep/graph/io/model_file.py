@@ -13,7 +13,8 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from trt_ep.errors import Fail, InvalidProtobuf, NoSuchFile, OptionError
-from trt_ep.host.posix import is_truncated, map_file, read_file
+from trt_ep.host import system
+from trt_ep.host.files import read_file
 from trt_ep.spec.digest import Bytes, digest
 
 _MIN_BYTES_ON_DISK = 1 << 20  # A smaller model is read into memory.
@@ -98,7 +99,7 @@ class ModelFile:
         if self.path and self.path.parent == folder:
             # In a Hugging Face cache the model and its data are both links into one other folder.
             homes.append(self.path.resolve().parent)
-        if PurePath(location).is_absolute() or "\0" in location or not any(map(path.resolve().is_relative_to, homes)):
+        if PurePath(location).anchor or "\0" in location or not any(map(path.resolve().is_relative_to, homes)):
             raise Fail(f"{self.label} names external data {location!r}, which is outside its folder")
         return path
 
@@ -113,12 +114,12 @@ class _DataFile:
     def __init__(self, path: Path, model_label: str) -> None:
         self._path = path
         self.was_written = False
-        if not path.is_file():
+        if not system.long_path(path).is_file():
             raise NoSuchFile(f"{model_label} needs external data in {path}, which is missing")
         try:
-            with path.open("rb") as file:
+            with system.open_to_read(path) as file:
                 self._stamp = _stamp(os.fstat(file.fileno()))
-                self.view = map_file(file)
+                self.view = system.map_file(file)
         except OSError as error:
             raise NoSuchFile(f"{model_label} needs external data in {path}, which is unreadable: {error}") from None
         if bytes(self.view[: len(_LFS)]) == _LFS:
@@ -128,10 +129,10 @@ class _DataFile:
     def check_unchanged(self) -> None:
         # The mapping outlives a file that is deleted or replaced, but follows one that is written in place.
         try:
-            stamp = _stamp(self._path.stat())
+            stamp = _stamp(system.long_path(self._path).stat())
         except OSError:
             stamp = ()
-        if stamp != self._stamp and (is_truncated(self.view) or digest(self.view) != self.digest):
+        if stamp != self._stamp and (system.is_truncated(self.view) or digest(self.view) != self.digest):
             raise Fail(f"{self._path} was overwritten after this session opened. Open a new session.")
         is_same_file = stamp[:1] == self._stamp[:1]
         self.was_written |= is_same_file and stamp[1:3] != self._stamp[1:3]
@@ -153,7 +154,7 @@ def _path_in(folder: Path, location: str) -> Path:
     """Returns the path of a data file. Its name is the model's own bytes, whatever the locale says of them."""
     name = location.encode()
     path = folder / os.fsdecode(name)
-    if os.path.exists(path):
+    if os.path.exists(system.long_path(path)):
         return path
     # Loading has escaped each byte that is not UTF-8.
     unescaped = _ESCAPED_BYTE.sub(lambda match: bytes([int(match[1], 16)]), name)
@@ -162,7 +163,8 @@ def _path_in(folder: Path, location: str) -> Path:
 
 def _read(path: Path) -> Bytes:
     try:
-        if path.is_file() and path.stat().st_size >= _MIN_BYTES_ON_DISK:
+        found = system.long_path(path)
+        if found.is_file() and found.stat().st_size >= _MIN_BYTES_ON_DISK:
             with suppress(OSError):  # A container may have no room for the copy.
                 return _copy_on_disk(path)
         return read_file(path)
@@ -174,10 +176,10 @@ def _read(path: Path) -> Bytes:
 
 def _copy_on_disk(path: Path) -> memoryview:
     """Maps a temporary copy of the file, which nobody can overwrite, and whose memory the system can take back."""
-    with path.open("rb") as original, tempfile.TemporaryFile(prefix="trt_ep-") as copy:
+    with system.open_to_read(path) as original, tempfile.TemporaryFile(prefix="trt_ep-") as copy:
         shutil.copyfileobj(original, copy, _MIN_BYTES_ON_DISK)
         copy.flush()
-        return map_file(copy)
+        return system.map_file(copy)
 
 
 def _read_open_file(file: Any) -> bytes:

@@ -15,8 +15,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from trt_ep.host import forks
-from trt_ep.host.posix import read_file
+from trt_ep.host import forks, system
+from trt_ep.host.files import read_file
 from trt_ep.spec.digest import Bytes
 from trt_ep.store.cache import entry as entries
 from trt_ep.store.cache.entry import Damaged, Entry, Header
@@ -27,6 +27,7 @@ log = logging.getLogger("trt_ep")
 ENTRY_NAME = re.compile(rf"[0-9a-f]{{64}}\.({'|'.join(KINDS)})")
 _TEMPORARY_NAME = re.compile(ENTRY_NAME.pattern + r"\.[0-9a-f]{16}\.tmp")
 _ABANDONED_SECONDS = 3600
+_VERSION_FOLDER = f"v{FORMAT_VERSION}"
 
 
 class StoredFile(NamedTuple):
@@ -43,7 +44,7 @@ class Store:
     def __init__(self, root: Path, size_limit: int) -> None:
         self.root = root
         self.size_limit = size_limit
-        self._folder = root / f"v{FORMAT_VERSION}"
+        self._folder = system.long_path(root / _VERSION_FOLDER)
         self._warned_unwritable = False
 
     def get(self, key: Key) -> Entry | None:
@@ -107,7 +108,7 @@ class Store:
 
     def discard(self, name: str, problem: str) -> None:
         """Removes an unusable entry if it can, with a warning that gives the problem."""
-        log.warning("The cache entry %s %s, and is dropped", self._folder / name, problem)
+        log.warning("The cache entry %s %s, and is dropped", self.root / _VERSION_FOLDER / name, problem)
         with suppress(OSError):
             self.remove(name)
 
@@ -156,7 +157,7 @@ class Store:
 
     def header(self, name: str) -> Header:
         """Returns the named entry's header, read without its payloads. Raises OSError or Damaged."""
-        with (self._folder / name).open("rb") as file:
+        with system.open_to_read(self._folder / name) as file:
             return entries.read_header(file, name)
 
     def read(self, name: str) -> memoryview:
@@ -169,9 +170,9 @@ class Store:
         with replacing(self._folder / name) as temporary, temporary.open("xb") as file:
             file.writelines(chunks)
 
-    def remove(self, name: str) -> None:
-        """Deletes the named file, which may already be gone."""
-        (self._folder / name).unlink(missing_ok=True)
+    def remove(self, name: str) -> bool:
+        """Deletes the named file, which may already be gone. Returns False if it stays because it is in use."""
+        return system.remove_file(self._folder / name)
 
     def _names(self) -> list[str]:
         try:
@@ -189,11 +190,12 @@ class Store:
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a temporary path to write to, which takes the place of `path` only if the block completes."""
-    if path.exists() and not path.is_file():  # A rename would replace even /dev/null.
+    target = system.long_path(path)
+    if target.exists() and not target.is_file():  # A rename would replace even /dev/null.
         raise OSError(errno.EINVAL, "It is not a regular file", str(path))
-    temporary = path.with_name(f"{path.name}.{os.urandom(8).hex()}.tmp")
+    temporary = target.with_name(f"{path.name}.{os.urandom(8).hex()}.tmp")
     try:
         yield temporary
-        os.replace(temporary, path)
+        system.replace_file(temporary, target)
     finally:
         temporary.unlink(missing_ok=True)

@@ -13,7 +13,8 @@ from trt_ep.spec.units import parse_size
 def cache_folder(given: str | os.PathLike[str] | None = None) -> Path:
     """Returns the cache's full path. Raises ValueError if that needs a home or current folder that is missing."""
     try:
-        chosen = given or os.environ.get("TRT_EP_CACHE_DIR") or platformdirs.user_cache_dir("trt_ep")
+        chosen = given or os.environ.get("TRT_EP_CACHE_DIR")
+        chosen = chosen or platformdirs.user_cache_dir("trt_ep", appauthor=False)
         return Path(os.path.abspath(Path(chosen).expanduser()))
     except RuntimeError:
         problem = "this user has no home folder"

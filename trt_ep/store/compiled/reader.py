@@ -83,7 +83,7 @@ def damaged(file: ModelFile, how: str) -> InvalidProtobuf:
 
 def file_beside(file: ModelFile, location: str) -> memoryview:
     """Returns the bytes of a plan or data file that the compiled file names. It must be in the same folder."""
-    if PurePath(location).is_absolute() or ".." in PurePath(location).parts:
+    if PurePath(location).anchor or ".." in PurePath(location).parts:
         raise Fail(f"{file.label} names the file {location!r}, which is outside its folder")
     try:
         return file.external(location)
