@@ -8,7 +8,19 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from foreign import Foreign
-from support import ONE_ENGINE, PATIENCE, STATIC, TWO_ENGINES, assert_same, bind, make_model, reference, rows, run_bound
+from support import (
+    ONE_ENGINE,
+    PATIENCE,
+    STATIC,
+    TWO_ENGINES,
+    assert_same,
+    bind,
+    make_model,
+    reference,
+    rows,
+    run_bound,
+    run_python,
+)
 
 import trt_ep
 from trt_ep.emulator import Emulator
@@ -184,3 +196,25 @@ def test_host_tensors_by_dlpack(open_session):
 def test_a_shape_tensor_may_be_on_the_device(open_session, foreign):
     session = open_session(make_model("(float[2,8] x, int64[1] s) => (float[K] y) { y = Reshape(x, s) }"))
     assert_same(session.run(None, {"x": X, "s": foreign(np.array([16])).as_interface()}), [X.ravel()])
+
+
+@pytest.mark.parametrize("device", ['"emulator"', "Emulator()"])
+def test_with_no_gpu_a_value_on_cuda_is_on_the_sessions_emulator(no_gpu, device):
+    code = f"""
+        import trt_ep
+        from support import STATIC, assert_same, reference, rows, run_bound
+        from trt_ep.emulator import Emulator
+        try:
+            trt_ep.OrtValue.ortvalue_from_numpy(rows(2)["x"], "cuda")
+        except trt_ep.TrtEpError as error:
+            print(error)
+        session = trt_ep.InferenceSession(STATIC, device={device})
+        x = trt_ep.OrtValue.ortvalue_from_numpy(rows(2)["x"], "cuda")
+        assert_same([run_bound(session, x).numpy()], reference(STATIC).run(None, rows(2)))
+    """
+    assert run_python(code).endswith('For a tensor on the emulator, give "emulator" as its device type.')
+
+
+def test_a_value_may_name_the_emulator(open_session):
+    x = trt_ep.OrtValue.ortvalue_from_numpy(X, "emulator")
+    assert_same(run_bound(open_session(STATIC, device="emulator"), x).numpy(), Y)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 import re
+import weakref
 from contextlib import suppress
 from functools import cache
 from typing import TYPE_CHECKING, TypeAlias
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
 
 DeviceArgument: TypeAlias = "str | int | Emulator | None"
 """One of "auto", "cuda", "cuda:N", N, "emulator" and an Emulator. None means TRT_EP_DEVICE, or else "auto"."""
+
+_last_emulator: weakref.ref[Emulator] | None = None
 
 
 def choose_device(device: DeviceArgument, device_id: int | None) -> tuple[Device | None, str | None]:
@@ -41,14 +44,26 @@ def choose_device(device: DeviceArgument, device_id: int | None) -> tuple[Device
 
 
 def device_for_tensors(device_type: DeviceArgument, device_id: int) -> Device:
-    """Opens the device for an OrtValue. "cuda" means the emulator if TRT_EP_DEVICE makes sessions use that."""
-    if device_type in ("cuda", "gpu"):
-        if _with_default(None) == "emulator":
-            return _open("emulator", device_id)
+    """Opens the device for an OrtValue.
+
+    "cuda" means the emulator if TRT_EP_DEVICE makes sessions use that. On a machine with no GPU, it means the emulator
+    that the program last asked for.
+    """
+    if device_type not in ("cuda", "gpu"):
+        if isinstance(device_type, str) and device_type != "emulator":
+            raise OptionError(f'The device type must be "cpu", "cuda" or "emulator", not {device_type!r}')
+        return _open(device_type, device_id)
+    if _with_default(None) == "emulator":
+        return _open("emulator", device_id)
+    try:
         return open_gpu(device_id)
-    if isinstance(device_type, str):
-        raise OptionError(f'The device type must be "cpu" or "cuda", not {device_type!r}')
-    return _open(device_type, device_id)
+    except DeviceError as error:
+        if _has_gpu():
+            raise
+        emulator = _last_emulator and _last_emulator()
+        if emulator is None:
+            raise DeviceError(f'{error}. For a tensor on the emulator, give "emulator" as its device type.') from None
+    return _open(emulator, device_id)
 
 
 def tensor_device_type(device: DeviceArgument) -> DeviceArgument:
@@ -146,6 +161,7 @@ def _has_gpu() -> bool:
 
 
 def _open(device: DeviceArgument, device_id: int | None) -> Device:
+    global _last_emulator
     if type(device) in (int, str):
         if device == "cuda":
             return open_gpu(device_id or 0)
@@ -160,6 +176,7 @@ def _open(device: DeviceArgument, device_id: int | None) -> Device:
     if device == "emulator":
         device = _process_emulator()
     if isinstance(device, Emulator):
+        _last_emulator = weakref.ref(device)
         return EmulatedDevice(device, device_id or 0)
     raise OptionError(f'device must be "auto", "cuda:N", N, "emulator" or an Emulator, not {device!r}')
 

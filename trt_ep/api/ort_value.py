@@ -315,7 +315,10 @@ def _describe_devices(tensor_gpu: DeviceResources, session_gpu: DeviceResources 
     session_place = f"GPU {session_gpu.cuda.ordinal} ({session_gpu.cuda.device.name})"
     if tensor_place == session_place:
         return "each is on an Emulator of its own"
-    return f"it is on {tensor_place}, and the session on {session_place}"
+    places = f"it is on {tensor_place}, and the session on {session_place}"
+    if tensor_gpu.cuda.device.is_hardware and not session_gpu.cuda.device.is_hardware:
+        return f'{places}. Make the OrtValue with the session\'s `device` in place of "cuda"'
+    return places
 
 
 def _consumer_stream(stream: int | None) -> int:

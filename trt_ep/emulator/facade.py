@@ -90,6 +90,7 @@ class EmulatedDevice:
         self.ordinal = ordinal
         self.source: object = emulator._source
         self.name, _ = identify(self.cudart, ordinal)
+        self._emulator = emulator  # An OrtValue on "cuda" finds it by a weak reference, for as long as it is in use.
         self._machine = emulator._machine
         self._source_file = emulator._source
         self._source_tensors: SourceTensors | None = None
