@@ -256,3 +256,12 @@ def test_samples_suit_a_decoder_or_the_error_says_which_shapes_to_give():
         onnx.save(make_model(graph.format(mask)), f"{name}.onnx")
     assert cli_json("run total.onnx --shape new=3")["outputs"] == {"y": "float32[1, 35]"}
     assert "--shape 'B=1,past_length=32,span=32'" in cli("run odd.onnx --shape new=3", 1).stderr
+
+
+@pytest.mark.parametrize(
+    "command", ["run", "build --verify", "build --output out.onnx", "build --profile B=1,T=1:32:999", "bench"]
+)
+def test_a_sample_that_is_too_short_is_explained(command):
+    onnx.save(make_model("(float[B,1,T] x) => (float[B,4,U] y) { y = Conv(x, w) }", w=floats(4, 1, 400)), "long.onnx")
+    error = cli(f"{command} long.onnx --min-engine-nodes 1", 1).stderr
+    assert "Invalid input shape: {32}. Sample inputs were made as if by --shape 'B=1,T=32'" in error

@@ -60,7 +60,7 @@ def device_for_tensors(device_type: DeviceArgument, device_id: int) -> Device:
     except DeviceError as error:
         if _has_gpu():
             raise
-        emulator = _last_emulator and _last_emulator()
+        emulator = _last_emulator() if _last_emulator else None
         if emulator is None:
             raise DeviceError(f'{error}. For a tensor on the emulator, give "emulator" as its device type.') from None
     return _open(emulator, device_id)

@@ -17,18 +17,22 @@ import numpy as np
 import onnxruntime
 
 from trt_ep.api.tool_session import ToolSession
+from trt_ep.cli.decoder_names import NameFlags, decoder_options
 from trt_ep.cli.decoding import Decoder
 from trt_ep.cli.flags import session_flags
-from trt_ep.cli.inputs import Files, NamedShapes, input_options, only_feed
+from trt_ep.cli.inputs import Files, NamedShapes, advised_feed, input_options
 from trt_ep.cli.opener import Opener
-from trt_ep.cli.output import Number, echo, print_json, print_table
+from trt_ep.cli.output import FilePath, Number, echo, print_json, print_table
 from trt_ep.compat.gpu_providers import needs_gpu, why_no_cuda_fallback, why_not_loaded
 from trt_ep.errors import DeviceError
 from trt_ep.fallback.ort_model import CPU, CUDA
 from trt_ep.gpu.device import open_gpu
+from trt_ep.pages.bench import Measurement, bench_page
+from trt_ep.spec.wording import some
 
 ResultRow = dict[str, Any]
-MakeFeed = Callable[[ToolSession], dict[str, Any]]
+Results = tuple[list[ResultRow], dict[str, Any]]
+"""The rows of the table, and the feed that was timed."""
 _WARM_UP_RUNS = 3
 
 
@@ -48,6 +52,8 @@ def _thread_counts(context: click.Context, parameter: click.Parameter, text: str
     metavar="TOKENS",
     help="Time a language model instead: one prompt, sized by --shape, and then this many tokens.",
 )
+@decoder_options
+@click.option("--html", type=FilePath(), metavar="FILE", help="Also plot latency against throughput, as one page.")
 @input_options
 @session_flags
 def command(
@@ -55,32 +61,52 @@ def command(
     threads: list[int],
     seconds: float,
     decode: int | None,
+    ids_input: str | None,
+    mask_input: str | None,
+    positions_inputs: tuple[str, ...],
+    kv_caches: tuple[str, ...],
+    html: Path | None,
     files: Files,
     shapes: NamedShapes,
     as_json: bool,
     **options: Any,
 ) -> None:
     """Measures MODEL in each context mode, beside a bare TensorRT loop and ONNX Runtime's providers."""
+    name_flags = NameFlags(ids_input, mask_input, positions_inputs, kv_caches)
+    if not decode and name_flags != NameFlags():
+        raise click.UsageError("--ids-input, --mask-input, --positions-input and --kv-cache need --decode")
     opener = Opener(**options)
     opener.say_if_emulated(as_json)
-    make_feed = partial(only_feed, files=files, shapes=shapes)
     if decode:
-        rows = _time_decoding(opener, model, make_feed, decode)
+        rows, feed = _time_decoding(opener, model, files, shapes, name_flags, decode)
         header = ["runner", "prompt ms", "p50 ms", "p90 ms", "p99 ms", "tokens/s", "on"]
     else:
-        rows = _time_runs(opener, model, make_feed, threads, seconds)
+        rows, feed = _time_runs(opener, model, files, shapes, threads, seconds)
         header = ["runner", "threads", "p50 ms", "p90 ms", "p99 ms", "runs/s", "on"]
+    cells = [list(map(_cell, row.values())) for row in rows]
     if as_json:
         print_json([row | {"emulated": opener.emulated} for row in rows])
     else:
-        print_table(header, [list(map(_cell, row.values())) for row in rows])
+        print_table(header, cells)
+    if html:
+        inputs = some([f"{name} {list(np.shape(value))}" for name, value in feed.items()])
+        page = bench_page(model.name, inputs, list(map(_measurement, rows)), (header, cells), opener.emulated)
+        html.write_text(page, encoding="utf-8")
+        echo(f"Wrote {html}", err=True)
+
+
+def _measurement(row: ResultRow) -> Measurement:
+    per_second = row["runs_per_second"] if "threads" in row else row["tokens_per_second"]
+    return Measurement(row["runner"], row["on"], row.get("threads"), row["p50_ms"], row["p99_ms"], per_second)
 
 
 def _cell(value: object) -> object:
     return f"{value:.3f}" if isinstance(value, float) else value
 
 
-def _time_runs(opener: Opener, model: Path, make_feed: MakeFeed, threads: list[int], seconds: float) -> list[ResultRow]:
+def _time_runs(
+    opener: Opener, model: Path, files: Files, shapes: NamedShapes, threads: list[int], seconds: float
+) -> Results:
     def rows_for(
         runner: str, run: Callable[[], object], around: Callable[[], Any] = nullcontext
     ) -> Iterator[ResultRow]:
@@ -90,8 +116,8 @@ def _time_runs(opener: Opener, model: Path, make_feed: MakeFeed, threads: list[i
     rows: list[ResultRow] = []
     for mode in ("shared", "per_thread"):
         with opener.open(model, contexts=mode) as session:
-            feed = make_feed(session)
-            outputs = session.run(None, feed)
+            with advised_feed(session, files, shapes) as feed:
+                outputs = session.run(None, feed)
             rows += rows_for(f"trt_ep {mode}", partial(session.run, None, feed))
             if mode == "shared":  # The bare loop is timed only once.
                 continue
@@ -107,14 +133,16 @@ def _time_runs(opener: Opener, model: Path, make_feed: MakeFeed, threads: list[i
     rows = [row | {"on": _place(opener, session)} for row in rows]
     for name, place, reference in _onnxruntime_sessions(opener, session, model, feed):
         rows += (row | {"on": place} for row in rows_for(name, partial(reference.run, None, feed)))
-    return rows
+    return rows, feed
 
 
-def _time_decoding(opener: Opener, model: Path, make_feed: MakeFeed, tokens: int) -> list[ResultRow]:
+def _time_decoding(
+    opener: Opener, model: Path, files: Files, shapes: NamedShapes, name_flags: NameFlags, tokens: int
+) -> Results:
     rows = []
-    with opener.open(model) as session:
-        feed = make_feed(session)
-        decoder = Decoder(session, feed, tokens)
+    with opener.open(model) as session, advised_feed(session, files, shapes) as feed:
+        names = name_flags.resolve(feed, session.get_outputs(), given=[*files, *shapes])
+        decoder = Decoder(session, feed, names, tokens)
         for in_place in (True, False) if decoder.can_stay_in_place else (False,):
             times = decoder.measure(session, ("cuda", session.gpu_number), in_place)
             runner = f"trt_ep, cache {'in place' if in_place else 'growing'}"
@@ -122,7 +150,7 @@ def _time_decoding(opener: Opener, model: Path, make_feed: MakeFeed, tokens: int
     for name, place, reference in _onnxruntime_sessions(opener, session, model, decoder.first_feed):
         device = "cuda" if CUDA in reference.get_providers() else "cpu", 0
         rows.append({"runner": f"{name}, cache growing", **decoder.measure(reference, device), "on": place})
-    return rows
+    return rows, decoder.first_feed
 
 
 def _place(opener: Opener, session: ToolSession) -> str:

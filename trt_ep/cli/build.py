@@ -10,11 +10,13 @@ from typing import Any
 import click
 
 from trt_ep.api.explanation import headline, memory_lines, unbuilt_engines, verification_lines
+from trt_ep.api.tool_session import ToolSession
 from trt_ep.cli.check import errors_as_json, worst_errors_if_possible
 from trt_ep.cli.flags import session_flags
 from trt_ep.cli.inputs import (
     Files,
     NamedShapes,
+    advised_feed,
     advising_on_samples,
     input_options,
     is_feed_file,
@@ -23,7 +25,7 @@ from trt_ep.cli.inputs import (
 )
 from trt_ep.cli.opener import Opener
 from trt_ep.cli.output import echo, print_json
-from trt_ep.errors import NewShapeError
+from trt_ep.errors import NewShapeError, OptionError
 from trt_ep.gpu.device import rtx_edition
 from trt_ep.spec.options import Output
 from trt_ep.spec.units import format_size
@@ -101,8 +103,15 @@ def _build(
             if opener.verify:
                 runs = [[session.run(None, feed)] for feed in feeds]
                 errors = worst_errors_if_possible(model, feeds, runs, [arg.name for arg in session.get_outputs()])
+        elif opener.profiles and unbuilt_engines(session.explain()):
+            _run_samples(session)
         if output:
-            session.compile()
+            try:
+                session.compile()
+            except OptionError:
+                if unbuilt_engines(session.explain()) and not (files or shapes):
+                    _run_samples(session)
+                raise
         explanation = session.explain()
         stats = session.stats()
     unbuilt = unbuilt_engines(explanation)
@@ -137,6 +146,12 @@ def _build(
         **dataclasses.asdict(stats),
         **dataclasses.asdict(explanation),
     }
+
+
+def _run_samples(session: ToolSession) -> None:
+    """Raises what a run on sample inputs does, with advice. A session that builds from samples only logs that."""
+    with advised_feed(session, {}, {}) as feed:
+        session.warmup(feed)
 
 
 def _check_cached(opener: Opener, model: Path) -> None:

@@ -5,39 +5,34 @@ from __future__ import annotations
 import time
 from typing import Any
 
-import click
 import numpy as np
 import onnxruntime
 
 from trt_ep.api.session import InferenceSession
 from trt_ep.api.tool_session import ToolSession
+from trt_ep.cli.decoder_names import DecoderNames
 from trt_ep.spec import dtypes
-
-_STEP_INPUTS = {"input_ids", "attention_mask", "position_ids"}
 
 
 class Decoder:
-    """Decodes with a language model whose inputs have the usual names.
+    """Decodes with a language model.
 
-    `feed` is a sample input. It gives the prompt, and the number and width of each KV cache's heads.
+    `feed` is a sample input. It gives the prompt, the number and width of each KV cache's heads, and any fixed inputs.
     """
 
-    def __init__(self, session: ToolSession, feed: dict[str, Any], tokens: int) -> None:
-        pasts = [name for name in feed if name not in _STEP_INPUTS]
-        self._logits, *presents = (arg.name for arg in session.get_outputs())
-        if "input_ids" not in feed or len(pasts) != len(presents) or {feed[name].ndim for name in pasts} != {4}:
-            raise click.UsageError(
-                "--decode needs a decoder that takes input_ids, perhaps attention_mask and position_ids, and its "
-                "caches, and that gives its logits and then the same caches"
-            )
-        self._caches = dict(zip(pasts, presents, strict=True))
+    def __init__(self, session: ToolSession, feed: dict[str, Any], names: DecoderNames, tokens: int) -> None:
+        self._names = names
+        self._logits = names.logits
+        self._caches = names.caches
         self._feed = feed
         self._tokens = tokens
         self._on_gpu = session.on_gpu
-        self._rows, self._prompt_length = feed["input_ids"].shape
-        self.first_feed = self._step_inputs(feed["input_ids"], self._prompt_length, self._prompt_length)
-        self.first_feed |= {name: feed[name][:, :, :0] for name in pasts}
-        self.can_stay_in_place = session.kv_caches == self._caches and not session.is_compiled
+        self._rows, self._prompt_length = feed[names.ids].shape
+        changing = self._step_inputs(feed[names.ids], self._prompt_length, self._prompt_length)
+        changing |= {name: feed[name][:, :, :0] for name in names.caches}
+        self._fixed = {name: value for name, value in feed.items() if name not in changing}
+        self.first_feed = feed | changing
+        self.can_stay_in_place = session.kv_caches == names.caches and not session.is_compiled
 
     def measure(
         self, session: InferenceSession | onnxruntime.InferenceSession, device: tuple[str, int], in_place: bool = False
@@ -53,9 +48,11 @@ class Decoder:
     ) -> list[float]:
         """Returns the seconds that the prompt took, and then those of each token."""
         binding = session.io_binding()
-        ids = self._feed["input_ids"]
+        ids = self._feed[self._names.ids]
         longest = self._prompt_length + self._tokens
         binding.bind_output(self._logits)
+        for name, value in self._fixed.items():
+            binding.bind_cpu_input(name, value)
         for past, present in self._caches.items():
             _, heads, _, width = self._feed[past].shape
             length = longest if in_place else 0
@@ -80,13 +77,21 @@ class Decoder:
             if not in_place:
                 for past, grown in zip(self._caches, outputs[1:], strict=True):
                     binding.bind_ortvalue_input(past, grown)
-            ids = outputs[0].numpy()[:, -1:].argmax(-1).astype(ids.dtype)
+            logits = outputs[0].numpy()
+            by_position = logits.reshape(self._rows, -1, logits.shape[-1])  # Some models give only the last position.
+            ids = by_position[:, -1:].argmax(-1).astype(ids.dtype)
             stamps.append(time.perf_counter())
         return list(np.diff(stamps))
 
     def _step_inputs(self, ids: dtypes.Array, total: int, width: int) -> dict[str, dtypes.Array]:
         """Returns one step's inputs besides the caches. `total` counts all tokens so far, and `width` is the mask's."""
-        rows = {"attention_mask": np.arange(width) < total, "position_ids": np.arange(total - ids.shape[1], total)}
-        given = {name: row for name, row in rows.items() if name in self._feed}
-        tiled = {name: np.tile(row, (self._rows, 1)).astype(self._feed[name].dtype) for name, row in given.items()}
-        return {"input_ids": ids, **tiled}
+        names = self._names
+        rows: dict[str, dtypes.Array] = dict.fromkeys(names.positions, np.arange(total - ids.shape[1], total))
+        if names.mask:
+            rows[names.mask] = np.arange(width) < total
+        inputs = {names.ids: ids}
+        for name, row in rows.items():
+            sample = self._feed[name]
+            repeats = (self._rows, 1) if sample.ndim == 2 else (1,)
+            inputs[name] = np.tile(row, repeats).astype(sample.dtype)
+        return inputs

@@ -141,6 +141,14 @@ def advising_on_samples(session: ToolSession, feed: Mapping[str, Any], given: Co
         raise click.ClickException(f"{str(error).rstrip('.')}. {advice}") from None
 
 
+@contextmanager
+def advised_feed(session: ToolSession, files: Files, shapes: NamedShapes) -> Iterator[dict[str, Any]]:
+    """Yields `only_feed`, and adds to an error in the block how its sample inputs were made."""
+    feed = only_feed(session, files, shapes)
+    with advising_on_samples(session, feed, [*files, *shapes]):
+        yield feed
+
+
 def _only_free_input(session: ToolSession, given: list[str]) -> str:
     """Returns the name of the input that a `--shape` with no name is for."""
     inputs = [arg for arg in session.get_inputs() if arg.name not in given]
