@@ -48,3 +48,13 @@ def machine_of(emulator):
 def cuda_objects_of(emulator):
     """The events and graphs that have been created and not yet destroyed."""
     return emulator.cudart._objects
+
+
+def finish_builds(session):
+    """Waits for the builds and repairs that are queued."""
+    state_of(session).builds.join()
+
+
+def unread_flags_of(session, index=0):
+    """The overflow flags of the runs on the user's stream that have not waited."""
+    return manager_of(session, index)._watch.unread

@@ -88,9 +88,10 @@ def no_mismatch(request, monkeypatch):
     found, check = [], Verification.check
 
     def check_and_record(verification, *arguments):
-        check(verification, *arguments)
+        result = check(verification, *arguments)
         if verification.mismatch:
-            found.append(verification.mismatch.detail)
+            found.append(verification.mismatch.result.detail)
+        return result
 
     monkeypatch.setattr(Verification, "check", check_and_record)
     yield

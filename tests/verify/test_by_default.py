@@ -2,11 +2,13 @@
 
 import os
 import threading
+import weakref
 
 import numpy as np
 import onnx
 import onnx_ir
 import pytest
+from internals import engine_of, finish_builds
 from support import (
     ONE_ENGINE,
     PATIENCE,
@@ -29,6 +31,7 @@ from trt_ep.emulator.facade import EmulatedDevice
 from trt_ep.store.cache.folder import Store
 from trt_ep.verify import comparison
 from trt_ep.verify.footprint import footprint
+from trt_ep.verify.measure import error_of
 from trt_ep.verify.reference import Reference
 
 THREE = make_model("(float[N,8] x) => (float[N,8] y) { a = Sin(x) b = Atan(a) y = Neg(b) }")
@@ -61,6 +64,44 @@ def test_the_reference_runs_while_the_builder_works_and_only_once(open_session, 
     monkeypatch.setattr(Worker, "build", lambda *arguments: computed.wait(PATIENCE) and build(*arguments))
     assert_runs_right(session, ONE_ENGINE, rows(2), rows(3))
     assert (len(references), engines(session)[0].verification[:8]) == (1, "verified")
+
+
+def test_a_background_build_is_checked_on_its_own_input_while_runs_go_on(open_session, monkeypatch, references):
+    session = open_session(ONE_ENGINE, profiles=PROFILES, on_new_shape="background")
+    session.run(None, rows(2))
+    old = engine_of(session)
+    with Gate(monkeypatch, Reference, "run") as gate:
+        session.run(None, rows(9))
+        gate.await_arrivals()
+        assert_runs_right(session, ONE_ENGINE, rows(2))
+        assert engine_of(session) is old
+    finish_builds(session)
+    assert_runs_right(session, ONE_ENGINE, rows(2), rows(9))
+    assert (len(references), engines(session)[0].verification[:8], session.stats().fallback_runs) == (2, "verified", 1)
+
+
+def test_the_checked_outputs_are_not_kept(open_session):
+    session = open_session(ONE_ENGINE)
+    output = weakref.ref(session.run(None, rows(2))[0])
+    for thread in threading.enumerate():
+        if thread.name == "trt_ep-verify":
+            thread.join(PATIENCE)
+    assert output() is None
+
+
+def test_an_input_of_nan_verifies_nothing(open_session):
+    session = open_session(THREE)
+    session.run(None, {"x": np.full((2, 8), np.nan, np.float32)})
+    assert engines(session)[0].verification.startswith("not verified")
+    session.run(None, rows(2))
+    assert engines(session)[0].verification.startswith("verified")
+
+
+@pytest.mark.parametrize("mask", [-1e4, -3.4e38])
+def test_a_mask_in_an_output_hides_no_error(mask):
+    expected, wrong_signs = floats(2, 64), -floats(2, 64)
+    expected[:, 0] = wrong_signs[:, 0] = mask
+    assert error_of(wrong_signs, expected, quantized=False) > 1
 
 
 def test_a_warm_start_checks_nothing_not_even_in_a_warm_up(open_session, references):

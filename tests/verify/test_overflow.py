@@ -5,7 +5,7 @@ import onnx
 import pytest
 from click.testing import CliRunner
 from decoders import ATTENTION, VOCABULARY, decoder
-from internals import program_of
+from internals import finish_builds, program_of, unread_flags_of
 from support import assert_same, call, engines, floats, lower, make_model, reference, run_bound
 
 import trt_ep
@@ -71,7 +71,7 @@ def test_on_the_users_stream_the_next_run_acts_on_it(open_session, cudart, on_de
         run_bound(session, x)
     assert warnings() == []
     assert_right(run_bound(session, tame).numpy(), FLOATS, TAME)
-    assert "overflowed in an earlier run" in warnings()[0]
+    assert "in an earlier run on user_compute_stream" in warnings()[0]
     assert_right(run_bound(session, wild).numpy(), FLOATS, WILD)
 
 
@@ -84,6 +84,52 @@ def test_infinities_that_the_model_gives_itself_stop_being_checked_but_a_nan_is(
             session.run(None, {"x": floats(2, 64, seed=seed)})
     assert len(references) == 3
     assert np.isfinite(session.run(None, {"x": WILD})[0][:, 1:]).all()
+
+
+@pytest.mark.parametrize("value", [np.inf, -np.inf, np.nan])
+def test_bad_requests_do_not_excuse_a_later_overflow(open_session, value):
+    session, bad = open_session(FLOATS, precision="fp16"), TAME.copy()
+    bad[0, 0] = value
+    for x in (bad, bad, TAME, bad, bad):
+        session.run(None, {"x": x})
+    assert_right(open_session(FLOATS, precision="fp16").run(None, {"x": WILD})[0], FLOATS, WILD)
+    assert_right(session.run(None, {"x": WILD})[0], FLOATS, WILD)
+
+
+def test_with_no_room_for_a_check_the_fallback_answers_an_overflow(open_session, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("trt_ep.verify.comparison.free_bytes", lambda: 1000)
+        session = open_session(FLOATS, precision="fp16")
+        for x in (TAME, WILD, WILD, WILD, WILD, TAME):
+            assert_right(session.run(None, {"x": x})[0], FLOATS, x)
+        assert session.stats().fallback_runs == 4
+    later = open_session(FLOATS, precision="fp16")
+    assert_right(later.run(None, {"x": WILD})[0], FLOATS, WILD)
+    assert later.stats().fallback_runs == 0
+
+
+def test_after_a_repair_no_shape_that_was_served_is_new(open_session):
+    session = open_session(FLOATS, precision="fp16", on_new_shape="error", profiles=[{"N": (1, 2, 4)}])
+    large = floats(5000, 64)
+    session.warmup({"x": TAME}, {"x": large})
+    session.run(None, {"x": WILD})
+    finish_builds(session)
+    assert "kept in fp32" in engines(session)[0].notes[0]
+    for x in (TAME, large):
+        assert_right(session.run(None, {"x": x})[0], FLOATS, x)
+    with pytest.raises(trt_ep.NewShapeError):
+        session.run(None, {"x": np.zeros((2_000_000, 64), np.float32)})
+
+
+def test_a_masked_output_on_the_users_stream_raises_no_alarm(open_emulated, emulator, warnings):
+    graph = "(float[N,64] x) => (float[N,64] y) { a = MatMul(x, w) b = MatMul(a, v) y = Where(keep, b, least) }"
+    model = make_model(graph, keep=np.arange(64) > 0, least=np.float32(-np.inf), **WEIGHTS)
+    stream = native(call(emulator.cudart.cudaStreamCreateWithFlags, emulator.cudart.cudaStreamNonBlocking))
+    providers = [("TensorrtExecutionProvider", {"user_compute_stream": stream})]
+    session = open_emulated(model, providers=providers, precision="fp16")
+    for _ in range(8):
+        run_bound(session, TAME)
+    assert (warnings(), len(unread_flags_of(session))) == ([], 1)  # The last run has not waited.
 
 
 def test_with_verify_off_nothing_is_watched(open_session, references):

@@ -125,7 +125,7 @@ def _verification(manager: EngineManager, options: Options) -> str:
         return NOT_RUN
     if result.status == "passed":
         return f"verified: its error is {result.error:.2g}, within {result.tolerance:.2g}"
-    if result.status == "off":
+    if result.status == "wrong":
         return f"wrong: {result.detail}"
     return f"not verified: {result.detail}"
 

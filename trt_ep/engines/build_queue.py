@@ -36,7 +36,7 @@ class Build:
 
 
 class BuildQueue:
-    """Runs builds one at a time, in order. Each engine has at most one pending, which all runs that need it share."""
+    """Runs builds one at a time, in order. Each owner has at most one pending, which all runs that need it share."""
 
     def __init__(self, cancelled: threading.Event) -> None:
         """Once `cancelled` is set, the queue takes no more builds."""
@@ -44,12 +44,12 @@ class BuildQueue:
         self._lock = threading.Lock()
         self._pending: dict[object, Build] = {}
 
-    def pending(self, engine: object) -> Build | None:
-        """Returns the build that is queued or under way for an engine."""
-        return self._pending.get(engine)
+    def pending(self, owner: object) -> Build | None:
+        """Returns the build that is queued or under way for a manager or a program."""
+        return self._pending.get(owner)
 
-    def request(self, engine: object, build: Build) -> Build:
-        """Queues `build` and returns it, or returns the one that was already pending for the engine."""
+    def request(self, owner: object, build: Build) -> Build:
+        """Queues `build` and returns it, or returns the one that was already pending for its owner."""
         with self._lock:
             if self._cancelled.is_set():
                 raise SessionClosed("The session is closed")
@@ -60,7 +60,7 @@ class BuildQueue:
                     build.error = BuildError(f"no thread can be started for the build: {error}", transient=True)
                     build.done.set()
                     return build
-            return self._pending.setdefault(engine, build)
+            return self._pending.setdefault(owner, build)
 
     def join(self) -> None:
         """Waits for the pending builds. Set `cancelled` first, which makes them fail soon."""
@@ -73,7 +73,7 @@ class BuildQueue:
         with self._lock:
             entry = next(iter(self._pending.items()), None)
         while entry:
-            engine, build = entry
+            owner, build = entry
             try:
                 with forks.blocked():
                     build.work()
@@ -82,6 +82,6 @@ class BuildQueue:
                 if not build.is_awaited and not isinstance(error, SessionClosed):
                     log.warning("A background build failed: %s", error)
             with self._lock:
-                del self._pending[engine]
+                del self._pending[owner]
                 entry = next(iter(self._pending.items()), None)
             build.done.set()

@@ -16,7 +16,7 @@ from trt_ep.compiler.compiler import Compiler
 from trt_ep.compiler.source import PartitionSource, Source
 from trt_ep.engines import building
 from trt_ep.engines.loading import load_and_publish
-from trt_ep.engines.overflow import Overflow, OverflowWatch
+from trt_ep.engines.overflow import MASKED, Overflow, OverflowWatch, hold_nan_or_infinity
 from trt_ep.engines.requests import BuildRequest, RepairRequest, Request
 from trt_ep.engines.sample_runs import Sample, made_up_sample, tolerating_unfit_samples
 from trt_ep.engines.verification import Verification
@@ -30,7 +30,7 @@ from trt_ep.runtime.fallback_step import FallbackStep
 from trt_ep.runtime.resources import SessionResources
 from trt_ep.runtime.run import DEVICE, HOST, Run, Task, Values
 from trt_ep.shapes.ranges import Ranges
-from trt_ep.shapes.user_profiles import UserProfile
+from trt_ep.shapes.user_profiles import InputRanges, UserProfile
 from trt_ep.spec.dtypes import Array
 from trt_ep.spec.options import Options, Variant
 from trt_ep.spec.partitioning import OVERFLOW_FLAG, RULES, Partition, Partitioning
@@ -63,7 +63,9 @@ class EngineManager:
         gpu: SessionResources,
         options: Options,
         user_profiles: Sequence[UserProfile],
+        served_before: Sequence[InputRanges],
     ) -> None:
+        """`served_before` has the ranges of the engines that an earlier partitioning had in this one's place."""
         self.partition = partition
         self.inputs, self.outputs = partition.boundary
         self.runner = EngineRunner(partition, gpu, options, source.variant)
@@ -80,6 +82,7 @@ class EngineManager:
         self._gpu = gpu
         self._options = options
         self._user_profiles = user_profiles
+        self._served_before = served_before
         self._is_whole_model = len(partitioning.partitions) == 1
         self._has_present_rules = partitioning.rules == RULES
 
@@ -88,6 +91,7 @@ class EngineManager:
         self._plan_for_compiled_file: StoredPlan | None = None
         self._refusals = Refusals()
         self._builds = 0
+        self._is_building = False
         self._hopeless: dict[Shapes, str] = {}  # Shapes for which no engine can be had, with the reason.
         self._fallback: FallbackStep | None = None
         self._fallback_lock = threading.Lock()
@@ -116,6 +120,7 @@ class EngineManager:
             self.engine is not verification.settled or verification.mismatch or run.warming is not None
         ):
             engine = self.runner.profile_manager.engine
+            # This is the engine's first run, or one after it has been found wrong.
             if verification.mismatch or (engine and verification.is_due(engine, run, has_results=False)):
                 return self._run_and_verify(verification, values, task, run)
 
@@ -140,6 +145,7 @@ class EngineManager:
         Returns a new partitioning instead if some of the nodes do not build. Raises if there is neither.
         """
         earlier = self.engine
+        self._is_building = True
         try:
             return self._build(sample, partitioning)
         except (BuildError, CacheMiss) as error:
@@ -150,6 +156,7 @@ class EngineManager:
                 self._hopeless[sample.shapes] = str(error)
             raise
         finally:
+            self._is_building = False
             if self._verification and self.engine is earlier:
                 self._verification.cancel_early()
 
@@ -159,7 +166,7 @@ class EngineManager:
         try:
             context = self._model, self._compiler, self._gpu, self._options
             with self._compiler.progress.during(f"repairing {self._title(partitioning)}"):
-                return repair(*context, partitioning, self.partition, request.mismatch, request.inputs)
+                return repair(*context, partitioning, self.partition, request.mismatch.result, request.mismatch.inputs)
         except Exception as error:
             self._repair_error = error
             raise
@@ -203,6 +210,11 @@ class EngineManager:
         self._is_for_compiled_file = False
         return plan
 
+    def input_ranges(self, partitioning: Partitioning) -> list[InputRanges]:
+        """Returns the ranges of the model's inputs that this engine, and those before it, have held."""
+        own = (InputRanges.of_engine(partitioning, self.partition, profile) for profile in self._profiles())
+        return [*self._served_before, *own]
+
     def retire(self) -> None:
         """Frees the engine once its runs have ended. The fallback stays, for the runs that are under way."""
         self.runner.profile_manager.publish(None)
@@ -239,11 +251,11 @@ class EngineManager:
         elif shapes in self._hopeless:
             reason = self._hopeless[shapes]
         elif policy == "build":
-            will_be_checked = self._verification and not self._too_large_to_check(values)
-            return BuildRequest(shapes, self._host_copies(values) if will_be_checked else None)
+            return BuildRequest(shapes, self._inputs_to_check(values))
         elif policy == "background":
             reason = f"an engine for {asked} is being built"
-            request = BuildRequest(shapes, is_answered=True)
+            inputs = None if self._is_building else self._inputs_to_check(values)
+            request = BuildRequest(shapes, inputs, is_answered=True)
         elif policy == "fallback":
             reason = f'no profile holds {asked}, and on_new_shape is "fallback"'
         else:
@@ -261,7 +273,8 @@ class EngineManager:
         if run.warming is not None or self._holds(shapes):  # Shapes that were held miss only while it is unloaded.
             return "build"
         if options.on_new_shape in ("error", "fallback"):
-            is_within_profiles = any(each.holds(run.feeds, self._gpu.to_host) for each in self._user_profiles)
+            allowed = (*self._user_profiles, *self._served_before)
+            is_within_profiles = any(each.holds(run.feeds, self._gpu.to_host) for each in allowed)
             # These two settings are about the model's inputs, not about a tie or an inner tensor's range.
             if is_within_profiles or self._breaks_only_ties(shapes):
                 return "build" if options.strict or not options.build else "background"
@@ -361,6 +374,9 @@ class EngineManager:
         if stored is None:
             return self._compiler.partitioning(stale=partitioning)
         self._unloaded_plan = stored
+        if self._verification and (self.engine or self._options.on_new_shape == "background"):
+            # Runs are being answered meanwhile, and would all wait for the check once the engine is published.
+            self._verification.wait_for_early(self._compiler.check_open)
         self._compiler.progress.phase = "loading"
         self._load(stored, is_from_cache=False)
         return None
@@ -445,7 +461,11 @@ class EngineManager:
     def _host_copies(self, values: Values) -> dict[str, Array]:
         return {name: np.array(self._gpu.to_host(values[name])) for name in self.inputs}
 
-    def _too_large_to_check(self, values: Values) -> VerificationResult | None:
+    def _inputs_to_check(self, values: Values) -> dict[str, Array] | None:
+        """Returns the copies on which the reference can start during a build."""
+        return self._host_copies(values) if self._verification and not self._result_if_too_large(values) else None
+
+    def _result_if_too_large(self, values: Values) -> VerificationResult | None:
         return too_large_to_copy(sum(values[name].nbytes for name in self.inputs), self._options)
 
     def _run_and_verify(
@@ -454,39 +474,63 @@ class EngineManager:
         """Runs the engine, and lets the run keep its outputs only if they are right."""
         unserved = None
         with verification.turn(run):
+            self._check_on_early_inputs(verification, values, run)
             engine = self.runner.profile_manager.engine
             # Another run may have checked the engine while this one waited for its turn.
             is_due = has_overflowed or engine is None or verification.is_due(engine, run, has_results=True)
             if is_due and not verification.mismatch:
                 unserved = self._check(verification, values, task, run)
         if verification.mismatch:
-            request = RepairRequest(verification.mismatch, self._host_copies(values))
-            return self._on_mismatch(request, values, task, run)
+            return self._on_mismatch(RepairRequest(verification.mismatch), values, task, run)
         if unserved:
             return self._on_unserved(unserved, values, task, run)
         return None if is_due else self.run(values, task, run)
 
+    def _check_on_early_inputs(self, verification: Verification, values: Values, run: Run) -> None:
+        """Checks a new engine on the inputs that it was built for, if this run has other shapes.
+
+        Their reference is ready, and they try the new profile, which this run may not use.
+        """
+        inputs = verification.early_inputs()
+        if inputs is None or self.partition.network.aliases:
+            return
+        if any(each.shape != values[name].shape for name, each in inputs.items()):
+            own_run = Run()
+            own_run.options = run.options
+            own_run.shape_entries = []
+            unserved = self._check(verification, dict(inputs), Task((HOST,) * len(self.outputs)), own_run)
+            if not unserved:  # Otherwise their engine is still being built.
+                verification.cancel_early()
+
     def _check(self, verification: Verification, values: Values, task: Task, run: Run) -> Unserved | None:
         """Runs the engine on the caller's own buffers, as later runs will, and compares host copies of them."""
-        skipped = self._too_large_to_check(values)
-        inputs = {} if skipped else self._host_copies(values)
+        result = self._result_if_too_large(values)
+        inputs = {} if result else self._host_copies(values)
         places = (*(place or DEVICE for place in task.places), *([HOST] if self._watch else []))
         usual = self._watch.with_flag(task) if self._watch else task  # With this one, the next run need not bind again.
         outcome = self.runner.run(values, usual if usual.places == places else Task(places, task.aliased), run)
         if isinstance(outcome, Unserved):
             return outcome
         overflow = self._watch.read(values.pop(OVERFLOW_FLAG.name)) if self._watch else None
-        if skipped:
-            verification.record(outcome, skipped, overflow)
-            return None
+        if overflow and self._has_spoiled_input(values):
+            overflow = None
 
-        updated = {self.outputs[result]: self.inputs[source] for result, source in self.partition.network.aliases}
-        updated = {result: source for result, source in updated.items() if source in task.aliased}
-        outputs = [self._gpu.to_host(values[updated.get(name, name)]) for name in self.outputs]
-        verification.check(outcome, inputs, outputs, overflow, run)
-        if verification.mismatch:  # The run is answered again, from the caches as they were.
+        updated = {self.outputs[output]: self.inputs[source] for output, source in self.partition.network.aliases}
+        updated = {output: source for output, source in updated.items() if source in task.aliased}
+        if result:
+            verification.record(outcome, result, overflow)
+        else:
+            outputs = [self._gpu.to_host(values[updated.get(name, name)]) for name in self.outputs]
+            result = verification.check(outcome, inputs, outputs, overflow, run)
+
+        # With no room for the check, an engine that has suddenly given NaN or infinity is taken to have overflowed.
+        is_sudden = self._watch and self._watch.has_been_finite and overflow not in (None, MASKED)
+        is_doubted = is_sudden and result.status == "skipped"
+        if inputs and (verification.mismatch or is_doubted):  # The run is answered again, from the caches as they were.
             for name in updated.values():
                 self._gpu.assign(values[name], inputs[name])
+        if is_doubted:
+            self._answer_by_fallback(f"it gave {overflow} in fp16, and {result.detail}", values, task, run)
         return None
 
     def _on_mismatch(self, request: RepairRequest, values: Values, task: Task, run: Run) -> RepairRequest | None:
@@ -502,7 +546,7 @@ class EngineManager:
             raise copy.copy(error) from error
 
         will_be_repaired = error is None and options.build and policy != "fallback"
-        reason = f"verify found it wrong: {request.mismatch.detail}"
+        reason = f"verify found it wrong: {request.mismatch.result.detail}"
         if error:
             reason += f", and its repair failed: {error}"
         elif not options.build:
@@ -513,28 +557,36 @@ class EngineManager:
     def _has_overflowed(self, watch: OverflowWatch, values: Values) -> bool:
         """Whether the run's flag reports an overflow that should be looked into."""
         overflow = watch.read(values.pop(OVERFLOW_FLAG.name))
-        if overflow is None or self._can_ignore(overflow):
+        if overflow is None:
             return False
-        caches = {self.inputs[source] for _, source in self.partition.network.aliases}  # The run has written to these.
-        inputs = (self._gpu.to_host(values[name]) for name in self.inputs if name not in caches)
-        if any("float" in each.dtype.name and np.isnan(each).any() for each in inputs):
+        if self._can_ignore(overflow):
+            watch.set_waiting(self._has_warned_of_overflow)
+            return False
+        if self._has_spoiled_input(values):
             return False
         if not self._verification:
             self._warn_of_overflow(f"gave {overflow}. Build the file again with --verify, and this input")
         return True
 
+    def _has_spoiled_input(self, values: Values) -> bool:
+        caches = {self.inputs[source] for _, source in self.partition.network.aliases}  # The run has written to these.
+        return hold_nan_or_infinity(self._gpu.to_host(values[name]) for name in self.inputs if name not in caches)
+
     def _act_on_earlier_overflow(self, watch: OverflowWatch) -> None:
         """The inputs of a run that did not wait may be gone, so the repair waits for the next run that overflows."""
-        if not all(map(self._can_ignore, watch.read_earlier())):
-            watch.wait_from_now_on()
-            self._warn_of_overflow(
-                "overflowed in an earlier run on user_compute_stream, whose outputs are wrong. "
-                "From now on each run waits for the GPU, to see whether it has"
-            )
+        for overflow in watch.read_earlier():
+            if self._can_ignore(overflow):
+                continue
+            watch.set_waiting(True)
+            if not (self._verification and self.engine and self._verification.has_passed_with(self.engine, overflow)):
+                self._warn_of_overflow(
+                    f"gave {overflow} in an earlier run on user_compute_stream, whose outputs may be wrong. "
+                    "From now on each run waits for the GPU, to see whether it has overflowed"
+                )
 
     def _can_ignore(self, overflow: Overflow) -> bool:
-        if self._verification:
-            return self.engine is not None and self._verification.is_harmless(self.engine, overflow)
+        if self._verification and self._watch and self.engine:
+            return self._verification.is_harmless(self.engine, overflow, self._watch.has_been_finite)
         return self._has_warned_of_overflow  # A compiled file can only warn, which it does once.
 
     def _warn_of_overflow(self, what: str) -> None:

@@ -5,16 +5,26 @@ from __future__ import annotations
 import math
 import weakref
 from collections import deque
+from collections.abc import Iterable
 from contextlib import suppress
 
 import numpy as np
 
 from trt_ep.gpu.tensors import AnyTensor, DeviceResources, DeviceTensor
 from trt_ep.runtime.run import DEVICE, HOST, Task
+from trt_ep.spec.dtypes import Array
 from trt_ep.spec.options import Options
 
 Overflow = str
 """What a raised flag holds: "nan", "inf" or "-inf"."""
+
+MASKED: Overflow = "-inf"
+"""What the flag holds when a model masks its output. An overflow nearly always gives both signs, and so "nan"."""
+
+
+def hold_nan_or_infinity(inputs: Iterable[Array]) -> bool:
+    """Such inputs raise the flag in any precision. Minus infinity does not count, since masks use it."""
+    return any("float" in each.dtype.name and not (each < np.inf).all() for each in inputs)
 
 
 class OverflowWatch:
@@ -27,7 +37,8 @@ class OverflowWatch:
         self._gpu = gpu
         self._contexts = options.contexts
         self._is_on = bool(options.verify)
-        self._always_waits = gpu.user_stream is None
+        self._waits_on_users_stream = False
+        self.has_been_finite = False
         self._tasks: weakref.WeakKeyDictionary[Task, Task] = weakref.WeakKeyDictionary()
         self.unread: deque[tuple[DeviceTensor, int]] = deque()
         """The flags of runs that did not wait, each with the event that follows its run."""
@@ -36,8 +47,8 @@ class OverflowWatch:
         """Returns the task that also asks for the flag. It is the same object each time, as a slot's memory needs."""
         flagged = self._tasks.get(task)
         if flagged is None:
-            waits = self._always_waits or any(place & HOST for place in task.places)
-            place = HOST if waits else DEVICE
+            needs_host = self._gpu.user_stream is None or any(place & HOST for place in task.places)
+            place = HOST if needs_host or self._waits_on_users_stream else DEVICE
             flagged = Task((*task.places, place if self._is_on else 0), task.aliased)
             self._tasks[task] = flagged
         return flagged
@@ -51,7 +62,10 @@ class OverflowWatch:
             self.unread.append((flag, self._gpu.cuda.mark(self._gpu.user_stream)))
             return None
         value = flag.item()
-        return None if math.isfinite(value) else str(value)
+        if math.isfinite(value):
+            self.has_been_finite = True
+            return None
+        return str(value)
 
     def read_earlier(self) -> list[Overflow]:
         """Returns what earlier runs report. It waits only for those whose contexts this run would wait for anyway."""
@@ -63,10 +77,11 @@ class OverflowWatch:
             cuda.api.cudaGetLastError()  # This clears "not ready", which others could take for a failure.
         return [overflow for overflow in found if overflow]
 
-    def wait_from_now_on(self) -> None:
-        """Makes every run wait for its own flag."""
-        self._always_waits = True
-        self._tasks = weakref.WeakKeyDictionary()
+    def set_waiting(self, waits: bool) -> None:
+        """Sets whether a run on the user's stream waits for its own flag."""
+        if waits != self._waits_on_users_stream:
+            self._waits_on_users_stream = waits
+            self._tasks = weakref.WeakKeyDictionary()
 
     def close(self) -> None:
         """Frees the unread flags. No run may be under way."""

@@ -25,7 +25,7 @@ from trt_ep.runtime.resources import SessionResources
 from trt_ep.runtime.run import Run
 from trt_ep.runtime.slot import Slot
 from trt_ep.runtime.trace import Laps, Trace
-from trt_ep.shapes.user_profiles import UserProfile, user_profiles
+from trt_ep.shapes.user_profiles import InputRanges, UserProfile, user_profiles
 from trt_ep.spec.options import Options
 from trt_ep.spec.partitioning import Partitioning
 from trt_ep.spec.wording import some
@@ -234,20 +234,24 @@ class Program:
         kept = {
             step.partition.identity: step for step in self.steps if isinstance(step, FallbackStep) or step in earlier
         }
+        identities = {partition.identity for partition in partitioning.partitions}
+        replaced = [manager for manager in earlier if manager.partition.identity not in identities]
+        served = [ranges for manager in replaced for ranges in manager.input_ranges(self.partitioning)]
         steps = [
-            kept.get(partition.identity) or self._new_step(partitioning, index)
+            kept.get(partition.identity) or self._new_step(partitioning, index, served)
             for index, partition in enumerate(partitioning.partitions)
         ]
         self.executor = Executor(partitioning, steps, self._gpu)
-        for manager in earlier:
-            if manager not in steps:
-                manager.retire()
+        for manager in replaced:
+            manager.retire()
         if self.compiler and not self.managers:
             _warn_of_no_engine(partitioning, self.source.file.label)
         if self.options.dump_subgraphs:
             self.dump(Path.cwd())
 
-    def _new_step(self, partitioning: Partitioning, index: int) -> EngineManager | FallbackStep:
+    def _new_step(
+        self, partitioning: Partitioning, index: int, served: list[InputRanges]
+    ) -> EngineManager | FallbackStep:
         partition = partitioning.partitions[index]
         if partition.backend == "fallback":
             is_whole_model = len(partitioning.partitions) == 1
@@ -257,7 +261,7 @@ class Program:
         assert self.compiler
         assert self._gpu
         manager = EngineManager(
-            partitioning, partition, self.source, self.compiler, self._gpu, self.options, self.user_profiles
+            partitioning, partition, self.source, self.compiler, self._gpu, self.options, self.user_profiles, served
         )
         self.steps.append(manager)
         manager.load_stored(None)

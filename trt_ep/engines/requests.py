@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from trt_ep.engines.verification import Mismatch
 from trt_ep.spec.dtypes import Array
 from trt_ep.spec.profiles import Shapes
-from trt_ep.spec.records import VerificationResult
 
 
 @dataclass(frozen=True)
@@ -21,10 +21,9 @@ class BuildRequest:
 
 @dataclass(frozen=True)
 class RepairRequest:
-    """Asks for a partitioning without the nodes that make the engine disagree with ONNX Runtime on these inputs."""
+    """Asks for a partitioning without the nodes that make the engine disagree with ONNX Runtime."""
 
-    mismatch: VerificationResult
-    inputs: Mapping[str, Array]
+    mismatch: Mismatch
     is_answered: bool = False
 
 

@@ -6,12 +6,14 @@ import dataclasses
 import logging
 import threading
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from trt_ep.compiler.source import PartitionSource
-from trt_ep.engines.overflow import Overflow
+from trt_ep.engines.overflow import MASKED, Overflow
 from trt_ep.runtime.engine import Engine
 from trt_ep.runtime.run import Run
 from trt_ep.spec.dtypes import Array
@@ -35,11 +37,26 @@ class _Subject:
 
     key: Key
     result: VerificationResult | None
+    overflows: Counter[Overflow]  # These count what its flag held in the checks that found no fault.
     checks: int = 0  # Only this session's are counted.
 
     @property
     def is_settled(self) -> bool:
         return self.result is not None and self.result.status != "unjudged"
+
+
+class Mismatch(NamedTuple):
+    """A wrong answer, and host copies of the engine's inputs that gave it."""
+
+    result: VerificationResult
+    inputs: Mapping[str, Array]
+
+
+class _Early(NamedTuple):
+    """A comparison that was started during a build, on the inputs of the run that asked for the build."""
+
+    comparison: Comparison
+    inputs: Mapping[str, Array]
 
 
 class Verification:
@@ -48,27 +65,27 @@ class Verification:
     def __init__(self, source: PartitionSource, artifacts: Artifacts, options: Options) -> None:
         self.settled: Engine | None = None
         """The last engine that was found to need no check, so that a steady run need not ask."""
-        self.mismatch: VerificationResult | None = None
+        self.mismatch: Mismatch | None = None
         """What was wrong with an engine. From then on no engine of this partition is trusted."""
         self._source = source
         self._artifacts = artifacts
         self._options = options
         self._subjects: weakref.WeakKeyDictionary[Engine, _Subject] = weakref.WeakKeyDictionary()
         self._turn = threading.Lock()
-        self._early: list[Comparison] = []  # It holds at most one, which belongs to the thread that pops it.
+        self._early: list[_Early] = []  # It holds at most one, which belongs to the thread that pops it.
         self._started: list[Comparison] = []
         self._has_warned = False
 
     def result_of(self, engine: Engine) -> VerificationResult | None:
         """Returns what has been found of an engine."""
-        return self.mismatch or self._subjects[engine].result
+        return self.mismatch.result if self.mismatch else self._subjects[engine].result
 
     def follow(self, engine: Engine, key: Key, is_from_cache: bool) -> None:
         """Takes on a newly loaded engine. A new build may have other kernels than an earlier one with its key."""
         result = self._artifacts.load_verification(key) if is_from_cache else None
         if result and result.status == "skipped" and not self._options.verify_is_default:
             result = None
-        self._subjects[engine] = _Subject(key, result)
+        self._subjects[engine] = _Subject(key, result, Counter(result.overflows if result else ()))
 
     def is_due(self, engine: Engine, run: Run, has_results: bool) -> bool:
         """Whether this run of the engine must be checked. `has_results` says that it gave a tensor with elements."""
@@ -82,15 +99,31 @@ class Verification:
         # Where outputs have been empty, the default does not pay for the reference again until they are not.
         return has_results or not subject.checks or not is_default
 
-    def is_harmless(self, engine: Engine, overflow: Overflow) -> bool:
-        """Whether the engine has reported the same several times, and no fault was found."""
-        result = self._subjects[engine].result
-        return result is not None and result.overflows.count(overflow) >= _MAX_HARMLESS_OVERFLOWS
+    def is_harmless(self, engine: Engine, overflow: Overflow, has_been_finite: bool) -> bool:
+        """Whether the flag's value is the model's own: it has come several times, and no fault was found.
+
+        A NaN that comes only in some runs cannot be told from an overflow, so it is never harmless.
+        """
+        is_frequent = self._subjects[engine].overflows[overflow] >= _MAX_HARMLESS_OVERFLOWS
+        return is_frequent and (overflow == MASKED or not has_been_finite)
+
+    def has_passed_with(self, engine: Engine, overflow: Overflow) -> bool:
+        """Whether some check has found no fault while the flag held this value."""
+        return overflow in self._subjects[engine].overflows
 
     def start_early(self, inputs: Mapping[str, Array]) -> None:
-        """Starts the reference for the run that waits for a build."""
+        """Starts the reference on the inputs of the run that has asked for a build."""
         self.cancel_early()
-        self._early.append(self._start(inputs))
+        self._early.append(_Early(self._start(inputs), inputs))
+
+    def wait_for_early(self, check_open: Callable[[], None]) -> None:
+        """Waits for the reference that `start_early` began."""
+        for early in list(self._early):
+            early.comparison.wait_for_reference(check_open)
+
+    def early_inputs(self) -> Mapping[str, Array] | None:
+        """Returns the inputs of the reference that `start_early` began, if no check has used it."""
+        return next((early.inputs for early in list(self._early)), None)
 
     def cancel_early(self) -> None:
         """Stops and frees the reference that `start_early` began, if no check has used it."""
@@ -109,7 +142,7 @@ class Verification:
 
     def check(
         self, engine: Engine, inputs: Mapping[str, Array], outputs: Sequence[Array], overflow: Overflow | None, run: Run
-    ) -> None:
+    ) -> VerificationResult:
         """Compares the outputs with ONNX Runtime's, and records the result, for later sessions too. Needs the turn."""
         subject = self._subjects[engine]
         earlier = subject.result
@@ -118,20 +151,30 @@ class Verification:
         else:
             result = self._comparison_for(inputs).finish(outputs, overflow is not None, run.check_terminate)
 
-        if result.status == "off":
-            self.mismatch = result
+        if result.status == "wrong":
+            self.mismatch = Mismatch(result, inputs)
             # A later session must not trust a pass on an earlier input.
             if earlier:
                 doubt = VerificationResult("unjudged", 0.0, 0.0, "it has been wrong on an earlier input")
                 self._artifacts.save_verification(subject.key, doubt)
         else:
             self.record(engine, result, overflow)
+        return result
 
     def record(self, engine: Engine, new: VerificationResult, overflow: Overflow | None) -> None:
         """Adds a result that is no mismatch to what is known of the engine. Needs the turn."""
         subject = self._subjects[engine]
         earlier = subject.result
         subject.checks += 1
+        if overflow:
+            subject.overflows[overflow] += 1
+            if overflow != MASKED and subject.overflows[overflow] == _MAX_HARMLESS_OVERFLOWS + 1:
+                log.warning(
+                    "An engine of %s in fp16 gives %s in some runs, and ONNX Runtime answers each of those again "
+                    "to rule out an overflow. That is slow: verify=False turns it off.",
+                    self._source.partition.extent,
+                    overflow,
+                )
         is_hopeless = new.status == "unjudged" and subject.checks >= _MAX_FAILED_CHECKS
         if is_hopeless and self._options.verify_is_default:
             new = dataclasses.replace(new, status="skipped")
@@ -140,7 +183,7 @@ class Verification:
             seen = f", though it gave {overflow} in fp16" if overflow else ""
             log.warning("An engine of %s is not verified%s: %s", self._source.partition.extent, seen, new.detail)
 
-        subject.result = _combined(earlier, new, overflow)
+        subject.result = _combined(earlier, new, is_masked=overflow == MASKED and new.status != "skipped")
         if subject.is_settled:
             self.settled = engine
             if not is_hopeless:  # The next session may get better inputs.
@@ -162,7 +205,7 @@ class Verification:
 
     def _take_early(self) -> Comparison | None:
         try:
-            return self._early.pop()
+            return self._early.pop().comparison
         except IndexError:
             return None
 
@@ -176,13 +219,11 @@ class Verification:
         return comparison
 
 
-def _combined(
-    earlier: VerificationResult | None, new: VerificationResult, overflow: Overflow | None
-) -> VerificationResult:
+def _combined(earlier: VerificationResult | None, new: VerificationResult, is_masked: bool) -> VerificationResult:
     """Returns the worse of two results. An engine has passed only if every input that could be judged has passed."""
     results = [earlier, new] if earlier else [new]
     judged = [each for each in results if each.status != "unjudged"] or [new]
     worst = max(judged, key=lambda each: (each.status != "passed", each.error))
     feeds = tuple(feed for each in results for feed in each.feeds)
-    overflows = (*(earlier.overflows if earlier else ()), *([overflow] if overflow else ()))
+    overflows = (*(earlier.overflows if earlier else ()), *([MASKED] if is_masked else ()))
     return dataclasses.replace(worst, feeds=feeds[-_MAX_REMEMBERED_FEEDS:], overflows=overflows)

@@ -14,19 +14,43 @@ from trt_ep.spec import dtypes
 from trt_ep.spec.formulas import span_of, variables
 from trt_ep.spec.options import Options
 from trt_ep.spec.partitioning import Dim, Partition, Partitioning, Port, TensorSpec
-from trt_ep.spec.profiles import LARGEST_SIZE, PartialProfile, Span, holds
+from trt_ep.spec.profiles import LARGEST_SIZE, PartialProfile, Profile, Span, holds
 
 log = logging.getLogger("trt_ep")
 
 Spans = tuple[Span, ...]
 
 
-class UserProfile:
+class InputRanges:
+    """Ranges for some of the model's inputs, by name: for their shapes, or for values that decide shapes."""
+
+    def __init__(self) -> None:
+        self.shapes: dict[str, Spans] = {}
+        self.values: dict[str, Spans] = {}
+
+    @staticmethod
+    def of_engine(partitioning: Partitioning, partition: Partition, profile: Profile) -> InputRanges:
+        """Returns what an engine's profile says of the model's inputs."""
+        ranges = InputRanges()
+        fed = {spec.name for spec in partitioning.inputs}
+        for spec, port, spans in zip(partition.inputs, partition.network.inputs, profile, strict=True):
+            if spec.name in fed:
+                by_name = ranges.values if port.is_shape_tensor else ranges.shapes
+                by_name[spec.name] = spans
+        return ranges
+
+    def holds(self, feeds: Mapping[str, Any], to_host: Callable[[Any], Any]) -> bool:
+        """Whether a run's inputs are all within the ranges."""
+        fed = [feeds[name].shape for name in self.shapes]
+        fed += [tuple(to_host(feeds[name]).ravel().tolist()) for name in self.values]
+        return holds((*self.shapes.values(), *self.values.values()), tuple(fed))
+
+
+class UserProfile(InputRanges):
     """One of the user's profiles, checked against the model."""
 
     def __init__(self, given: Mapping[str, Any], partitioning: Partitioning, tolerate_unknown: bool) -> None:
-        self.shapes: dict[str, Spans] = {}
-        self.values: dict[str, Spans] = {}
+        super().__init__()
         self.warnings: list[str] = []
         declared = {spec.name: spec for spec in partitioning.signature.inputs}
         dimensions = named_dimensions(partitioning.signature.inputs)
@@ -45,12 +69,6 @@ class UserProfile:
         self.given_by_input = set(self.shapes)
         self._complete(partitioning, by_dimension)
         self._symbols = _symbol_ranges(partitioning, self.shapes)
-
-    def holds(self, feeds: Mapping[str, Any], to_host: Callable[[Any], Any]) -> bool:
-        """Whether a run's inputs are all within it."""
-        fed = [feeds[name].shape for name in self.shapes]
-        fed += [tuple(to_host(feeds[name]).ravel().tolist()) for name in self.values]
-        return holds((*self.shapes.values(), *self.values.values()), tuple(fed))
 
     def for_partition(self, partition: Partition) -> PartialProfile:
         """Returns the ranges that follow for an engine's inputs."""

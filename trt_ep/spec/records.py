@@ -16,7 +16,7 @@ class Refusals:
 
 VerificationStatus = Literal[
     "passed",
-    "off",  # The engine is wrong.
+    "wrong",  # The engine is wrong.
     "unverified",  # It differs, but a tie or rounding may explain that.
     "uncheckable",  # No reference could agree with it, as with random numbers.
     "skipped",  # The reference was too slow or too large for the default. An explicit `verify` tries again.
@@ -33,4 +33,4 @@ class VerificationResult:
     tolerance: float
     detail: str = ""
     feeds: tuple[str, ...] = ()  # These are digests of the inputs that it was checked on.
-    overflows: tuple[str, ...] = ()  # This is what its overflow flag held in each check that found no fault.
+    overflows: tuple[str, ...] = ()  # This has "-inf" for each right answer that raised its overflow flag so.

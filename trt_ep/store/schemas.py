@@ -233,7 +233,7 @@ REFUSALS = Record(
 VERIFICATION_RESULT = Record(
     VerificationResult,
     {
-        "status": ("status", OneOf("passed", "unverified", "uncheckable", "skipped", "unjudged", "off")),
+        "status": ("status", OneOf("passed", "unverified", "uncheckable", "skipped", "unjudged")),
         "error": ("error", REAL),
         "tolerance": ("tolerance", REAL),
         "detail": ("detail", TEXT),

@@ -36,6 +36,8 @@ class Comparison:
     def __init__(self, source: PartitionSource, inputs: Mapping[str, Array], options: Options) -> None:
         """Starts the reference. Call `finish` or `cancel` afterwards, or the thread waits for ever."""
         self.fingerprint = fingerprint(inputs)
+        self._seconds_left: float = PATIENCE_SECONDS
+        self._awaits_outputs = threading.Event()
         self._run_options = onnxruntime.RunOptions()
         self._is_bounded = options.verify_is_default
         self._has_overflowed = False
@@ -54,11 +56,20 @@ class Comparison:
         """Whether its thread is alive. After `cancel`, ONNX Runtime still finishes loading, or its present node."""
         return self._thread.is_alive()
 
+    def wait_for_reference(self, check_open: Callable[[], None]) -> None:
+        """Waits until only the engine's outputs are missing. The time counts towards the default's bound."""
+        deadline = time.monotonic() + self._seconds_left
+        while self.is_running and not self._awaits_outputs.wait(_POLL_SECONDS):
+            check_open()
+            if self._is_bounded and (time.monotonic() > deadline or free_bytes() < _LEAST_FREE_BYTES):
+                break
+        self._seconds_left = deadline - time.monotonic()
+
     def finish(
         self, outputs: Sequence[Array], has_overflowed: bool, check_terminate: Callable[[], None]
     ) -> VerificationResult:
         """Waits for the result on the engine's outputs. If it reported an overflow, time is no limit."""
-        deadline = time.monotonic() + PATIENCE_SECONDS
+        deadline = time.monotonic() + self._seconds_left
         self._has_overflowed = has_overflowed
         try:
             self._outputs.set_result(outputs)
@@ -79,6 +90,9 @@ class Comparison:
         """Stops the reference soon, and never waits."""
         self._run_options.terminate = True
         self._outputs.cancel()
+        cancelled: Future[Sequence[Array]] = Future()
+        cancelled.cancel()
+        self._outputs = cancelled  # The earlier one may hold the outputs, which belong to the caller.
 
     def join(self) -> None:
         """Cancels it, and waits until its thread has left ONNX Runtime."""
@@ -93,7 +107,9 @@ class Comparison:
             result = _without_verdict("uncheckable", f"ONNX Runtime cannot run its nodes: {error}")
         except BaseException as error:
             # A check that nobody asked for must not fail a run which the engine has answered.
-            if not (self._is_bounded and isinstance(error, TrtEpError | OSError | MemoryError)):
+            is_tolerated = self._is_bounded and isinstance(error, TrtEpError | OSError | MemoryError)
+            # Nobody reads the error of a cancelled comparison, and its traceback would keep the model alive.
+            if not (is_tolerated or self._run_options.terminate):
                 self._result.set_exception(error)
                 return
             result = _without_verdict("unjudged", f"ONNX Runtime failed: {error}")
@@ -107,7 +123,7 @@ class Comparison:
             model = source.original_model()
             needed = footprint(model, inputs) if self._is_bounded else None
         if needed and free_bytes() < needed.total + _BUILDER_WEIGHT_COPIES * needed.weights:
-            self._outputs.result()  # There may be room once the builder has finished.
+            self._engine_outputs()  # There may be room once the builder has finished.
             if free_bytes() < needed.total:
                 reason = f"ONNX Runtime would need about {format_size(needed.total)} of memory, which is not free"
                 return _without_verdict("skipped", reason)
@@ -115,13 +131,17 @@ class Comparison:
         if reference.flaw:
             return _without_verdict("uncheckable", reference.flaw)
         expected = reference.run(inputs)
-        result = compare(reference, inputs, self._outputs.result(), expected, source.partition.network, options)
+        result = compare(reference, inputs, self._engine_outputs(), expected, source.partition.network, options)
         if result.status == "unverified" and self._has_overflowed:
             with forks.blocked():
                 typed = source.original_model(analysed=True)
             if Reference(typed, options.session_options, self._run_options).overflows_in_fp16(inputs):
-                return dataclasses.replace(result, status="off", detail="it overflows in fp16")
+                return dataclasses.replace(result, status="wrong", detail="it overflows in fp16")
         return result
+
+    def _engine_outputs(self) -> Sequence[Array]:
+        self._awaits_outputs.set()
+        return self._outputs.result()
 
 
 def too_large_to_copy(input_bytes: int, options: Options) -> VerificationResult | None:

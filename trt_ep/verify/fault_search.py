@@ -121,7 +121,7 @@ class FaultSearch:
         except BuildError:  # A part that does not build alone says nothing about answers.
             return
         result = compare(reference, feeds, results, reference.run(feeds), part.network, self._options)
-        if result.status == "off":
+        if result.status == "wrong":
             raise BuildError(result.detail)
 
     def _save(self, nodes: Nodes) -> None:

@@ -35,6 +35,7 @@ _DISTURBANCE = 8  # The reference is disturbed by this many roundings, which is 
 _MAX_JUDGEABLE_NOISE = 0.2  # Where rounding alone moves an answer further, a match means little.
 _UNEQUAL = 1.0  # The error of integers that differ at all starts here, above every tolerance.
 _OTHER_SHAPE = 1e9
+_GREATEST_MASK = -9e3  # Models hide an entry by adding -10,000 or less to it.
 
 
 def compare(
@@ -67,15 +68,17 @@ def compare(
     differing = {at for at, error in enumerate(errors) if error > tolerance}
     if not any(each.size for each in (*results, *expected)):
         return VerificationResult("unjudged", worst, tolerance, "its outputs were empty")
+    if not differing and not any(map(_has_numbers, expected)):
+        return VerificationResult("unjudged", worst, tolerance, "its outputs had no finite value, as ONNX Runtime's")
     if not differing:
         return VerificationResult("passed", worst, tolerance)
     if worst == math.inf:
-        return VerificationResult("off", worst, tolerance, "it gives NaN or infinity where ONNX Runtime does not")
+        return VerificationResult("wrong", worst, tolerance, "it gives NaN or infinity where ONNX Runtime does not")
     suspect = differing - reference.random_outputs()
     if not suspect:
         return VerificationResult("uncheckable", worst, tolerance, "it draws random numbers")
 
-    mismatch = VerificationResult("off", worst, tolerance, f"its error is {worst:.2g}, above {tolerance:.2g}")
+    mismatch = VerificationResult("wrong", worst, tolerance, f"its error is {worst:.2g}, above {tolerance:.2g}")
     # A tolerance that the user chose is not stretched for rounding, but a tie can still go either way.
     if is_users_tolerance and not reference.has_jumps:
         return mismatch
@@ -120,8 +123,19 @@ def error_of(result: Array, expected: Array, quantized: bool) -> float:
         return _OTHER_SHAPE
     got = got[finite]
     want = want[finite]
-    typical = math.sqrt(np.mean(np.square(want))) if want.size else 0.0
-    return float((np.abs(got - want) / (np.abs(want) + (typical or 1.0))).max(initial=0))
+    return float((np.abs(got - want) / (np.abs(want) + (_typical_size(want) or 1.0))).max(initial=0))
+
+
+def _typical_size(values: Array) -> float:
+    """Returns the root mean square, leaving out a mask's entries, beside which any error would look small."""
+    unmasked = values[values > _GREATEST_MASK]
+    if unmasked.size and np.abs(unmasked).max() < -_GREATEST_MASK / 10:
+        values = unmasked
+    return math.sqrt(np.mean(np.square(values))) if values.size else 0.0
+
+
+def _has_numbers(output: Array) -> bool:
+    return bool(np.isfinite(output).any() if "float" in output.dtype.name else output.size)
 
 
 def _without_unused_part(cache: Array, before: Array, expected: Array) -> Array:
