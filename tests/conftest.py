@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, settings
 import trt_ep
 from trt_ep.compiler.builder.worker import Worker
 from trt_ep.emulator import Emulator
+from trt_ep.engines.program import Program
 from trt_ep.engines.verification import Verification
 from trt_ep.gpu.edition import RTX, Edition
 from trt_ep.spec.options import Options
@@ -80,6 +81,25 @@ def rule_errors(request):
     logger.removeHandler(handler)
     if errors and request.path.parent.name != "fuzz":  # A damaged model may break any rule.
         raise errors[0]
+
+
+@pytest.fixture(autouse=True)
+def run_as_written(request, monkeypatch):
+    """Fails a test whose model opens only as it is written, since that would hide a fault in loading or cutting it.
+
+    A test that expects this asks for the list of the errors that led to it.
+    """
+    errors, install = [], Program._install_as_written
+
+    def install_and_record(program, error):
+        is_installed = install(program, error)
+        errors.extend([error] * is_installed)
+        return is_installed
+
+    monkeypatch.setattr(Program, "_install_as_written", install_and_record)
+    yield errors
+    is_expected = "run_as_written" in inspect.signature(request.function).parameters
+    assert errors == [] or is_expected or request.path.parent.name == "fuzz"
 
 
 @pytest.fixture(autouse=True)

@@ -61,6 +61,10 @@ class InvalidGraph(TrtEpError, ort_errors.InvalidGraph):
     """The model breaks ONNX's rules, or one of trt_ep's limits."""
 
 
+class BeyondLimit(InvalidGraph):
+    """The model is larger, or nests more deeply, than trt_ep allows."""
+
+
 class Fail(TrtEpError, ort_errors.Fail):
     """A run failed or was terminated."""
 

@@ -17,7 +17,7 @@ from trt_ep.engines.build_queue import Build, BuildQueue
 from trt_ep.engines.manager import EngineManager
 from trt_ep.engines.requests import BuildRequest, Request
 from trt_ep.engines.sample_runs import Sample, made_up_sample, sample_from, tolerating_unfit_samples
-from trt_ep.errors import OptionError, StrictError
+from trt_ep.errors import InvalidGraph, InvalidProtobuf, OptionError, StrictError, TrtEpError
 from trt_ep.host import forks
 from trt_ep.runtime.executor import Executor, Pause
 from trt_ep.runtime.fallback_step import FallbackStep
@@ -76,14 +76,18 @@ class Program:
 
     def open(self) -> None:
         """Loads what the cache has, and builds every engine whose ranges are known without a run."""
-        if not (self.compiler and self._gpu):
-            from trt_ep.compiler.partitioner import without_tensorrt
-
-            self._install(without_tensorrt(self.source.prepared(analysed=False), str(self.options.without_tensorrt)))
+        if self.compiler and self._gpu:
+            self._gpu.cuda.device.load_plugins(self.options.engine.plugins)
+        try:
+            self._install(self._first_partitioning())
+        except TrtEpError as error:
+            if not self._install_as_written(error):
+                raise
+        if not self.compiler:
             self.source.close()
-            return
-        self._gpu.cuda.device.load_plugins(self.options.engine.plugins)
-        self._install(self.compiler.partitioning())
+        if self.options.output and self.partitioning.is_as_written:
+            [why] = self.partitioning.partitions[0].reasons
+            raise InvalidGraph(f"{self.source.file.label} cannot be compiled, since {why}")
         for manager in self._unbuilt():
             if not self.options.build or (manager.ranges.whole and not manager.ranges.partial):
                 self._build(manager, None)
@@ -164,6 +168,29 @@ class Program:
         for step in self.steps:
             step.close()
         self.source.close()
+
+    def _first_partitioning(self) -> Partitioning:
+        if self.compiler:
+            return self.compiler.partitioning()
+        from trt_ep.compiler.partitioner import without_tensorrt
+
+        return without_tensorrt(self.source.prepared(analysed=False), str(self.options.without_tensorrt))
+
+    def _install_as_written(self, error: TrtEpError) -> bool:
+        """Puts the user's own file on the fallback, if that avoids the error. Returns whether it does."""
+        if not self.options.has_source or hasattr(self, "executor"):
+            return False
+        from trt_ep.compiler.as_written import as_written
+
+        partitioning = as_written(self.source.file, self.source.variant, self.options, error)
+        if partitioning is None:
+            return False
+        while self.steps:
+            self.steps.pop().close()
+        if self.compiler and isinstance(error, InvalidGraph | InvalidProtobuf):  # Another error may pass.
+            self.compiler.artifacts.save_partitioning(partitioning, repaired=False)
+        self._install(partitioning)
+        return True
 
     def _queue(self, manager: EngineManager, request: Request, run: Run) -> None:
         """Queues the work that a manager asks for, unless some is pending, and waits if the run needs it."""

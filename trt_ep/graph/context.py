@@ -125,6 +125,8 @@ class ValueContext(MetaView):
     """Whether the value is a KV cache that the caller binds as both an input and an output."""
     declared_type = Fact[onnx.TypeProto | None](None)
     """The type and shape that the file gives a computed value, which may be wrong."""
+    name_for_operator = Fact[str | None](None)
+    """The file's name for an input or output of a body, by which an operator such as BeamSearch looks for it."""
     protobuf_type = Fact[onnx.TypeProto | None](None)
     """The type of a map or a sparse tensor, which onnx_ir cannot hold."""
     declared_axis_names = Fact[Mapping[int, str]]({})

@@ -212,6 +212,7 @@ class Partitioning:
     caches: Mapping[str, str] = field(default_factory=dict)  # Inputs that an output could update in place.
     target: Target = Target()
     rules: int = RULES
+    is_as_written: bool = False  # Whether its one partition is the user's own file, which trt_ep cannot read.
     fallbacks: Mapping[int, Subgraph] = field(default_factory=dict)  # The key is the partition's position.
 
     @property

@@ -109,6 +109,8 @@ class Artifacts:
 
     def save_partitioning(self, partitioning: Partitioning, repaired: bool) -> None:
         """Caches a partitioning. One that `verify` has repaired, or its descendant, is kept for this model of GPU."""
+        if self._store:
+            self._find_external_files(self._store)
         self._is_repaired |= repaired
         key = self.keys.repaired_partitioning() if self._is_repaired else self.keys.partitioning()
         about = self._about | {"steps": [partition.backend for partition in partitioning.partitions]}

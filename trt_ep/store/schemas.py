@@ -219,6 +219,7 @@ PARTITIONING = Record(
         "caches": ("caches", ByName(TEXT)),
         "target": ("target", TARGET),
         "rules": ("rules", INTEGER),
+        "is_as_written": ("is_as_written", FLAG),
     },
 )
 

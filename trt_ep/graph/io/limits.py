@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import onnx
 
-from trt_ep.errors import InvalidGraph
+from trt_ep.errors import BeyondLimit
 from trt_ep.graph.io.serialize import bodies_of
 
 MAX_NODES = 250_000
@@ -25,7 +25,7 @@ class _Extent(NamedTuple):
 
 
 def check_limits(model: onnx.ModelProto, label: str) -> None:
-    """Raises InvalidGraph if the model has too many nodes, or nests too deeply.
+    """Raises BeyondLimit if the model has too many nodes, or nests too deeply.
 
     It counts as if functions were inlined, since a small file can expand without end.
     """
@@ -50,9 +50,9 @@ def check_limits(model: onnx.ModelProto, label: str) -> None:
                 node_count += extent.node_count
                 nesting = max(nesting, extent.nesting + 1)
             if node_count > MAX_NODES:
-                raise InvalidGraph(f"{label} has more than {MAX_NODES:,} nodes, which is trt_ep's limit")
+                raise BeyondLimit(f"{label} has more than {MAX_NODES:,} nodes, which is trt_ep's limit")
             if depth + nesting > MAX_NESTING:
-                raise InvalidGraph(
+                raise BeyondLimit(
                     f"{label} nests functions and subgraphs more than {MAX_NESTING} deep, which is trt_ep's limit. "
                     "A function that calls itself does so too."
                 )

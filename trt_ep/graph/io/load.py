@@ -13,7 +13,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 from onnx_ir.passes import common as passes
 
-from trt_ep.errors import InvalidProtobuf
+from trt_ep.errors import BeyondLimit, InvalidProtobuf
 from trt_ep.graph import efficient_nms
 from trt_ep.graph.context import ValueContext
 from trt_ep.graph.io.limits import check_limits
@@ -21,7 +21,7 @@ from trt_ep.graph.io.model_file import ModelFile
 from trt_ep.graph.io.serialize import graphs_in, tensor_from_bytes
 from trt_ep.graph.io.validity import blaming_model, check_graph, check_inputs, escape_bad_text
 from trt_ep.graph.io.wire import split_weights
-from trt_ep.graph.nodes import all_values, attribute, constant, op_of, operands, prune, type_from_contents
+from trt_ep.graph.nodes import all_values, attribute, bodies, constant, is_used, op_of, operands, prune, type_from_contents
 from trt_ep.graph.types import declared_spec, set_type, static_sizes
 from trt_ep.spec.options import FixedSizes
 from trt_ep.spec.partitioning import Signature
@@ -42,12 +42,14 @@ def load(file: ModelFile, overridden: Collection[str], fixed: FixedSizes = ()) -
     with blaming_model(file.label):
         check_inputs(proto.graph)
         _densify(proto)
+        _drop_repeated_constants(proto.graph)
         _fix_dimensions(proto.graph, fixed)
         signature = _signature(proto)
         model = _to_ir(proto)
         for position, tensor in enumerate(proto.graph.initializer):
             value = model.graph.initializers[tensor.name]
-            value.const_value = _checked(value.const_value, file, raw_weights.get(position))
+            if is_used(value):  # ONNX Runtime does not look for the data of an unused weight either.
+                value.const_value = _checked(value.const_value, file, raw_weights.get(position))
         for name in overridden:
             model.graph.initializers.pop(name).const_value = None
         passes.RemoveInitializersFromInputsPass()(model)
@@ -180,7 +182,7 @@ def _dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
     indices = onnx.numpy_helper.to_array(sparse.indices)
     count = math.prod(sparse.dims)
     if count * values.itemsize >= _MAX_TENSOR_BYTES:
-        raise ValueError(f"the sparse tensor {name!r} would take more than 2 GB")
+        raise BeyondLimit(f"The sparse tensor {name!r} would take more than 2 GB, which is trt_ep's limit")
     has_coordinates = indices.ndim == 2  # Otherwise each index is a position in the flattened tensor.
     bounds = np.array(sparse.dims if has_coordinates else count)
     if ((indices < 0) | (indices >= bounds)).any():
@@ -189,6 +191,19 @@ def _dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
     coordinates = tuple(indices.T) if has_coordinates else np.unravel_index(indices, array.shape)
     array[coordinates] = values
     return onnx.numpy_helper.from_array(array, name)
+
+
+def _drop_repeated_constants(graph: onnx.GraphProto) -> None:
+    """Drops each Constant that writes the same name and value as an earlier one, which some exporters do."""
+    first: dict[tuple[str, ...], onnx.NodeProto] = {}
+    repeats = []
+    for position, node in enumerate(graph.node):
+        if node.op_type == "Constant" and not node.domain:
+            earlier = first.setdefault(tuple(node.output), node)
+            if earlier is not node and earlier.attribute == node.attribute:
+                repeats.append(position)
+    for position in reversed(repeats):
+        del graph.node[position]
 
 
 def _name_uniquely(graph: ir.Graph) -> None:
@@ -200,6 +215,9 @@ def _name_uniquely(graph: ir.Graph) -> None:
         invented_by_onnx_ir = rf"node_{re.escape(node.op_type)}_\d+"
         if not node.name or re.fullmatch(invented_by_onnx_ir, node.name):
             node.name = next((value.name for value in node.outputs if value.name), node.op_type)
+        for body in bodies(node) if node.domain else ():
+            for value in (*body.inputs, *body.outputs):
+                ValueContext(value).name_for_operator = value.name
     _rename_repeats(list(all_values(graph)))  # The main graph's values come first, and so keep the user's names.
     _rename_repeats(list(graph.all_nodes()))
 

@@ -10,6 +10,7 @@ import onnx
 import onnx_ir as ir
 
 from trt_ep.graph import efficient_nms
+from trt_ep.graph.context import ValueContext
 from trt_ep.graph.io.wire import WEIGHT_BYTES
 from trt_ep.graph.types import type_proto
 from trt_ep.spec.digest import Bytes
@@ -63,8 +64,11 @@ def to_proto(
 def for_onnxruntime(model: ir.Model) -> Subgraph:
     """Serializes the model as one message, or with its weights apart if they would pass protobuf's limit.
 
-    It renames the model's plugin nodes, so give it a copy.
+    It renames plugin nodes and the values of some bodies, so give it a copy.
     """
+    for body in model.graph.subgraphs():
+        for value in (*body.inputs, *body.outputs):
+            value.name = ValueContext(value).name_for_operator or value.name
     functions = efficient_nms.functions_for(model)
     needs_weights_apart = is_too_large(model)
     proto, weights = to_proto(model, lambda value: needs_weights_apart and is_weight(value))

@@ -39,9 +39,9 @@ def escape_bad_text(message: Message) -> None:
     for name in text_fields:
         value = getattr(message, name)
         if isinstance(value, bytes):
-            setattr(message, name, _escaped(value))
+            setattr(message, name, escaped(value))
         elif not isinstance(value, str) and bytes in map(type, value):
-            value[:] = list(map(_escaped, value))
+            value[:] = list(map(escaped, value))
     for name in message_fields:
         value = getattr(message, name)
         if not isinstance(value, Message):  # The field is repeated.
@@ -51,7 +51,8 @@ def escape_bad_text(message: Message) -> None:
             escape_bad_text(value)
 
 
-def _escaped(text: str | bytes) -> str:
+def escaped(text: str | bytes) -> str:
+    """Returns the value of a text field, with each byte that is not UTF-8 escaped."""
     return text if isinstance(text, str) else text.decode(errors="backslashreplace")
 
 
