@@ -95,7 +95,7 @@ CASES = [
         "input of unknown rank",
         make_model("(float[] x) => (float[] y, float s) { y = Exp(x) t = ReduceSum<keepdims=0>(y) s = Neg(t) }"),
         [{"x": floats(2, 2)}, {"x": floats(3)}],
-        fallback="Exp",
+        "Exp",
     ),
     case(
         "data-dependent size at a cut",

@@ -146,7 +146,7 @@ class SessionState:
         return self.programs.get(variant) or self._substitutes.get(variant) or self._open_variant(variant)
 
     def maintain(self, trim: bool) -> None:
-        """Saves newly compiled kernels, and with `trim` frees unused memory. `close` waits for this as for a run."""
+        """Saves new kernels, frees graphs, and with `trim` frees unused GPU memory. `close` waits for this."""
         run = Run()
         self._active[run] = threading.get_ident()
         try:
@@ -156,6 +156,7 @@ class SessionState:
                 self._trim()
             for program in list(self.programs.values()):
                 program.save_kernels()
+                program.release_graph(even_if_unbuilt=trim)
         finally:
             del self._active[run]
 

@@ -65,7 +65,7 @@ def as_written(file: ModelFile, variant: Variant, options: Options, error: TrtEp
         inputs=(*signature.inputs, *overridden),
         outputs=tuple(dict.fromkeys(signature.outputs)),
         op_types=dict(op_types.most_common()),
-        flops=0,
+        flops=0.0,
         reasons={why: ["Every node"]},
     )
     return Partitioning(signature, {}, (partition,), is_as_written=True, fallbacks={0: subgraph})

@@ -72,6 +72,22 @@ class Compiler:
                 cached = self.artifacts.load_partitioning()
                 return cached if cached and cached != stale else self.finish(self.partitioner(None))
 
+    def learn(self, partitioning: Partitioning, feeds: Mapping[str, object], is_real: bool) -> Partitioning:
+        """Returns a partitioning with the ranks and sizes that these feeds show, or the same one if they show none.
+
+        Raises ONNX Runtime's error if the feeds do not suit the model.
+        """
+        from trt_ep.compiler.learning import learned_from
+
+        takes_varying = is_real and self._options.output is None
+        return self._under(learned_from(self._source, partitioning.constraints, feeds, takes_varying), partitioning)
+
+    def for_compiled_file(self, partitioning: Partitioning) -> Partitioning:
+        """Returns a partitioning in which no engine depends on a rank that may vary."""
+        from trt_ep.compiler.learning import without_varying_ranks
+
+        return self._under(without_varying_ranks(self._source, partitioning.constraints), partitioning)
+
     def split(
         self, partitioning: Partitioning, partition: Partition, error: BuildError, feeds: Mapping[str, object]
     ) -> Partitioning:
@@ -145,6 +161,13 @@ class Compiler:
         """Ends the builder process, unless another session uses it."""
         if self._worker:
             self._worker.stop()
+
+    def _under(self, constraints: Constraints, partitioning: Partitioning) -> Partitioning:
+        """Partitions again under these constraints, unless they are the partitioning's own."""
+        if constraints == partitioning.constraints:
+            return partitioning
+        with self.artifacts.locked(self.artifacts.keys.partitioning(), self.check_open):
+            return self.finish(self.partitioner(constraints))
 
     def _check_builder_works(self) -> None:
         """Builds a trivial network, so that a broken builder is not blamed on the model's nodes."""

@@ -16,6 +16,7 @@ from trt_ep.compiler.builder.messages import Outcome
 from trt_ep.compiler.source import Source
 from trt_ep.errors import BuildError
 from trt_ep.graph.context import ModelContext
+from trt_ep.graph.known_bugs import UNKNOWN_RANK, why_cannot_cross
 from trt_ep.graph.lowerings.attention.exported import lacks_shapes
 from trt_ep.graph.nodes import label, op_of, walk
 from trt_ep.graph.partition import cost, kept_nodes
@@ -60,7 +61,7 @@ class Partitioner:
         self._query = query
         self._is_refined = earlier is not None
         self.constraints = copy.deepcopy(earlier) if earlier else Constraints()
-        self.prepared = source.prepared(refined=self._is_refined).opening(self.constraints.opened)
+        self.prepared = source.prepared(refined_under=self.constraints if self._is_refined else None)
         if not earlier:
             self._keep_fp32(options.placement.keep_fp32)
         self._answers: dict[Hashable, Parsed | Failure] = {}
@@ -71,7 +72,7 @@ class Partitioner:
         """Places every node, and returns the partitioning."""
         if not self._is_refined and self._needs_symbolic_shapes():
             self._is_refined = True
-            self.prepared = self._source.prepared(refined=True)
+            self.prepared = self._source.prepared(refined_under=self.constraints)
         groups, reasons = self._find_groups()
 
         parsed = {}
@@ -82,7 +83,7 @@ class Partitioner:
         partitioning = describe(self.prepared, groups, reasons, parsed, self.constraints, self._fp16, self._is_refined)
         digests = [each.digests for each in partitioning.partitions if each.backend == "tensorrt"]
         self._source.lowered = dict(zip(digests, (each.lowered for each in parsed.values()), strict=True))
-        return dataclasses.replace(partitioning, target=self._target)
+        return dataclasses.replace(partitioning, target=self._target, awaits_ranks=self._awaits_ranks(reasons))
 
     def blame(self, failure: Failure, verb: str, test: Test | None = None, may_rewrite: bool = True) -> list[Failure]:
         """Finds the smallest parts of `failure` that fail too, adds a constraint for each, and returns them.
@@ -114,6 +115,13 @@ class Partitioner:
         if len(self.constraints) == earlier_count:
             self.constraints.cuts += cuts
         return smallest
+
+    def _awaits_ranks(self, on_fallback: Reasons) -> bool:
+        """Returns whether a run could show a rank that keeps a node on the fallback. It shows none inside a branch."""
+        kept_off = (node for node, reason in on_fallback.items() if UNKNOWN_RANK in reason)
+        read = (value for node in kept_off for value in self.prepared.reads[node])
+        graph = self.prepared.model.graph
+        return any(value.graph is graph and why_cannot_cross(value, entering=True) == UNKNOWN_RANK for value in read)
 
     def _keep_fp32(self, entries: Sequence[str]) -> None:
         graph = self.prepared.model.graph

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import threading
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
@@ -10,13 +11,15 @@ from trt_ep.errors import Fail, OptionError
 from trt_ep.fallback.ort_model import one_off
 from trt_ep.graph.io.model_file import ModelFile
 from trt_ep.spec.options import Options, Variant
-from trt_ep.spec.partitioning import Partition, Partitioning, Subgraph
+from trt_ep.spec.partitioning import Constraints, Partition, Partitioning, Subgraph
 
 if TYPE_CHECKING:
     import onnx_ir as ir
 
     from trt_ep.graph.partition.lowered import Lowered
     from trt_ep.graph.partition.prepared import Nodes, Prepared
+
+_MIN_BYTES_TO_RELEASE = 1 << 24
 
 
 class Source:
@@ -31,8 +34,11 @@ class Source:
         self._prepared: dict[bool, Prepared] = {}
         self._lock = threading.RLock()
 
-    def prepared(self, analysed: bool = True, refined: bool = False) -> Prepared:
-        """Returns the model's graph. If `analysed` it is folded and typed, and if `refined` it has symbolic shapes."""
+    def prepared(self, analysed: bool = True, refined_under: Constraints | None = None) -> Prepared:
+        """Returns the model's graph, which is folded and typed if `analysed`.
+
+        With constraints it has symbolic shapes too, and their Ifs are opened.
+        """
         from trt_ep.graph.io.validity import blaming_model
         from trt_ep.graph.partition.prepared import Prepared
 
@@ -43,7 +49,15 @@ class Source:
                 self._prepared[analysed] = Prepared.load(
                     self.file, self.variant, options.session_options, analysed, options.fixed_sizes
                 )
-            return self._prepared[analysed].refined if refined else self._prepared[analysed]
+            prepared = self._prepared[analysed]
+            if refined_under is None:
+                return prepared
+            return prepared.refined_under(refined_under).opening(refined_under.opened)
+
+    @property
+    def is_loaded(self) -> bool:
+        """Whether the graph has been needed, which it is not on a warm start."""
+        return bool(self._prepared)
 
     def nodes_of(self, prepared: Prepared, partition: Partition) -> Nodes:
         """Returns the nodes inside the partition's boundary."""
@@ -82,6 +96,19 @@ class Source:
         """Returns the inputs that these feeds give a partition, or None if its branch is not taken."""
         values = self.run_reference(partitioning, feeds, [*partition.boundary[0], *dict(partition.guard)])
         return {name: values[name] for name in partition.boundary[0]} if partition.is_reached(values) else None
+
+    def release_if_large(self) -> None:
+        """Frees the graph of a large model, since it may hold copies of the weights: folded, or converted to fp16."""
+        if not self._lock.acquire(blocking=False):
+            return
+        try:
+            is_released = self.is_loaded and self.file.size >= _MIN_BYTES_TO_RELEASE
+            if is_released:
+                self.close()
+        finally:
+            self._lock.release()
+        if is_released:
+            gc.collect()  # A graph is full of cycles.
 
     def close(self) -> None:
         """Frees the graph."""
@@ -125,7 +152,7 @@ class PartitionSource:
         source.file.check_unchanged()
         lowered = source.lowered.get(self.partition.digests)
         if lowered is None:
-            prepared = source.prepared(refined=self._is_refined).opening(self._constraints.opened)
+            prepared = source.prepared(refined_under=self._constraints if self._is_refined else None)
             nodes = source.nodes_of(prepared, self.partition)
             lowered = Lowered(prepared, nodes, self._constraints, bool(source.options.engine.precision), self._target)
         return lowered.subgraph()
@@ -134,7 +161,7 @@ class PartitionSource:
 class AbsentSource(Source):
     """The source of a compiled file, which only the emulator and a dump would need."""
 
-    def prepared(self, analysed: bool = True, refined: bool = False) -> Prepared:
+    def prepared(self, analysed: bool = True, refined_under: Constraints | None = None) -> Prepared:
         """Always raises."""
         raise OptionError(
             f"{self.file.label} is a compiled file, and holds plans in place of its nodes. The emulator cannot compute "

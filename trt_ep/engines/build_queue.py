@@ -44,6 +44,11 @@ class BuildQueue:
         self._lock = threading.Lock()
         self._pending: dict[object, Build] = {}
 
+    @property
+    def is_idle(self) -> bool:
+        """Whether no build is queued or under way."""
+        return not self._pending
+
     def pending(self, owner: object) -> Build | None:
         """Returns the build that is queued or under way for a manager or a program."""
         return self._pending.get(owner)

@@ -14,6 +14,7 @@ from typing import Any
 from trt_ep.compiler.compiler import Compiler
 from trt_ep.compiler.source import PartitionSource, Source
 from trt_ep.engines.build_queue import Build, BuildQueue
+from trt_ep.engines.first_partitioning import first_partitioning
 from trt_ep.engines.manager import EngineManager
 from trt_ep.engines.requests import BuildRequest, Request
 from trt_ep.engines.sample_runs import Sample, made_up_sample, sample_from, tolerating_unfit_samples
@@ -33,6 +34,7 @@ from trt_ep.store.artifacts import Artifacts
 
 log = logging.getLogger("trt_ep")
 
+_MAX_RUNS_TO_LEARN_FROM = 3  # ONNX Runtime may fail on a run's feeds, which then show nothing.
 _QUANTIZED = re.compile(r"^Q[A-Z]|[Qq]uantize|Integer|NBits|Bnb4")
 
 
@@ -63,6 +65,7 @@ class Program:
         self._gpu = gpu
         self._trace = trace
         self._builds = builds
+        self._runs_to_learn_from = 0
 
     @property
     def partitioning(self) -> Partitioning:
@@ -79,7 +82,10 @@ class Program:
         if self.compiler and self._gpu:
             self._gpu.cuda.device.load_plugins(self.options.engine.plugins)
         try:
-            self._install(self._first_partitioning())
+            partitioning = first_partitioning(self.source, self.compiler, self.options)
+            if partitioning.awaits_ranks and self.options.build:
+                self._runs_to_learn_from = _MAX_RUNS_TO_LEARN_FROM
+            self._install(partitioning)
         except TrtEpError as error:
             if not self._install_as_written(error):
                 raise
@@ -96,6 +102,8 @@ class Program:
 
     def run(self, names: tuple[str, ...], run: Run) -> list[Any]:
         """Returns the named outputs, or all if there are no names. Builds whatever the run turns out to need."""
+        if self._runs_to_learn_from:
+            self._queue_learning(run)
         executor = self.executor
         result = executor.run(names, run)
         while isinstance(result, Pause):
@@ -151,6 +159,11 @@ class Program:
         for manager in self.managers:
             manager.runner.profile_manager.for_each_slot(Slot.trim)
 
+    def release_graph(self, even_if_unbuilt: bool) -> None:
+        """Frees a large model's graph once the engines are built. A later build loads it again."""
+        if self._builds.is_idle and (even_if_unbuilt or all(manager.engine for manager in self.managers)):
+            self.source.release_if_large()
+
     def save_kernels(self) -> None:
         """Keeps the kernels that TensorRT-RTX may have compiled for new shapes."""
         for manager in self.managers:
@@ -169,12 +182,43 @@ class Program:
             step.close()
         self.source.close()
 
-    def _first_partitioning(self) -> Partitioning:
-        if self.compiler:
-            return self.compiler.partitioning()
-        from trt_ep.compiler.partitioner import without_tensorrt
+    def _queue_learning(self, run: Run) -> None:
+        """Has a run's feeds show the ranks that keep nodes on the fallback, if the options allow builds."""
+        policy = "build" if run.warming is not None else self.options.on_new_shape
+        if policy not in ("build", "background"):
+            return
 
-        return without_tensorrt(self.source.prepared(analysed=False), str(self.options.without_tensorrt))
+        def work(feeds: Mapping[str, object]) -> None:
+            left = self._runs_to_learn_from
+            try:
+                with tolerating_unfit_samples():
+                    if left:
+                        self._learn(feeds)
+                    left = 0
+            finally:  # Until now, other runs wait for this work.
+                self._runs_to_learn_from = max(left - 1, 0)
+
+        key = (self, "ranks")
+        is_awaited = policy == "build"
+        build = self._builds.pending(key)
+        build = build or self._builds.request(key, Build(partial(work, self._host_feeds(run)), is_awaited))
+        if is_awaited:
+            build.wait(run)
+            if build.error:
+                raise build.error
+
+    def _learn(self, feeds: Mapping[str, object]) -> None:
+        """Partitions again if a real run's feeds show a new rank, or a wrong size."""
+        assert self.compiler
+        partitioning = self.compiler.learn(self.partitioning, feeds, is_real=True)
+        if partitioning is not self.partitioning:
+            self._install(partitioning)
+
+    def _host_feeds(self, run: Run) -> dict[str, object]:
+        """Returns copies of a run's feeds, since queued work may need them after the caller has changed them."""
+        assert self._gpu
+        names = run.feeds if self.options.build else ()
+        return {name: copy.deepcopy(self._gpu.to_host(run.feeds[name])) for name in names}
 
     def _install_as_written(self, error: TrtEpError) -> bool:
         """Puts the user's own file on the fallback, if that avoids the error. Returns whether it does."""
@@ -197,10 +241,7 @@ class Program:
         build = self._builds.pending(manager)
         own = None
         if build is None:
-            assert self._gpu
-            # The work may need the feeds after the caller has left and changed them.
-            names = run.feeds if self.options.build else ()
-            feeds = {name: copy.deepcopy(self._gpu.to_host(run.feeds[name])) for name in names}
+            feeds = self._host_feeds(run)
             own = Build(partial(self._serve, manager, request, feeds, tuple(run.delivered)), not request.is_answered)
             build = self._builds.request(manager, own)
         if request.is_answered:
@@ -221,7 +262,11 @@ class Program:
         self.compiler.progress.is_awaited = not request.is_answered
         try:
             if isinstance(request, BuildRequest):
-                self._build(manager, Sample(request.shapes, feeds, outputs, request.inputs))
+                if self.options.build and manager.ranges.contradict_inference(request.shapes):
+                    with tolerating_unfit_samples():
+                        self._learn(feeds)
+                if manager in self.managers:
+                    self._build(manager, Sample(request.shapes, feeds, outputs, request.inputs))
             else:
                 self._install(manager.repair(request, self.partitioning))
                 self.build_for(feeds)
@@ -271,7 +316,8 @@ class Program:
         self.executor = Executor(partitioning, steps, self._gpu)
         for manager in replaced:
             manager.retire()
-        if self.compiler and not self.managers:
+        will_learn = partitioning.awaits_ranks and self._runs_to_learn_from and self.options.on_new_shape == "build"
+        if self.compiler and not self.managers and not will_learn:
             _warn_of_no_engine(partitioning, self.source.file.label)
         if self.options.dump_subgraphs:
             self.dump(Path.cwd())

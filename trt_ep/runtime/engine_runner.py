@@ -72,6 +72,8 @@ class EngineRunner:
         entry = history.entries.get(shapes) or history.add(shapes)
         if self._checks:
             if not entry.meets_conditions:
+                if not history.has_usual_ranks(entry):
+                    return Unserved(layout.with_aliased(shapes), entry)
                 self._checks.check_shapes(values)
                 entry.meets_conditions = True
             self._checks.check_values(values)
@@ -189,7 +191,7 @@ class EngineRunner:
         for index, port in layout.shape_tensors.items():
             array = self._gpu.to_host(inputs[index])
             inputs[index] = array
-            sizes[index] = port.values_in(array)
+            sizes[index] = port.values_in(array) if array.shape == port.shape else ()  # No profile holds the last.
         return tuple(sizes)
 
 

@@ -114,8 +114,12 @@ class ShapeHistory:
         counted += [(shapes, 0) for shapes in self._extremes]
         return [(self.layout.with_aliased(shapes), runs) for shapes, runs in counted]
 
+    def has_usual_ranks(self, entry: ShapeEntry) -> bool:
+        """Whether each input has the rank that the network gives it. A rank that a run has shown may vary."""
+        return list(map(len, entry.shapes)) == self._ranks
+
     def _has_run(self, entry: ShapeEntry) -> bool:
-        return entry.runs > 0 and list(map(len, entry.shapes)) == self._ranks
+        return entry.runs > 0 and self.has_usual_ranks(entry)
 
     def _summarize(self) -> None:
         """Forgets the evicted entries, and keeps only their extreme sizes and the most frequent one."""

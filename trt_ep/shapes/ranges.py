@@ -70,9 +70,14 @@ class Ranges:
     def check_buildable(self, shapes: Shapes) -> None:
         """Raises BuildError for shapes that no engine of this partition can hold."""
         if not self._suit_network(shapes):
-            raise BuildError("a tensor's shape is not the one that ONNX's shape inference gives")
+            raise BuildError("a tensor's shape is not the one that inference, or an earlier run, gave")
         if _is_beyond_profiles(shapes):
             raise BuildError("a value that decides a shape is beyond 2**31, which no profile can hold")
+
+    def contradict_inference(self, shapes: Shapes) -> bool:
+        """Whether a tensor has a higher rank than the network's input, or another size where that has a fixed one."""
+        pairs = zip(self._ports, shapes, strict=True)
+        return all(len(shape) >= len(port.sizes) for port, shape in pairs) and not self._suit_network(shapes)
 
     def is_extreme(self, shapes: Shapes) -> bool:
         """Whether a tensor has over a billion elements, or a shape value is beyond what TopK and its like take."""

@@ -168,13 +168,15 @@ class Partition:
 
 @dataclass
 class Constraints:
-    """What TensorRT's failures have shown, by node name. Each later partitioning starts from them."""
+    """What TensorRT's failures and the model's runs have shown, by name. Each later partitioning starts from them."""
 
     rejected: dict[str, str] = field(default_factory=dict)  # Nodes that go to the fallback, with the reason.
     in_fp32: dict[str, str] = field(default_factory=dict)  # Nodes that are not converted to fp16, with the reason.
     expanded: dict[str, int] = field(default_factory=dict)  # Nodes replaced by ONNX's function body, with the depth.
     opened: dict[str, str] = field(default_factory=dict)  # Ifs whose branches are partitioned apart, with the reason.
     cuts: list[tuple[str, str, str]] = field(default_factory=list)  # Two nodes that cannot share an engine, and why.
+    ranks: dict[str, int] = field(default_factory=dict)  # Tensors whose rank only a run has shown.
+    free_axes: dict[str, tuple[int, ...]] = field(default_factory=dict)  # Axes to which inference gives a wrong size.
 
     def __len__(self) -> int:
         return sum(map(len, vars(self).values()))
@@ -212,6 +214,7 @@ class Partitioning:
     caches: Mapping[str, str] = field(default_factory=dict)  # Inputs that an output could update in place.
     target: Target = Target()
     rules: int = RULES
+    awaits_ranks: bool = False  # Whether nodes are on the fallback for want of a rank that a run would show.
     is_as_written: bool = False  # Whether its one partition is the user's own file, which trt_ep cannot read.
     fallbacks: Mapping[int, Subgraph] = field(default_factory=dict)  # The key is the partition's position.
 

@@ -193,6 +193,8 @@ CONSTRAINTS = Record(
         "expanded": ("expanded", ByName(INTEGER)),
         "opened": ("opened", ByName(TEXT)),
         "cuts": ("cuts", Many(Row(TEXT, TEXT, TEXT), list)),
+        "ranks": ("ranks", ByName(INTEGER)),
+        "free_axes": ("free_axes", ByName(Many(INTEGER))),
     },
 )
 
@@ -219,6 +221,7 @@ PARTITIONING = Record(
         "caches": ("caches", ByName(TEXT)),
         "target": ("target", TARGET),
         "rules": ("rules", INTEGER),
+        "awaits_ranks": ("awaits_ranks", FLAG),
         "is_as_written": ("is_as_written", FLAG),
     },
 )

@@ -58,7 +58,7 @@ class FaultSearch:
         self._partitioning = partitioning
         self._partition = partition
         self._inputs = inputs
-        self._prepared = source.prepared(refined=True).opening(partitioning.constraints.opened)
+        self._prepared = source.prepared(refined_under=partitioning.constraints)
         self._nodes = source.nodes_of(self._prepared, partition)
 
     def suspects(self) -> str:

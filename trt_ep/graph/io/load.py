@@ -21,7 +21,17 @@ from trt_ep.graph.io.model_file import ModelFile
 from trt_ep.graph.io.serialize import graphs_in, tensor_from_bytes
 from trt_ep.graph.io.validity import blaming_model, check_graph, check_inputs, escape_bad_text
 from trt_ep.graph.io.wire import split_weights
-from trt_ep.graph.nodes import all_values, attribute, bodies, constant, is_used, op_of, operands, prune, type_from_contents
+from trt_ep.graph.nodes import (
+    all_values,
+    attribute,
+    bodies,
+    constant,
+    is_used,
+    op_of,
+    operands,
+    prune,
+    type_from_contents,
+)
 from trt_ep.graph.types import declared_spec, set_type, static_sizes
 from trt_ep.spec.options import FixedSizes
 from trt_ep.spec.partitioning import Signature
@@ -42,6 +52,8 @@ def load(file: ModelFile, overridden: Collection[str], fixed: FixedSizes = ()) -
     with blaming_model(file.label):
         check_inputs(proto.graph)
         _densify(proto)
+        for tensor in proto.graph.initializer:
+            tensor.name = tensor.name or "trt_ep/nameless"  # Nothing can read such a tensor, so it is pruned.
         _drop_repeated_constants(proto.graph)
         _fix_dimensions(proto.graph, fixed)
         signature = _signature(proto)

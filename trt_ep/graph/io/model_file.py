@@ -56,6 +56,11 @@ class ModelFile:
         """The hash of the model's own bytes, without its external data."""
         return digest(self.data)
 
+    @property
+    def size(self) -> int:
+        """The bytes of the model, and of the external data that has been read."""
+        return len(self.data) + sum(len(file.view) for file in list(self._external.values()))
+
     def external(self, location: str) -> memoryview:
         """The bytes of an external data file, mapped at first use. It must lie in `data_folder`."""
         if location not in self._external:

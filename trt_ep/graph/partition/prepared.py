@@ -18,11 +18,12 @@ from trt_ep.graph.nodes import attribute, reads
 from trt_ep.graph.partition.kv_caches import fix_head_dimensions
 from trt_ep.graph.passes.fold import fold_constants
 from trt_ep.graph.passes.positions import position_nodes
-from trt_ep.graph.shapes.infer import infer, refine
+from trt_ep.graph.shapes.infer import infer, infer_again, refine
+from trt_ep.graph.shapes.learned import apply_learned
 from trt_ep.graph.types import spec_of
 from trt_ep.spec import dtypes
 from trt_ep.spec.options import FixedSizes, SessionOptions, Variant
-from trt_ep.spec.partitioning import Guard, Signature, Subgraph, TensorSpec
+from trt_ep.spec.partitioning import Constraints, Guard, Signature, Subgraph, TensorSpec
 
 Nodes = tuple[ir.Node, ...]
 
@@ -46,6 +47,7 @@ class Prepared:
         self.guards: dict[ir.Node, Guard] = {}  # The conditions of the opened Ifs around each node.
         self.readers: dict[ir.Value, list[ir.Node]] = {}
         self._stands_for: dict[ir.Value, ir.Value] = {}  # The If's output for each result of an opened branch.
+        self._last_learned: tuple[object, Prepared] | None = None
         self.nodes: Nodes = tuple(self._flatten(model.graph, ()))
         # Unlike onnx_ir's inputs and uses, `reads` and `readers` omit constants, and include what a body captures.
         self.reads = {node: [value for value in reads(node) if not value.is_initializer()] for node in self.nodes}
@@ -72,9 +74,28 @@ class Prepared:
     @cached_property
     def refined(self) -> Prepared:
         """The same model with symbolic shapes."""
-        model = copy_of(self.model, list(self.model.graph), self.model.graph.inputs, self.model.graph.outputs)
+        model = self.copy()
         refine(model, self.symbols)
         return Prepared(model, self.signature, self.symbols)
+
+    def refined_under(self, constraints: Constraints) -> Prepared:
+        """Returns the same model with symbolic shapes, and with the ranks and the free axes that runs have shown."""
+        if not (constraints.ranks or constraints.free_axes):
+            return self.refined
+        key = (dict(constraints.ranks), dict(constraints.free_axes))
+        if self._last_learned is None or self._last_learned[0] != key:
+            model = self.copy()
+            for inference in (infer_again, refine):  # Each would bring a wrong size back.
+                apply_learned(model.graph, constraints)
+                inference(model, self.symbols)
+            apply_learned(model.graph, constraints)
+            self._last_learned = (key, Prepared(model, self.signature, self.symbols))
+        return self._last_learned[1]
+
+    def copy(self) -> ir.Model:
+        """Returns a copy of the whole model, which can be changed freely."""
+        graph = self.model.graph
+        return copy_of(self.model, list(graph), graph.inputs, graph.outputs)
 
     @cached_property
     def position_nodes(self) -> frozenset[str | None]:

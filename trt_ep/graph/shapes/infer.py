@@ -50,8 +50,13 @@ def infer(model: ir.Model, symbols: Collection[str], session_options: SessionOpt
     untyped = [value for value in results if value.type is None and ValueContext(value).protobuf_type is None]
     if untyped:
         _ask_onnxruntime(model, untyped, session_options)
-        _infer_with_onnx(model, symbols)
-        _infer_past_contrib_nodes(model, symbols)
+        infer_again(model, symbols)
+
+
+def infer_again(model: ir.Model, symbols: Collection[str]) -> None:
+    """Infers what follows from types and ranks that have been found in some other way."""
+    _infer_with_onnx(model, symbols)
+    _infer_past_contrib_nodes(model, symbols)
 
 
 def refine(model: ir.Model, symbols: Collection[str]) -> None:
@@ -61,6 +66,8 @@ def refine(model: ir.Model, symbols: Collection[str]) -> None:
         return
     import onnx_shape_inference
 
+    from trt_ep.graph.shapes.corrections import correct_rules, restore_domains
+
     proto = _outline(model)
     _hide_long_vectors(proto, values)
     _hide_misjudged(proto)
@@ -68,10 +75,12 @@ def refine(model: ir.Model, symbols: Collection[str]) -> None:
         if info.name in values and ValueContext(values[info.name]).protobuf_type is not None:
             info.ClearField("type")  # onnx_ir cannot read the type of a map.
     outline = ir.from_proto(proto)
+    correct_rules(outline)
     try:
         onnx_shape_inference.infer_symbolic_shapes(outline, warn_on_missing=False)
     except Exception as error:  # What it found before the node that it failed on still holds.
         log.debug("Symbolic shape inference stopped early: %s", error)
+    restore_domains(outline)
     formulas = Formulas(symbols)
     for node in _inner_first(outline.graph):
         with suppress(LookupError):  # A malformed node bounds nothing.
