@@ -94,7 +94,7 @@ CASES = [
     case(
         "input of unknown rank",
         make_model("(float[] x) => (float[] y, float s) { y = Exp(x) t = ReduceSum<keepdims=0>(y) s = Neg(t) }"),
-        [{"x": floats(2, 2)}, {"x": floats(3)}],
+        [{"x": floats(3)}, {"x": floats(2, 2)}],
         "Exp",
     ),
     case(

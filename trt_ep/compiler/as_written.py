@@ -45,7 +45,7 @@ def as_written(file: ModelFile, variant: Variant, options: Options, error: TrtEp
     elif isinstance(error, _GRAPH_ERRORS) and not isinstance(error, BeyondLimit | StrictError):
         why = f"only ONNX Runtime can read the model, as it is written: {error}"
         try:
-            proto = onnx.ModelProto.FromString(file.data)
+            proto = onnx.ModelProto.FromString(bytes(file.data))
         except DecodeError:
             return None
         subgraph = _with_external_data(proto, file)

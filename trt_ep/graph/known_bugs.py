@@ -28,7 +28,7 @@ _INNER_TYPES = {"tensor(float8e4m3fn)", "tensor(float8e8m0)", "tensor(float4e2m1
 def unsupported_reason(node: ir.Node, target: Target) -> str | None:
     """Returns why TensorRT must not get a node that has been through all the passes, or None if it may."""
     reason = NodeContext(node).unsupported_reason
-    for check in (_foreign, ignored_input, _loop, _pooling, _recurrent, _seeded, _squeeze, _suppression, _types):
+    for check in (_foreign, ignored_input, _loop, _pooling, _recurrent, _seeded, _suppression, _types):
         reason = reason or check(node)
     if target.is_turing:
         reason = reason or _on_turing(node)
@@ -143,15 +143,6 @@ def _recurrent(node: ir.Node) -> str | None:
 def _seeded(node: ir.Node) -> str | None:
     is_idle_dropout = node.op_type == "Dropout" and operands(node, 3)[2] is None
     return "TensorRT ignores its seed" if "seed" in node.attributes and not is_idle_dropout else None
-
-
-def _squeeze(node: ir.Node) -> str | None:
-    if op_of(node) != "Squeeze" or "axes" in node.attributes:
-        return None
-    data, axes = operands(node, 2)
-    if data is None or axes is not None or None not in (static_sizes(data) or ()):
-        return None
-    return "it has no axes, and TensorRT would keep a free axis whose size is 1; name the axes to squeeze"
 
 
 def _suppression(node: ir.Node) -> str | None:

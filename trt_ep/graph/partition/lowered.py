@@ -15,7 +15,7 @@ from trt_ep.graph.context import ModelContext, NodeContext
 from trt_ep.graph.extract import copy_of
 from trt_ep.graph.io.serialize import is_weight, raw_bytes, to_proto
 from trt_ep.graph.known_bugs import unsupported_reason
-from trt_ep.graph.nodes import all_values, is_quantizer, label, walk
+from trt_ep.graph.nodes import all_values, is_quantizer, label, operands, walk
 from trt_ep.graph.partition.prepared import Nodes, Prepared
 from trt_ep.graph.passes.positions import PRODUCTS
 from trt_ep.graph.passes.widen import can_widen
@@ -126,6 +126,8 @@ class Lowered:
                 shape = output.shape if output else inner_shapes.get(spec.name)
                 if shape is not None and spec.shape is not None and not _agree(shape, spec.shape):
                     return f"{node.name}: it computes shape {shape} where ONNX has {spec.shape}"
+                if shape is not None and -1 in shape and _squeezes_every_axis(self._original(node)):
+                    return f"{node.name}: it has no axes, and a free axis would stay even when its size is 1"
         return None
 
     @cached_property
@@ -208,6 +210,10 @@ def _only_bounds_slices(value: ir.Value) -> bool:
         if not (is_bound or (passes_on and _only_bounds_slices(node.outputs[0]))):
             return False
     return not value.is_graph_output()
+
+
+def _squeezes_every_axis(node: ir.Node) -> bool:
+    return node.op_type == "Squeeze" and "axes" not in node.attributes and operands(node, 2)[1] is None
 
 
 def _agree(parsed: Sequence[int], inferred: Sequence[object]) -> bool:
