@@ -76,7 +76,7 @@ def test_the_first_good_run_shows_the_rank_of_an_input(open_session, caplog):
     with pytest.raises(trt_ep.TrtEpError):
         session.run(None, {"x": floats(2, 7)})
     in_threads(4, lambda thread: assert_runs_right(session, model, {"x": floats(thread + 1, 8)}))
-    assert (session.stats().engine_runs, caplog.messages) == (4, [])
+    assert (ops_on(session, "fallback"), session.stats().fallback_runs, caplog.messages) == (set(), 0, [])
     assert_runs_right(session, model, {"x": floats(8)})
 
 

@@ -7,7 +7,7 @@ import readers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-RUNS = {"model": 60, "compiled_file": 100, "cache_entry": 60, "bundle": 100, "http_request": 500}
+RUNS = {"model": 60, "compiled_file": 100, "cache_entry": 90, "bundle": 100, "http_request": 500}
 # Some damage is harmless, and a reader that refused everything would test nothing past its first check.
 MIN_WORKING = {"model": 5, "compiled_file": 15, "cache_entry": 3, "bundle": 1, "http_request": 15}
 

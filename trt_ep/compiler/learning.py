@@ -17,10 +17,9 @@ def learned_from(source: Source, earlier: Constraints, feeds: Mapping[str, objec
 
     Only a real run's feeds tell a rank that may vary.
     """
-    prepared = source.prepared(refined_under=earlier)
-    observed = probe(prepared.copy(), feeds, source.options.session_options)
+    observed = probe(source.prepared().refined.copy(), feeds, source.options.session_options)
     constraints = copy.deepcopy(earlier)
-    learn(prepared.model.graph, observed.shapes, constraints)
+    learn(source.prepared(refined_under=earlier).model.graph, observed.shapes, constraints)
     if not is_real:
         constraints.ranks = without_varying_ranks(source, constraints).ranks | earlier.ranks
     if constraints.ranks != earlier.ranks:
