@@ -109,6 +109,204 @@ def unet() -> Architecture:
     )
 
 
+def _encoder_sizes(**changes: Any) -> dict[str, Any]:
+    """Returns the settings of a transformer with one small layer."""
+    return {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2} | changes
+
+
+def _hidden_states(model: Any, ids: Any, mask: Any) -> Any:
+    return model(ids, attention_mask=mask).last_hidden_state
+
+
+def wav2vec2() -> Architecture:
+    """It clears the padded frames with `x[mask] = 0`."""
+    convolutions = {"conv_dim": (32, 32), "conv_kernel": (10, 3), "conv_stride": (5, 2)}
+    config = transformers.Wav2Vec2Config(num_conv_pos_embeddings=16, **convolutions, **_encoder_sizes())
+    samples = {"audio": torch.randn(2, 400), "attention_mask": torch.ones(2, 400, dtype=torch.int64)}
+    free_axes = {name: {0: "batch", 1: "length"} for name in samples}
+    return Architecture(transformers.Wav2Vec2Model(config), _hidden_states, samples, free_axes)
+
+
+def deberta() -> Architecture:
+    """Its attention gathers by relative positions in logarithmic buckets."""
+    config = transformers.DebertaV2Config(
+        vocab_size=VOCABULARY,
+        relative_attention=True,
+        position_buckets=8,
+        pos_att_type=["p2c", "c2p"],
+        position_biased_input=False,
+        **_encoder_sizes(),
+    )
+    return Architecture(transformers.DebertaV2Model(config), _hidden_states, *_tokens())
+
+
+def bloom() -> Architecture:
+    """It has ALiBi in place of position embeddings."""
+    config = transformers.BloomConfig(vocab_size=VOCABULARY, hidden_size=64, n_layer=1, n_head=2, use_cache=False)
+    return Architecture(transformers.BloomModel(config), _hidden_states, *_tokens())
+
+
+def mixtral() -> Architecture:
+    """It routes each token to two of four experts."""
+    sizes = _encoder_sizes(num_key_value_heads=1, num_local_experts=4)
+    config = transformers.MixtralConfig(
+        vocab_size=VOCABULARY, use_cache=False, experts_implementation="batched_mm", **sizes
+    )
+    return Architecture(transformers.MixtralModel(config), _hidden_states, *_tokens())
+
+
+def mamba() -> Architecture:
+    """The exporter unrolls its scan, so the length is fixed."""
+    config = transformers.MambaConfig(
+        vocab_size=VOCABULARY, hidden_size=32, state_size=4, num_hidden_layers=1, use_cache=False
+    )
+    return Architecture(
+        transformers.MambaModel(config),
+        lambda model, ids: model(ids).last_hidden_state,
+        {"input_ids": torch.randint(3, VOCABULARY, (2, 6))},
+        {"input_ids": {0: "batch"}},
+    )
+
+
+def swin() -> Architecture:
+    """It attends within shifted windows."""
+    config = transformers.SwinConfig(image_size=32, embed_dim=32, depths=[2], num_heads=[2], window_size=4)
+    return Architecture(
+        transformers.SwinModel(config),
+        lambda model, pixels: model(pixels).pooler_output,
+        {"pixel_values": torch.randn(2, 3, 32, 32)},
+        {"pixel_values": {0: "batch"}},
+    )
+
+
+def segformer() -> Architecture:
+    """It shortens its keys with a convolution, and resizes the features of each stage to one size."""
+    config = transformers.SegformerConfig(
+        num_encoder_blocks=2,
+        depths=[1, 1],
+        sr_ratios=[2, 1],
+        hidden_sizes=[16, 32],
+        patch_sizes=[7, 3],
+        strides=[4, 2],
+        num_attention_heads=[1, 2],
+        mlp_ratios=[2, 2],
+        decoder_hidden_size=32,
+    )
+    return Architecture(
+        transformers.SegformerForSemanticSegmentation(config),
+        lambda model, pixels: model(pixels).logits,
+        {"pixel_values": torch.randn(2, 3, 64, 96)},
+        {"pixel_values": {0: "batch", 2: "height", 3: "width"}},
+    )
+
+
+def hifigan() -> Architecture:
+    """It is a vocoder of transposed and dilated convolutions."""
+    config = transformers.SpeechT5HifiGanConfig(
+        model_in_dim=16,
+        upsample_initial_channel=32,
+        upsample_rates=[4, 2],
+        upsample_kernel_sizes=[8, 4],
+        resblock_kernel_sizes=[3],
+        resblock_dilation_sizes=[[1, 3]],
+        initializer_range=0.1,
+    )
+    return Architecture(
+        transformers.SpeechT5HifiGan(config),
+        lambda model, spectrogram: model(spectrogram),
+        {"spectrogram": torch.randn(2, 20, 16)},
+        {"spectrogram": {0: "batch", 1: "frames"}},
+    )
+
+
+def flux() -> Architecture:
+    """It computes its rotary tables in float64."""
+    import diffusers
+
+    model = diffusers.FluxTransformer2DModel(
+        in_channels=16,
+        num_layers=1,
+        num_single_layers=0,
+        attention_head_dim=32,
+        num_attention_heads=2,
+        joint_attention_dim=32,
+        pooled_projection_dim=32,
+        axes_dims_rope=(8, 12, 12),
+    )
+    samples = {
+        "patches": torch.randn(2, 12, 16),
+        "text": torch.randn(2, 7, 32),
+        "pooled": torch.randn(2, 32),
+        "timestep": torch.rand(2),
+        "patch_ids": torch.rand(12, 3),
+        "text_ids": torch.zeros(7, 3),
+    }
+    free_axes = {name: {0: "batch"} for name in samples} | {"patch_ids": {0: "patches"}, "text_ids": {0: "length"}}
+    free_axes["patches"][1] = "patches"
+    free_axes["text"][1] = "length"
+    return Architecture(model, lambda model, *inputs: model(*inputs).sample, samples, free_axes)
+
+
+def dlrm() -> Architecture:
+    """It is a recommender, which pools bags of embeddings and multiplies them in pairs."""
+    layers = torch.nn.ModuleDict(
+        {
+            "bottom": torch.nn.Linear(13, 32),
+            "sums": torch.nn.EmbeddingBag(VOCABULARY, 32, mode="sum"),
+            "means": torch.nn.EmbeddingBag(VOCABULARY, 32, mode="mean"),
+            "top": torch.nn.Sequential(torch.nn.Linear(41, 64), torch.nn.ReLU(), torch.nn.Linear(64, 1)),
+        }
+    )
+
+    def call(model: Any, dense: Any, ids: Any, offsets: Any) -> Any:
+        bottom = model.bottom(dense).relu()
+        features = torch.stack([bottom, model.sums(ids, offsets), model.means(ids, offsets)], dim=1)
+        pairs = (features @ features.mT).flatten(1)
+        return model.top(torch.cat([bottom, pairs], dim=1)).sigmoid()
+
+    samples = {"dense": torch.randn(3, 13), "ids": torch.randint(VOCABULARY, (9,)), "offsets": torch.tensor([0, 2, 5])}
+    return Architecture(layers, call, samples, {"dense": {0: "batch"}, "ids": {0: "count"}, "offsets": {0: "batch"}})
+
+
+def graph_attention() -> Architecture:
+    """It is a graph network, whose softmax over each node's edges is made of scatters with reductions."""
+    layers = torch.nn.ModuleDict({"project": torch.nn.Linear(16, 32), "score": torch.nn.Linear(64, 1)})
+
+    def call(model: Any, nodes: Any, edges: Any) -> Any:
+        sources, targets = edges
+        hidden = model.project(nodes)
+        scores = torch.nn.functional.leaky_relu(model.score(torch.cat([hidden[sources], hidden[targets]], dim=1)))
+        zeros = torch.zeros_like(hidden[:, :1])
+        peaks = zeros.scatter_reduce(0, targets[:, None], scores, "amax")
+        weights = (scores - peaks[targets]).exp()
+        totals = zeros.scatter_add(0, targets[:, None], weights)
+        return hidden.index_add(0, targets, hidden[sources] * weights / totals[targets])
+
+    samples = {"nodes": torch.randn(6, 16), "edges": torch.randint(6, (2, 11))}
+    return Architecture(layers, call, samples, {"nodes": {0: "nodes"}, "edges": {1: "edges"}})
+
+
+def crnn() -> Architecture:
+    """It reads a line of text with a convolution and a bidirectional LSTM, after straightening it with GridSample."""
+    layers = torch.nn.ModuleDict(
+        {
+            "locate": torch.nn.Linear(1, 6),
+            "convolve": torch.nn.Sequential(torch.nn.Conv2d(1, 8, 3, padding=1), torch.nn.MaxPool2d(4)),
+            "read": torch.nn.LSTM(32, 16, bidirectional=True),
+            "classify": torch.nn.Linear(32, 37),
+        }
+    )
+
+    def call(model: Any, line: Any) -> Any:
+        transform = model.locate(line.mean((2, 3))).reshape(-1, 2, 3)
+        grid = torch.nn.functional.affine_grid(transform, line.shape, align_corners=False)
+        straight = torch.nn.functional.grid_sample(line, grid, align_corners=False)
+        columns = model.convolve(straight).flatten(1, 2).permute(2, 0, 1)
+        return model.classify(model.read(columns)[0]).log_softmax(-1)
+
+    return Architecture(layers, call, {"line": torch.randn(2, 1, 16, 32)}, {"line": {0: "batch"}})
+
+
 def export(architecture: Architecture, path: Path, dynamo: bool = True) -> None:
     class Wrapper(torch.nn.Module):
         def __init__(self) -> None:

@@ -4,6 +4,7 @@ import os
 
 import numpy as np
 import onnxruntime
+import pytest
 from hypothesis import settings
 from support import make_model, reference
 
@@ -67,3 +68,16 @@ def widest(**shapes):
 
 def is_older(package, *release):
     return tuple(map(int, package.__version__.split(".")[:2])) < release
+
+
+def assert_refused_alike(model, good, bad, message):
+    """One engine answers the good feed. ONNX Runtime rejects each bad one, and the session does with this message."""
+    expected = unoptimized(model)
+    with trt_ep.InferenceSession(model, device=Emulator(), cache=False, verify=False) as session:
+        assert_near(session.run(None, good), expected.run(None, good), 1e-4)
+        for change in bad:
+            with pytest.raises(Exception, match="ONNXRuntimeError"):
+                expected.run(None, good | change)
+            with pytest.raises(trt_ep.errors.InvalidArgument, match=message):
+                session.run(None, good | change)
+        assert session.stats().fallback_runs == 0

@@ -61,6 +61,8 @@ def quote(message: str) -> str:
         return "the operator is not implemented"
     if not text:
         return "one of its own assertions fails"
+    if "allDimsGtEq(kernelSize" in text:
+        return "it needs the kernel's size when it builds, and the model leaves that free or makes it too large"
     if "has no runners" in text:
         return "this edition has no kernel for it"
     text += ")" * (text.count("(") - text.count(")"))  # The noise may have held the closing one.

@@ -62,6 +62,8 @@ class ModelContext(MetaView):
 
     target = Fact(Target())
     """What the engine is built for."""
+    asks_for_fp16 = Fact(False)
+    """Whether the user has asked for precision="fp16"."""
     broadcasts = Fact[tuple[tuple[str, str], ...]](())
     """Pairs of a formula that symbolic inference kept, and one that it was broadcast with."""
     notes = MutableFact[dict[str, set[int]]](dict)

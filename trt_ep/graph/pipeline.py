@@ -12,12 +12,15 @@ from trt_ep.graph.context import ModelContext
 from trt_ep.graph.lowerings import (
     activations,
     add_zeros,
+    bags,
     clip,
     einsum,
     feature_scaling,
+    free_kernels,
     fused_products,
     log_sum_exp,
     loops,
+    masked_assignment,
     narrow_integers,
     normalization,
     pooling,
@@ -27,12 +30,13 @@ from trt_ep.graph.lowerings import (
     sequences,
     slices,
     tensor_scatter,
+    transposed_convolution,
     unused_outputs,
     vectors,
 )
 from trt_ep.graph.lowerings.attention import exported, group_query_attention, multi_head_attention, standard
 from trt_ep.graph.nodes import op_of
-from trt_ep.graph.passes import expand, float_sizes, fold, fp16, opset, overflow_flag, widen
+from trt_ep.graph.passes import expand, float64, float_sizes, fold, fp16, opset, overflow_flag, widen
 from trt_ep.graph.rewrite import Rules
 
 log = logging.getLogger("trt_ep")
@@ -60,9 +64,11 @@ class Pass:
 
 PASSES = (
     Pass("float32 in a float16 model", widen.widen),
+    Pass("float64 under fp16", float64.to_float32),
     Pass("unused outputs", unused_outputs.rules),
     Pass("standard attention", standard.rules),
     Pass("function bodies", expand.expand_functions),
+    Pass("embedding bags", bags.rules),
     Pass("loops", loops.rules),
     Pass("sequences", sequences.rules),
     Pass("added zeros", add_zeros.rules),
@@ -76,6 +82,9 @@ PASSES = (
     Pass("quantized weights", quantization.weight_only_rules),
     Pass("int8", quantization.int8_rules),
     Pass("tensor scatter", tensor_scatter.rules),
+    Pass("masked assignment", masked_assignment.rules),
+    Pass("transposed convolution", transposed_convolution.rules),
+    Pass("free kernels", free_kernels.rules),
     Pass("einsum", einsum.rules),
     Pass("feature scaling", feature_scaling.rules),
     Pass("log-sum-exp", log_sum_exp.rules),

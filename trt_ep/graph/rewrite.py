@@ -13,7 +13,8 @@ onnxscript's rewriter is not used: importing it takes longer than the whole of a
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,7 @@ _OLDEST_OPSET = 7  # Older opsets broadcast by other rules, so their models are 
 Results = ir.Value | Sequence[ir.Value | None] | None
 """The values that replace a node's outputs, in their order. A rule returns None to leave the node as it is."""
 Rule = Callable[["Writer", ir.Node], Results]
+Step = Callable[..., Sequence[ir.Value]]
 
 
 class Unsupported(Exception):
@@ -103,6 +105,28 @@ class Writer:
         """Returns the value in this type, and writes a Cast only if it has another."""
         return value if value.dtype == dtype else self.Cast(value, to=dtype)
 
+    def loop(
+        self, trips: ir.Value | None, begins: ir.Value | None, initial: Sequence[ir.Value], step: Step
+    ) -> Sequence[ir.Value]:
+        """Writes a Loop whose states keep their shapes, and returns the last states.
+
+        `step` gets a writer for the body, the number of the trip and the states. It returns the next states, after
+        the condition for another trip if the loop was given one as `begins`.
+        """
+        trip = self._placeholder(ir.TensorType(ir.DataType.INT64), ir.Shape([]))
+        going = self._placeholder(ir.TensorType(ir.DataType.BOOL), ir.Shape([]))
+        states = [self._placeholder(value.type, value.shape) for value in initial]
+        inside = Writer(self.model, self._replaced)
+        results = list(step(inside, trip, *states))
+        if begins is None:
+            results.insert(0, inside.Identity(inside.constant(True)))
+        body = ir.Graph([trip, going, *states], results, nodes=inside.nodes, name=self.fresh_name())
+        last_states = self.node("Loop", [trips, begins, *initial], {"body": body}, len(initial)).outputs
+        for last, first in zip(last_states, initial, strict=True):
+            last.type = first.type
+            last.shape = first.shape
+        return last_states
+
     @property
     def target(self) -> Target:
         """What the engine is built for."""
@@ -117,6 +141,9 @@ class Writer:
         context = ModelContext(self.model)
         context.value_count += 1
         return f"trt_ep/value_{context.value_count}"
+
+    def _placeholder(self, of_type: ir.TypeProtocol | None, shape: ir.Shape | None) -> ir.Value:
+        return ir.Value(name=self.fresh_name(), type=of_type, shape=shape)
 
     def _as_values(self, schema: onnx.defs.OpSchema, inputs: Sequence[object]) -> list[ir.Value | None]:
         """Turns each literal into a constant, and drops the inputs at the end that are left out."""
@@ -166,6 +193,20 @@ class Rules:
                     break
         if has_tried:
             prune(model.graph)
+
+
+@contextmanager
+def sketch(model: ir.Model, beside: ir.Node) -> Iterator[Writer]:
+    """Gives a writer for nodes that are only to be looked at. They never enter the graph.
+
+    The block ends early if the types of a node do not fit, since whoever runs a malformed model reports that.
+    """
+    writer = Writer(model, beside)
+    try:
+        with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+            yield writer
+    finally:
+        _disconnect(writer.nodes)
 
 
 def _apply(rule: Rule, model: ir.Model, node: ir.Node) -> bool:

@@ -9,10 +9,13 @@ from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
 
+from trt_ep.graph.conditions import bags, selections
 from trt_ep.graph.conditions.requirements import AtMost, Requirements
 from trt_ep.graph.context import ValueContext
 from trt_ep.graph.lowerings.heads import fixed_size
+from trt_ep.graph.lowerings.masked_assignment import mask_of
 from trt_ep.graph.nodes import attribute, label, made_by, op_of, operands, scalar
+from trt_ep.graph.types import element_count
 from trt_ep.spec.conditions import Condition, Sum
 
 _Statement = Callable[[Requirements, ir.Node], None]
@@ -20,7 +23,7 @@ _STATEMENTS: dict[str, _Statement] = {}
 
 
 def conditions_of(model: ir.Model) -> tuple[Condition, ...]:
-    """Returns what the model's inputs must satisfy. Nodes in the bodies of loops state nothing."""
+    """Returns what the model's inputs must satisfy. Of a loop's body, only an EmbeddingBag's is read."""
     need = Requirements(model)
     _state_all(need, model.graph, when_skipped=())
     return need.conditions
@@ -66,6 +69,9 @@ def _indexing(need: Requirements, node: ir.Node) -> None:
 def _indexing_by_tuples(need: Requirements, node: ir.Node) -> None:
     """Holds each column of the index tuples to its own axis of the table."""
     table, tuples = operands(node, 2)
+    if mask := mask_of(tuples):
+        selections.state_conditions(need, node, mask)
+        return
     width = fixed_size(tuples, -1)
     rank = _rank(table)
     first_axis = attribute(node, "batch_dims", 0)
@@ -77,6 +83,46 @@ def _indexing_by_tuples(need: Requirements, node: ir.Node) -> None:
     for column in range(width):
         indices = need.trace.column_extremes(tuples, column, width)
         need.within(indices, need.trace.size(table, first_axis + column), may_be_negative=True, unless=unless)
+
+
+@_on("Loop")
+def _embedding_bag(need: Requirements, node: ir.Node) -> None:
+    bags.state_conditions(need, node)
+
+
+@_on("ConcatFromSequence")
+def _appended_list(need: Requirements, node: ir.Node) -> None:
+    """Holds a loop that fills a list to one trip at least, since ONNX Runtime cannot join an empty list."""
+    (sequence,) = operands(node, 1)
+    loop = made_by(sequence, "Loop")
+    if loop is None or sequence is None or not made_by(loop.inputs[2 + (sequence.index() or 0)], "SequenceEmpty"):
+        return
+    for trips_or_condition in loop.inputs[:2]:
+        if found := need.trace.extremes(trips_or_condition):
+            need.at_most(Sum(1), found.least, "at least one tensor to join")
+
+
+@_on("Conv", "ConvTranspose")
+def _convolution(need: Requirements, node: ir.Node) -> None:
+    """Holds a kernel of free size to its input and its attributes. TensorRT itself checks any other."""
+    x, weight = operands(node, 2)
+    if weight is None or weight.shape is None or element_count(weight) is not None:
+        return
+    count = len(weight.shape) - 2
+    for axis, size in enumerate(attribute(node, "kernel_shape", ()), 2):
+        need.equal(need.trace.size(weight, axis), Sum(size), "a kernel of the size that kernel_shape gives")
+    is_transposed = node.op_type == "ConvTranspose"
+    channels = need.trace.size(weight, 0 if is_transposed else 1)
+    groups = 1 if is_transposed else attribute(node, "group", 1)
+    need.equal(need.trace.size(x, 1), channels and channels * groups, "a kernel for the channels of its input")
+    if is_transposed or attribute(node, "auto_pad", "NOTSET").startswith("SAME"):
+        return
+    pads = attribute(node, "pads", [0] * 2 * count)
+    margins = zip(attribute(node, "dilations", [1] * count), pads[:count], pads[count:], strict=False)
+    for axis, (dilation, before, after) in enumerate(margins, 2):
+        if taps := need.trace.size(weight, axis):
+            extent = (taps - 1) * dilation + 1
+            need.at_most(extent - before - after, need.trace.size(x, axis), "a kernel that fits into its input")
 
 
 @_on("SequenceAt")

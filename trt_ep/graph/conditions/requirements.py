@@ -17,6 +17,7 @@ class Requirements:
     """Collects the conditions of one model. Each `why` says what the present node needs."""
 
     def __init__(self, model: ir.Model) -> None:
+        self.model = model
         self.trace = Tracer(model)
         self.node_label = ""
         self.when_skipped: Sequence[AtMost] = ()  # If any of these holds, a run does not reach the present node.

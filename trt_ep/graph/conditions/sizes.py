@@ -37,7 +37,11 @@ class InputSizes:
         return self._by_name.get(size.value or "") if isinstance(size, ir.SymbolicDim) else None
 
     def held_by(self, value: ir.Value) -> list[Sum] | None:
-        """Returns the elements of a value that is a Shape, or one entry that a Gather picks from a Shape."""
+        """Returns the elements of a value that is a Shape, one entry that a Gather picks from one, or a Size."""
+        if count := made_by(value, "Size"):
+            vector = count.inputs[0]
+            length = self.of_axis(vector, 0) if vector is not None and len(vector.shape or ()) == 1 else None
+            return None if length is None else [length]
         pick = made_by(value, "Gather")
         shape = made_by(pick.inputs[0] if pick else value, "Shape")
         measured = shape.inputs[0] if shape else None

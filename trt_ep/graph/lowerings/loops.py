@@ -14,6 +14,7 @@ from trt_ep.graph.passes.fold import RANDOM
 from trt_ep.graph.rewrite import OPSET, Results, Rules, Writer
 
 _INT64 = ir.DataType.INT64
+_COUNTER_TYPES = (_INT64, ir.DataType.INT32)
 _ENDLESS = 2**31 - 1  # TensorRT counts trips in int32.
 # For `counter <comparison> limit`: the sign of the step that ends it, and whether the limit itself still passes.
 _COMPARISONS = {"Less": (1, 0), "LessOrEqual": (1, 1), "Greater": (-1, 0), "GreaterOrEqual": (-1, 1)}
@@ -21,7 +22,7 @@ _COMPARISONS = {"Less": (1, 0), "LessOrEqual": (1, 1), "Greater": (-1, 0), "Grea
 rules = Rules()
 
 
-class _State(NamedTuple):
+class State(NamedTuple):
     """A value that the loop carries."""
 
     initial: ir.Value | None
@@ -32,13 +33,13 @@ class _State(NamedTuple):
 @rules.on("Loop")
 def _loop(op: Writer, node: ir.Node) -> Results:
     body: ir.Graph = attribute(node, "body")
-    states = [_State(*each) for each in zip(node.inputs[2:], body.inputs[2:], body.outputs[1:], strict=False)]
-    appended = {state: tensor for state in states if (tensor := _appended(state))}
+    states = states_of(node)
+    appended = {state: tensor for state in states if (tensor := appended_tensor(state)) and tensor.shape is not None}
     kept = [state for state in states if state not in appended]
     scanned = body.outputs[1 + len(states) :]
-    if not (appended or scanned) or not (count := _Counter(op, node, states).count()):
+    if not (appended or scanned) or not (count := TripCounter(op, node, states).count()):
         return None
-    prefixes = {state: _listed(state.initial) for state in appended}
+    prefixes = {state: listed_before(state.initial) for state in appended}
     if None in prefixes.values():
         return None
 
@@ -61,7 +62,13 @@ def _loop(op: Writer, node: ir.Node) -> Results:
     return [*(results[state] for state in states), *new[len(kept) : len(kept) + len(scanned)]]
 
 
-def _appended(state: _State) -> ir.Value | None:
+def states_of(loop: ir.Node) -> list[State]:
+    """Returns the values that a Loop carries, in the order of its outputs."""
+    body: ir.Graph = attribute(loop, "body")
+    return [State(*each) for each in zip(loop.inputs[2:], body.inputs[2:], body.outputs[1:], strict=False)]
+
+
+def appended_tensor(state: State) -> ir.Value | None:
     """Returns the tensor that each trip appends to a sequence, if the body does nothing else with that sequence."""
     insert = made_by(_source(state.after), "SequenceInsert")
     if not insert or insert.inputs[0] is not state.before or len(state.before.uses()) > 1 or operands(insert, 3)[2]:
@@ -69,13 +76,12 @@ def _appended(state: _State) -> ir.Value | None:
     value: ir.Value | None = state.after
     while value is not None and len(value.uses()) == (value is not state.after):
         if not (copy := made_by(value, "Identity")):
-            tensor = insert.inputs[1]
-            return tensor if tensor is not None and tensor.shape is not None else None
+            return insert.inputs[1]
         value = copy.inputs[0]
     return None
 
 
-def _listed(sequence: ir.Value | None) -> list[ir.Value | None] | None:
+def listed_before(sequence: ir.Value | None) -> list[ir.Value | None] | None:
     """Returns the elements of a list that is written out before the loop."""
     later: list[ir.Value | None] = []
     while (insert := made_by(sequence, "SequenceInsert")) and not operands(insert, 3)[2]:
@@ -91,10 +97,10 @@ def _source(value: ir.Value | None) -> ir.Value | None:
     return value
 
 
-class _Counter:
+class TripCounter:
     """Works out, with nodes before the loop, how many trips it will make."""
 
-    def __init__(self, op: Writer, loop: ir.Node, states: list[_State]) -> None:
+    def __init__(self, op: Writer, loop: ir.Node, states: list[State]) -> None:
         self._op = op
         self._loop = loop
         self._body: ir.Graph = attribute(loop, "body")
@@ -115,6 +121,8 @@ class _Counter:
     def _bounds(self, condition: ir.Value | None) -> list[ir.Value] | None:
         """Returns, for each term of the condition, the number of trips after which it is false."""
         condition = _source(condition)
+        while (cast := made_by(condition, "Cast")) and getattr(cast.inputs[0], "dtype", None) == ir.DataType.BOOL:
+            condition = _source(cast.inputs[0])
         literal = made_by(condition, "Constant")
         known = ir.convenience.get_const_tensor(condition) if literal and condition else constant(condition)
         if condition is self._body.inputs[1] or (known is not None and known.__array__().all()):
@@ -128,7 +136,7 @@ class _Counter:
         sign, inclusive = _COMPARISONS[test.op_type]
         first, second = test.inputs
         for counter, other, direction in ((first, second, sign), (second, first, -sign)):
-            base, offset = _offset_from(counter)
+            base, offset = offset_from(counter)
             start, step = self._progression(base)
             if start and step * direction > 0 and (limit := self._hoist(other)):
                 limit = op.Max(op.Min(self._scalar(limit), 1 << 62), -1 << 62)
@@ -140,10 +148,11 @@ class _Counter:
         """Returns the first value and the step of a body's input that counts."""
         if value is self._body.inputs[0]:
             return self._op.constant(0), 1
-        if value is None or value not in self._states or value.dtype not in (_INT64, ir.DataType.INT32):
+        state = self._states.get(value) if value else None
+        if state is None or state.initial is None or state.initial.dtype not in _COUNTER_TYPES:
             return None, 0
-        base, step = _offset_from(self._states[value].after)
-        return self._states[value].initial, step if base is value else 0
+        base, step = offset_from(state.after)
+        return state.initial, step if base is value else 0
 
     def _hoist(self, value: ir.Value | None) -> ir.Value | None:
         """Returns the value as computed before the loop, if it is the same in every trip."""
@@ -165,17 +174,20 @@ class _Counter:
         return self._op.cast(self._op.Squeeze(value) if value.shape else value, _INT64)
 
 
-def _offset_from(value: ir.Value | None) -> tuple[ir.Value | None, int]:
+def offset_from(value: ir.Value | None) -> tuple[ir.Value | None, int]:
     """Returns the integer as another one plus a constant."""
     offset = 0
     while node := made_by(value, "Identity", "Cast", "Squeeze", "Unsqueeze", "Add", "Sub"):
-        if node.outputs[0].dtype not in (_INT64, ir.DataType.INT32):
+        # The dynamo exporter leaves a body's values untyped, and only a Cast can change their type.
+        if node.op_type == "Cast" and attribute(node, "to") not in _COUNTER_TYPES:
             break
         source, added = operands(node, 2)
         if node.op_type in ("Add", "Sub"):
             if node.op_type == "Add" and constant(source) is not None:
                 source, added = added, source
-            if (known := constant(added)) is None or known.size != 1:
+            if retyped := made_by(added, "CastLike"):
+                added = retyped.inputs[0]
+            if (known := constant(added)) is None or known.size != 1 or known.dtype.kind != "i":
                 break
             offset += known.item() if node.op_type == "Add" else -known.item()
         value = source

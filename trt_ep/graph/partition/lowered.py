@@ -46,6 +46,7 @@ class Lowered:
         self._context = ModelContext(self.model)
         self._context.notes = {}
         self._context.target = target
+        self._context.asks_for_fp16 = fp16
         self._set_node_contexts(prepared, constraints, fp16)
         self.conditions = conditions_of(self.model)
         run_passes(self.model)

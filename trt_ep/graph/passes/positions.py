@@ -47,7 +47,7 @@ def position_nodes(graph: ir.Graph) -> set[ir.Node]:
     wanted += (value for node in nodes for value in _sensitive_operands(node, features))
     while wanted:
         value = wanted.pop()
-        if value is None or value.dtype != ir.DataType.FLOAT:
+        if value is None or value.dtype not in (ir.DataType.FLOAT, ir.DataType.DOUBLE):
             continue
         node = value.producer()
         if node is None or node in found:
