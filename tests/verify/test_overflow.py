@@ -20,6 +20,7 @@ WILD = TAME * 300
 WEIGHTS = {"w": floats(64, 64) * 30, "v": floats(64, 64) / 300}
 ENDINGS = {
     "floats": ("float[N,64]", "y = Identity(b)"),
+    "a scalar": ("float", "y = ReduceMax<keepdims=0>(b)"),
     "ArgMax": ("int64[N,1]", "y = ArgMax<axis=1>(b)"),
     "TopK": ("int64[N,3]", "k = Constant<value_ints=[3]>() t, y = TopK(b, k)"),
     "a threshold": ("bool[N,64]", "z = Constant<value_float=0.0>() y = Greater(b, z)"),

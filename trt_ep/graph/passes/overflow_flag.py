@@ -98,8 +98,11 @@ def _is_computed_with(value: ir.Value) -> bool:
 
 def _sum_of(graph: ir.Graph, value: ir.Value, beside: ir.Node) -> ir.Value:
     """Returns the value's sum in float32, in which no sum of finite float16 values overflows."""
+    may_be_scalar = value.shape is None or value.shape.rank() == 0
     if value.dtype != ir.DataType.FLOAT:
         value = _append(graph, "Cast", [value], beside, to=ir.DataType.FLOAT)
+    if may_be_scalar:  # TensorRT reduces no scalar.
+        value = _append(graph, "Flatten", [value], beside, axis=0)
     return _append(graph, "ReduceSum", [value], beside, keepdims=0)
 
 
