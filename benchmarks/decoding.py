@@ -51,7 +51,9 @@ def output_shape(in_place: bool) -> OutputShape:
 def open_session(caches: int, in_place: bool) -> tuple[trt_ep.InferenceSession, NullDevice]:
     device = NullDevice(output_shape(in_place))
     with mock.patch("trt_ep.api.device_choice.open_gpu", return_value=device):
-        return trt_ep.InferenceSession(decoder(caches, in_place), device="cuda:0", cache=False, strict=True), device
+        return trt_ep.InferenceSession(
+            decoder(caches, in_place), device="cuda:0", cache=False, strict=True, verify=False
+        ), device
 
 
 def in_place_case(session: trt_ep.InferenceSession, caches: int, forgets: bool = False) -> Case:

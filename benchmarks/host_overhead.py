@@ -40,7 +40,14 @@ def open_session(inputs: int = 3, partitions: int = 1, **options: Any) -> trt_ep
     model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 17]> {text}')
     with mock.patch("trt_ep.api.device_choice.open_gpu", return_value=NullDevice()):
         return trt_ep.InferenceSession(
-            model, device="cuda:0", cache=False, profiles=PROFILES, exclude_ops=["Neg"], min_engine_nodes=1, **options
+            model,
+            device="cuda:0",
+            cache=False,
+            profiles=PROFILES,
+            exclude_ops=["Neg"],
+            min_engine_nodes=1,
+            verify=False,
+            **options,
         )
 
 
@@ -50,7 +57,7 @@ def checked_case() -> Case:
         t = Gather(table, x0) y = Sum(t, x1, x2) }"""
     model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 17]> {text}')
     with mock.patch("trt_ep.api.device_choice.open_gpu", return_value=NullDevice()):
-        session = trt_ep.InferenceSession(model, device="cuda:0", cache=False, profiles=PROFILES)
+        session = trt_ep.InferenceSession(model, device="cuda:0", cache=False, profiles=PROFILES, verify=False)
     return repeat(session.run, None, make_feed() | {"x0": np.ones(SHAPE, np.int64)})
 
 

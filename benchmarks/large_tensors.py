@@ -21,7 +21,7 @@ MODEL = '<ir_version: 10, opset_import: ["": 17]> g (float[1,3,1280,1280] x) => 
 
 def main() -> None:
     with mock.patch("trt_ep.api.device_choice.open_gpu", return_value=NullDevice()):
-        session = trt_ep.InferenceSession(onnx.parser.parse_model(MODEL), device="cuda:0", cache=False)
+        session = trt_ep.InferenceSession(onnx.parser.parse_model(MODEL), device="cuda:0", cache=False, verify=False)
     x, staging, compute = np.ones((1, 3, 1280, 1280), np.float32), np.ones((2, 3, 1280, 1280), np.float32), Slot.compute
     held, whole, staged = [], [], []
 

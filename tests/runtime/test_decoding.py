@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import onnx
 import onnxruntime
 import pytest
@@ -13,6 +14,7 @@ from support import assert_same, floats, make_model
 import trt_ep
 from trt_ep.cli import main
 from trt_ep.gpu.edition import Edition
+from trt_ep.runtime.staging import StagingPlan
 
 
 @pytest.fixture(params=["GroupQueryAttention", "TensorScatter"])
@@ -54,6 +56,29 @@ def test_a_token_makes_the_same_few_calls_at_any_depth(copied, open_emulated, em
     assert counts[0] == counts[1]
     assert sum(counts[0].values()) <= 20
     assert not {"cudaMalloc", "cudaHostAlloc", "cudaFree"} & counts[0].keys()
+
+
+def test_a_mask_that_grows_is_laid_out_anew_only_when_it_outgrows_its_room(open_emulated, emulator, monkeypatch):
+    plans, attach = [], StagingPlan.attach
+    monkeypatch.setattr(StagingPlan, "attach", lambda plan, *rest: plans.append(plan) or attach(plan, *rest))
+    model = decoder(ATTENTION, 1)
+    decoding = Decoding(open_emulated(model), model, emulator, length=48)
+    for start in (0, 30):  # The second conversation goes back to the first room.
+        decoding.seen = start
+        while decoding.seen < 40:
+            decoding.step()
+    assert [plan.upload_size for plan in plans] == [512, 768]
+
+
+@pytest.mark.parametrize("wrong", [np.ones((1, 2), np.int32), np.ones(2, np.int64), np.ones((2, 2), np.int64)])
+def test_an_array_that_replaces_another_is_checked(open_emulated, wrong):
+    session = open_emulated(make_model("(int64[1,T] mask) => (int64[1,T] y) { y = Neg(mask) }"))
+    binding = session.io_binding()
+    binding.bind_output("y")
+    binding.bind_cpu_input("mask", np.ones((1, 1), np.int64))
+    session.run_with_iobinding(binding)
+    with pytest.raises(trt_ep.InvalidArgument, match="'mask' must"):
+        binding.bind_cpu_input("mask", wrong)
 
 
 def test_an_input_that_is_not_bound_as_an_output_never_changes(open_session, device, layer):

@@ -42,6 +42,7 @@ class IOBinding(onnxruntime.IOBinding):
         self._session = session  # The binding keeps the session alive, since a session that is dropped closes itself.
         self._state = session._state
         self._gpu = session._state.gpu
+        self._rules = session._state.feeds.rules
         self._ordinal = self._gpu.cuda.ordinal if self._gpu else 0
         self._output_types = {spec.name: spec.type for spec in self._state.signature.outputs}
 
@@ -68,6 +69,15 @@ class IOBinding(onnxruntime.IOBinding):
 
     def bind_cpu_input(self, name: str, arr_on_cpu: Any) -> None:
         """Binds an array by reference: each run reads what it holds then."""
+        # A decoder binds new ids and a new mask for each token, so one array replaces another with few steps.
+        if type(arr_on_cpu) is type(self._inputs.get(name)) is np.ndarray and name not in self._stale_inputs:
+            dtype, rank, pick_fixed, fixed_sizes = self._rules[name]
+            shape = arr_on_cpu.shape
+            has_shape = len(shape) == rank and (not pick_fixed or pick_fixed(shape) == fixed_sizes)
+            if has_shape and arr_on_cpu.dtype is dtype:
+                self._inputs[name] = arr_on_cpu
+                self._feeds[name] = arr_on_cpu
+                return
         self.bind_ortvalue_input(name, arr_on_cpu)
 
     def bind_input(
@@ -283,7 +293,7 @@ class IOBinding(onnxruntime.IOBinding):
 
         delivered = {}
         with_targets = arrangement.with_targets
-        for name, result in zip(run.delivered, results, strict=False):
+        for name, result in zip(run.delivered, results):
             if name not in with_targets:
                 delivered[name] = OrtValue(result, gpu)
                 continue

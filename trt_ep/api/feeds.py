@@ -30,10 +30,10 @@ class FeedChecker:
         self._optional = [spec.name for spec in signature.inputs if spec.type.startswith("optional")]
         self.specs = {spec.name: spec for spec in (*signature.inputs, *signature.overridable)}
         self.overridable = {spec.name for spec in signature.overridable}
-        self._rules = {name: _rule(spec) for name, spec in self.specs.items()}
+        self.rules = {name: _rule(spec) for name, spec in self.specs.items()}
         # Inputs with equal declarations pass or fail the same checks.
         self.declarations = {name: repr((spec.type, spec.shape)) for name, spec in self.specs.items()}
-        self._input_rules = [(spec.name, *self._rules[spec.name]) for spec in signature.inputs]
+        self._input_rules = [(spec.name, *self.rules[spec.name]) for spec in signature.inputs]
 
     def check(self, feed: Mapping[str, Any]) -> Mapping[str, Any]:
         """Returns the feed as the steps take it. Raises InvalidArgument or MissingInput if it does not suit the model.
@@ -74,7 +74,7 @@ class FeedChecker:
 
         `waits` is needed only for an OrtValue or another library's tensor, which some stream may still be writing.
         """
-        dtype, rank, pick_fixed, fixed_sizes = self._rules.get(name) or _rule(self.spec(name))
+        dtype, rank, pick_fixed, fixed_sizes = self.rules.get(name) or _rule(self.spec(name))
         if isinstance(value, OrtValue):
             value = value._for_session(waits, name)
         if dtype is None:  # Only ONNX Runtime reads sequences, maps and rare types, and it checks them itself.

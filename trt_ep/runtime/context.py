@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from itertools import chain
 from typing import NoReturn
 
 from trt_ep.errors import DeviceError, InvalidArgument, OutOfMemory, TrtEpError
@@ -12,11 +11,12 @@ from trt_ep.gpu.memory import Arena, aligned_host_array
 from trt_ep.runtime.allocator import OutputAllocator
 from trt_ep.runtime.cuda_graph import CudaGraph
 from trt_ep.runtime.engine import KERNEL_CHECKS, Engine
-from trt_ep.runtime.staging import StagingPlan
+from trt_ep.runtime.io_layout import ShapeEntry
+from trt_ep.runtime.staging import StagedArrays, StagingPlan
 from trt_ep.spec.profiles import Shape
 
-BindingKey = tuple[object, ...]
-"""All that decides a staging plan: a run's shape entry, its task, and the type of each input."""
+BindingKey = tuple[ShapeEntry, tuple[object, ...]]
+"""All that decides a staging plan: a run's shape entry, and then its layout, its task and the type of each input."""
 
 
 class ShapesRefused(InvalidArgument):
@@ -27,6 +27,7 @@ class Context:
     """A context that keeps one profile for life. Its owner calls a setter only when the last enqueue has finished."""
 
     plan: StagingPlan
+    input_arrays: StagedArrays  # These are the plan's, in the shapes that are now bound.
 
     def __init__(self, engine: Engine, stream: int, profile: int) -> None:
         self.bound_key: BindingKey | None = None  # The slot sets this while the context is bound as `plan` says.
@@ -64,7 +65,7 @@ class Context:
         """Sets the shapes of the inputs at these positions, or a shape tensor's values. Call `resolve_shapes` next."""
         known = self._shapes
         tensors = self._engine.inputs
-        for position, shape in zip(positions, shapes, strict=False):
+        for position, shape in zip(positions, shapes):
             if shape != known[position]:
                 tensor = tensors[position]
                 self._has_new_shapes = True
@@ -115,7 +116,7 @@ class Context:
         """Sets the addresses of inputs and outputs, which are given by the network's names."""
         known = self._addresses
         context = self._context
-        for name, address in zip(names, addresses, strict=False):
+        for name, address in zip(names, addresses):
             if known.get(name) != address:
                 self._changed_since_enqueue = True
                 if not context.set_tensor_address(name, address):
@@ -124,8 +125,14 @@ class Context:
 
     def output_shapes(self, names: Sequence[str]) -> Sequence[Shape | None]:
         """Returns each output's shape, or None if the data decides it. Such an output then goes to the allocator."""
-        shapes = [dims[:] for dims in map(self._context.get_tensor_shape, names)]
-        if self.allocator or -1 in chain.from_iterable(set(shapes)):
+        shapes = []
+        is_sized_by_data = False
+        for name in names:
+            shape = self._context.get_tensor_shape(name)[:]
+            shapes.append(shape)
+            if -1 in shape:
+                is_sized_by_data = True
+        if is_sized_by_data or self.allocator:
             return [self._shape_unless_allocated(name, shape) for name, shape in zip(names, shapes, strict=True)]
         return shapes
 

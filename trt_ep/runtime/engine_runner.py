@@ -65,8 +65,13 @@ class EngineRunner:
         if task.aliased and run.in_place:
             history = run.in_place.histories.get(task) or self._history_for(run.in_place, task)
         layout = history.layout
-        given: list[AnyTensor] = [values[name] for name in layout.inputs]
-        shapes = tuple([value.shape for value in given])
+        given: list[AnyTensor] = []
+        sizes = []
+        for name in layout.inputs:
+            value = values[name]
+            given.append(value)
+            sizes.append(value.shape)
+        shapes = tuple(sizes)
         if layout.shape_tensors:
             shapes = self._read_shape_tensors(layout, given, shapes)
         entry = history.entries.get(shapes) or history.add(shapes)
@@ -117,7 +122,7 @@ class EngineRunner:
                     transfers.download(gpu, layout, outputs, task.places, run, partial(manager.release, slot))
                 else:
                     manager.release(slot)
-                values.update(zip(layout.outputs, outputs, strict=False))
+                values.update(zip(layout.outputs, outputs))
                 run.shape_entries.append(entry)
                 return slot.engine
             return Unserved(layout.with_aliased(shapes), entry)

@@ -95,15 +95,20 @@ class Executor(Generic[Request]):
             for name in finished:
                 values.pop(name, None)
 
-        results = [values[name] for name in outputs]
-        del values  # Delivering may need the room.
+        results = []
         on_device = run.on_device
-        for position, value in enumerate(results):
-            if type(value) is np.ndarray:
-                is_ready = not on_device or outputs[position] not in on_device
-            else:
-                is_ready = type(value) is DeviceTensor and value.host is None and outputs[position] in on_device
-            if repeated or not is_ready:
+        is_ready = not repeated
+        for name in outputs:
+            value = values[name]
+            results.append(value)
+            if name in on_device:
+                if type(value) is not DeviceTensor or value.host is not None:
+                    is_ready = False
+            elif type(value) is not np.ndarray:
+                is_ready = False
+        if not is_ready:
+            del values  # Delivering may need the room.
+            for position, value in enumerate(results):
                 results[position] = self._deliver(value, outputs[position] in on_device, position in repeated)
         for entry in run.shape_entries:
             entry.runs += 1

@@ -14,6 +14,10 @@ from trt_ep.spec.dtypes import Array
 
 _FindExtremes = Callable[[Array], tuple[int, int]]
 
+_INT64 = np.dtype(np.int64)
+_MAX_ONES = 4096
+_ONES = np.ones(_MAX_ONES, _INT64).tobytes()
+
 
 def _of_elements(array: Array) -> tuple[int, int]:
     """Returns the least and the greatest element. On a small array, `argmin` takes a quarter of the time of `min`."""
@@ -24,6 +28,10 @@ def _of_elements(array: Array) -> tuple[int, int]:
 
 
 def _of_row_sums(array: Array) -> tuple[int, int]:
+    """Returns the extreme sums of the rows. Most masks hold only ones, which is quicker to see than to sum."""
+    if array.dtype is _INT64 and array.size <= _MAX_ONES and _ONES.startswith(array.tobytes()):
+        length = array.shape[-1]
+        return length, length
     return _of_elements(np.add.reduce(array, -1))
 
 
@@ -41,8 +49,10 @@ class InputChecks:
 
     def __init__(self, conditions: Sequence[Condition], inputs: Sequence[str]) -> None:
         self._inputs = inputs
-        self._on_shapes = [each for each in conditions if not each.reads_values]
+        on_shapes = [each for each in conditions if not each.reads_values]
         self._on_values = [each for each in conditions if each.reads_values]
+        # Each token of a decoder has new shapes, so the first sum of each such condition is laid out to add up fast.
+        self._size_sums = [(each, each.sums[0].constant, _sizes_in(each.sums[0], inputs)) for each in on_shapes]
         # Most conditions hold whenever one input stays between two fixed numbers. Every run checks them, so they
         # are merged into one pair of limits for each input.
         self._not_in_limits = []
@@ -64,8 +74,14 @@ class InputChecks:
 
     def check_shapes(self, values: Mapping[str, Input]) -> None:
         """Checks the conditions on shapes alone, which is needed only once for each set of shapes."""
-        if self._on_shapes:
-            _Evaluation(self._inputs, values).require(self._on_shapes)
+        doubtful = []
+        for condition, total, sizes in self._size_sums:
+            for factor, name, axis in sizes:
+                total += factor * values[name].shape[axis]
+            if total < 0 or not sizes:
+                doubtful.append(condition)
+        if doubtful:
+            _Evaluation(self._inputs, values).require(doubtful)
 
     def check_values(self, values: Mapping[str, Input]) -> None:
         """Checks the conditions that read an input's elements."""
@@ -80,6 +96,12 @@ class InputChecks:
                     break
         if conditions:
             _Evaluation(self._inputs, values).require(conditions)
+
+
+def _sizes_in(margin: Sum, inputs: Sequence[str]) -> list[tuple[int, str, int]]:
+    """Returns each size's factor, input and axis, or nothing if the margin has a quantity that must be computed."""
+    sizes = [(factor, inputs[each.input], each.axis) for factor, each in margin.terms if isinstance(each, Reading)]
+    return sizes if len(sizes) == len(margin.terms) else []
 
 
 def _limited_reading(margin: Sum) -> Reading | None:

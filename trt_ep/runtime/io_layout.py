@@ -99,9 +99,11 @@ class ShapeHistory:
             if len(self._evicted) >= _SUMMARY_BATCH:
                 self._summarize()
         large_inputs = []
-        if max(map(math.prod, set(shapes)), default=0) >= self._least_large_size:
-            is_large = map(le, self._large_sizes, map(math.prod, shapes))
-            large_inputs = list(compress(count(), is_large))
+        for shape in shapes:
+            if math.prod(shape) >= self._least_large_size:
+                is_large = map(le, self._large_sizes, map(math.prod, shapes))
+                large_inputs = list(compress(count(), is_large))
+                break
         return self.entries.setdefault(shapes, ShapeEntry(self.layout, shapes, large_inputs))
 
     def counts(self) -> list[tuple[Shapes, int]]:

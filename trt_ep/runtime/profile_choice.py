@@ -1,23 +1,24 @@
 """Finds which of an engine's profiles hold a run's shapes.
 
-A decoder has dozens of KV caches with the same ranges and ties. Such inputs are checked once for each distinct shape.
+A decoder has dozens of KV caches with the same ranges and ties. Such inputs are checked once for each new shape.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from operator import le
-from typing import NamedTuple
+from operator import contains
 
 from trt_ep.spec.profiles import Profiles, Shape, Shapes, Span, Ties, holds
 
 
-class _Bounds(NamedTuple):
-    """The least and greatest shapes of one profile."""
+class _Bounds:
+    """The ranges of an input's axes in one profile, and the last shape that they have held."""
 
-    profile: int
-    distinct: list[tuple[Shape, Shape]]
-    of_input: list[int]  # Each input's bounds are at this index in `distinct`.
+    __slots__ = ("last_held", "ranges")
+
+    def __init__(self, spans: Sequence[Span]) -> None:
+        self.ranges = [range(span.min, span.max + 1) for span in spans]
+        self.last_held: Shape | None = None
 
 
 class ProfileMatcher:
@@ -26,51 +27,34 @@ class ProfileMatcher:
     def __init__(self, profiles: Profiles, ties: Ties, positions: Sequence[int], fixed: Mapping[int, Shape]) -> None:
         self.profiles = profiles
         self.ties = ties
-        self._tie_check = _TieCheck(ties, positions, fixed) if ties else None
-        self._bounds: list[_Bounds] = []
+        index_of = {at: index for index, at in enumerate(positions)}
+        # Each tie has here the sizes that the fixed inputs give it, and its axes among the other inputs.
+        self._tied: list[tuple[set[int], list[tuple[int, int]]]] = []
+        for tie in ties:
+            fixed_sizes = {fixed[at][axis] for at, axis in tie if at in fixed}
+            self._tied.append((fixed_sizes, [(index_of[at], axis) for at, axis in tie if at in index_of]))
+        self._bounds: list[tuple[int, list[_Bounds]]] = []
         for index, profile in enumerate(profiles):
             if holds(tuple(profile[at] for at in fixed), tuple(fixed.values())):
-                bounds = [_least_and_greatest(profile[at]) for at in positions]
-                distinct = list(dict.fromkeys(bounds))
-                self._bounds.append(_Bounds(index, distinct, list(map(distinct.index, bounds))))
+                distinct = {profile[at]: _Bounds(profile[at]) for at in positions}
+                self._bounds.append((index, [distinct[profile[at]] for at in positions]))
 
     def matching(self, shapes: Shapes) -> list[int]:
         """Returns the indices of the profiles that hold the shapes. There are none if tied axes differ."""
-        if self._tie_check and not self._tie_check.passes(shapes):
-            return []
         found = []
-        for profile, distinct, of_input in self._bounds:
-            for index, shape in set(zip(of_input, shapes, strict=False)):
-                least, most = distinct[index]
-                if len(shape) != len(least) or not (all(map(le, least, shape)) and all(map(le, shape, most))):
-                    break
+        for profile, of_inputs in self._bounds:
+            for bounds, shape in zip(of_inputs, shapes):
+                if shape != bounds.last_held:
+                    if len(shape) != len(bounds.ranges) or False in map(contains, bounds.ranges, shape):
+                        break
+                    bounds.last_held = shape
             else:
                 found.append(profile)
+        if found:  # Only then is every shape known to have its tied axes.
+            for fixed_sizes, axes in self._tied:
+                sizes = fixed_sizes.copy()
+                for index, axis in axes:
+                    sizes.add(shapes[index][axis])
+                if len(sizes) > 1:
+                    return []
         return found
-
-
-class _TieCheck:
-    """Checks that the axes in each tie have one size."""
-
-    def __init__(self, ties: Ties, positions: Sequence[int], fixed: Mapping[int, Shape]) -> None:
-        tied_axes: dict[int, list[tuple[int, int]]] = {}  # Each input has here its tied axes, and the tie of each.
-        for tie, members in enumerate(ties):
-            for at, axis in members:
-                tied_axes.setdefault(at, []).append((axis, tie))
-        axes = [tuple(tied_axes.get(at, ())) for at in positions]
-        self._distinct = list(dict.fromkeys(axes))
-        self._of_input = [self._distinct.index(each) for each in axes]
-        self._fixed_sizes = {(tie, fixed[at][axis]) for at in fixed for axis, tie in tied_axes.get(at, ())}
-        self._count = len(ties)
-
-    def passes(self, shapes: Shapes) -> bool:
-        """Whether each tie has one size."""
-        sizes = set(self._fixed_sizes)
-        for index, shape in set(zip(self._of_input, shapes, strict=False)):
-            for axis, tie in self._distinct[index]:
-                sizes.add((tie, shape[axis] if axis < len(shape) else -1))
-        return len(sizes) == self._count
-
-
-def _least_and_greatest(spans: Sequence[Span]) -> tuple[Shape, Shape]:
-    return tuple(span.min for span in spans), tuple(span.max for span in spans)

@@ -17,7 +17,7 @@ from trt_ep.runtime.context import BindingKey, Context
 from trt_ep.runtime.engine import Engine
 from trt_ep.runtime.io_layout import IoLayout, ShapeEntry
 from trt_ep.runtime.run import DEVICE, HOST, InPlace, Run, Task
-from trt_ep.runtime.staging import StagingPlan, TensorRoles
+from trt_ep.runtime.staging import StagedArrays, StagingPlan, TensorRoles
 
 ANY_THREAD = 0
 _MAX_ROLES = 64
@@ -48,7 +48,7 @@ class Slot:
         self._pinned = Arena(self._cuda, pinned=True)
         self._staging = Arena(self._cuda)
         self._scratch = Arena(self._cuda)
-        self._plans: OrderedDict[BindingKey, StagingPlan] = OrderedDict()
+        self._plans: OrderedDict[BindingKey, tuple[StagingPlan, StagedArrays]] = OrderedDict()
         self._roles: dict[object, TensorRoles] = {}
         self._in_use: list[object] = []  # These objects keep alive the memory that queued work may touch.
         self._own_stream: int | None = None
@@ -80,7 +80,7 @@ class Slot:
         laps = run.laps
         if self._has_queued_work:
             self.finish()
-        key = (entry, task, *map(type, inputs))
+        key = (entry, (entry.layout, task, *map(type, inputs)))
         if key != context.bound_key or (
             task.aliased and run.in_place and context.bound_caches is not run.in_place.token
         ):
@@ -90,7 +90,7 @@ class Slot:
         if laps:
             laps.lap("context", "bind")
 
-        for index, array in plan.input_arrays:
+        for index, array in context.input_arrays:
             array[...] = inputs[index]
         if plan.upload_size:
             (status,) = cuda.api.cudaMemcpyAsync(*plan.upload)
@@ -182,21 +182,24 @@ class Slot:
     ) -> None:
         """Gives the context the run's shapes, its scratch memory, and the addresses of the staged tensors."""
         layout = entry.layout
-        was_bound_for_task = context.bound_key is not None and context.bound_key[1] is task
+        earlier = context.bound_key
+        has_same_roles = earlier is not None and earlier[1] == key[1]
         context.bound_key = None
         if not layout.aliased or not run.in_place:
             context.bound_caches = None
-        elif context.bound_caches is not run.in_place.token or not was_bound_for_task:
+        elif context.bound_caches is not run.in_place.token or not has_same_roles:
             self._bind_caches(context, layout, run.in_place)
         context.set_shapes(layout.input_positions, entry.shapes)
         if self._scratch.reserve(context.resolve_shapes()):
             self._forget_addresses()
         context.set_scratch(self._scratch)
-        plan = self._plans.get(key) or self._new_plan(context, key, layout, inputs, task)
-        if plan.size > self._peak_staged_since_trim:
-            self._peak_staged_since_trim = plan.size
-        context.set_addresses(plan.names, plan.addresses)
-        context.plan = plan
+
+        plan, context.input_arrays = self._plans.get(key) or self._plan_for(context, key, inputs, task, has_same_roles)
+        if earlier is None or plan is not context.plan:
+            if plan.size > self._peak_staged_since_trim:
+                self._peak_staged_since_trim = plan.size
+            context.set_addresses(plan.names, plan.addresses)
+            context.plan = plan
         context.bound_key = key
 
     def _bind_caches(self, context: Context, layout: IoLayout, in_place: InPlace) -> None:
@@ -209,20 +212,28 @@ class Slot:
             context.set_addresses(names, (address, address))
         context.bound_caches = in_place.token
 
-    def _new_plan(
-        self, context: Context, key: BindingKey, layout: IoLayout, inputs: Sequence[AnyTensor], task: Task
-    ) -> StagingPlan:
-        if len(self._plans) >= layout.max_entries:
-            self._plans.popitem(last=False)
-        if len(self._roles) >= _MAX_ROLES:
-            self._roles.clear()
-        key_without_shapes = (layout, *key[1:])
-        roles = self._roles.get(key_without_shapes)
+    def _plan_for(
+        self, context: Context, key: BindingKey, inputs: Sequence[AnyTensor], task: Task, has_same_roles: bool
+    ) -> tuple[StagingPlan, StagedArrays]:
+        """Returns the context's present plan if the new shapes fit it, or else a new one, with the inputs' arrays."""
+        entry, key_of_roles = key
+        plans = self._plans
+        if len(plans) >= entry.layout.max_entries:
+            plans.popitem(last=False)
+        roles = context.plan.roles if has_same_roles else self._roles.get(key_of_roles)
         if roles is None:
-            roles = TensorRoles(self.engine, layout, inputs, task.places)
-            self._roles[key_without_shapes] = roles
+            if len(self._roles) >= _MAX_ROLES:
+                self._roles.clear()
+            roles = TensorRoles(self.engine, entry.layout, inputs, task.places)
+            self._roles[key_of_roles] = roles
         allocated_before = len(context.allocator.names) if context.allocator else 0
-        plan = StagingPlan(roles, inputs, context.output_shapes(roles.output_names))
+        output_shapes = context.output_shapes(roles.output_names)
+        if has_same_roles and output_shapes == context.plan.output_shapes:
+            arrays = context.plan.arrays_for(entry.shapes)
+            if arrays is not None:
+                return plans.setdefault(key, (context.plan, arrays))
+
+        plan = StagingPlan(roles, entry.shapes, output_shapes)
         # An output that the allocator has just taken over is no longer where older plans look for it.
         if context.allocator and len(context.allocator.names) != allocated_before:
             self._forget_addresses()
@@ -231,8 +242,7 @@ class Slot:
             self._pinned.reserve(plan.size)
             self._staging.reserve(plan.size)
         plan.attach(self._pinned, self._staging, self._cuda, self._stream)
-        self._plans[key] = plan
-        return plan
+        return plans.setdefault(key, (plan, plan.input_arrays))
 
     def _bind_unstaged(
         self, context: Context, layout: IoLayout, inputs: Sequence[Any], outputs: list[DeviceTensor], run: Run
@@ -250,7 +260,7 @@ class Slot:
             else:
                 tensors = self._gpu.empty_alike(len(group), shape, dtype, self._stream)
             self._in_use += tensors
-            for index, tensor in zip(group, tensors, strict=False):
+            for index, tensor in zip(group, tensors):
                 outputs[index] = tensor
             context.set_addresses(group.values(), [tensor.address for tensor in tensors])
         for source, result, name in roles.copied_caches:

@@ -16,7 +16,13 @@ from trt_ep.runtime.engine import Engine, EngineTensor
 from trt_ep.runtime.io_layout import IoLayout
 from trt_ep.runtime.run import HOST, Places
 from trt_ep.spec.dtypes import Array
-from trt_ep.spec.profiles import Shape
+from trt_ep.spec.profiles import Shape, Shapes
+
+StagedArrays = list[tuple[int, Array]]
+"""Views of the pinned memory, each with the index of the tensor that it stands for."""
+
+# A staged input's place among the staged ones, its index, shape, type and offset, and the sizes that suit its room.
+_Room = tuple[int, int, Shape, np.dtype[Any], int, range]
 
 
 class TensorRoles:
@@ -46,15 +52,16 @@ class TensorRoles:
 
 
 class StagingPlan:
-    """The place of each tensor, for one set of shapes.
+    """The place of each tensor, for the sets of shapes that need the same room.
 
     The small host inputs lie side by side in pinned memory, followed by the small host outputs, and a block of device
     memory has the same layout. So each direction takes one copy, however many tensors there are.
     """
 
-    def __init__(self, roles: TensorRoles, inputs: Sequence[AnyTensor], output_shapes: Sequence[Shape | None]) -> None:
+    def __init__(self, roles: TensorRoles, shapes: Shapes, output_shapes: Sequence[Shape | None]) -> None:
         """`output_shapes` has the shape of each of `roles.outputs`, or None where the data decides it."""
         self.roles = roles
+        self.output_shapes = output_shapes
         # These outputs get device memory of their own. They are grouped by shape and type, to be allocated together.
         self.device_outputs: dict[tuple[Shape, np.dtype[Any]], dict[int, str]] = {}
         # These outputs need more work after the enqueue. The flag says that the data decides the output's size.
@@ -63,14 +70,21 @@ class StagingPlan:
 
         # The sizes are rounded up as by `aligned`, without the cost of a call for each tensor.
         size = 0
-        for index, tensor in roles.host_inputs:
-            self._staged.append((index, tensor, inputs[index].shape, size))
-            size += -(-inputs[index].nbytes // ALIGNMENT) * ALIGNMENT or ALIGNMENT
+        self._rooms: list[_Room] = []
+        for at, (index, tensor) in enumerate(roles.host_inputs):
+            sizes = shapes[index] if tensor.needs_shape else tensor.shape  # `shapes` has a shape tensor's values.
+            itemsize = tensor.dtype.itemsize
+            room = -(-math.prod(sizes) * itemsize // ALIGNMENT) * ALIGNMENT or ALIGNMENT
+            if tensor.needs_shape:
+                counts = range((room - ALIGNMENT) // itemsize, room // itemsize + 1)
+                self._rooms.append((at, index, sizes, tensor.dtype, size, counts))
+            self._staged.append((index, tensor, sizes, size))
+            size += room
         self.upload_size = size
 
         last_shape = None
         last_dtype = None
-        for (index, tensor, place), shape in zip(roles.outputs, output_shapes, strict=False):
+        for (index, tensor, place), shape in zip(roles.outputs, output_shapes):
             if shape is None:
                 self.collected.append((index, tensor, True, place))
                 continue
@@ -93,9 +107,10 @@ class StagingPlan:
 
     def attach(self, pinned: Arena, device: Arena, cuda: Cuda, stream: int) -> None:
         """Places the plan in two arenas of at least its `size`, and works out the arguments of its two copies."""
+        self._memory = pinned.memory
         self.names: list[str] = []
         self.addresses: list[int] = []
-        arrays: list[tuple[int, Array]] = []
+        arrays: StagedArrays = []
         for index, tensor, shape, offset in self._staged:
             arrays.append((index, np.ndarray(shape, tensor.dtype, pinned.memory, offset)))
             self.names.append(tensor.name)
@@ -106,3 +121,17 @@ class StagingPlan:
         self.upload = (device.address, pinned.address, self.upload_size, cuda.to_device, stream)
         offset = self.upload_size
         self.download = (pinned.address + offset, device.address + offset, self.download_size, cuda.to_host, stream)
+
+    def arrays_for(self, shapes: Shapes) -> StagedArrays | None:
+        """Returns `input_arrays` in other shapes, at the same addresses, or None if an input needs another room.
+
+        A decoder's mask grows at each token, and so needs a new plan only once in a while.
+        """
+        arrays = self.input_arrays.copy()
+        for at, index, own_shape, dtype, offset, counts in self._rooms:
+            shape = shapes[index]
+            if shape != own_shape:
+                if math.prod(shape) not in counts:
+                    return None
+                arrays[at] = (index, np.ndarray(shape, dtype, self._memory, offset))
+        return arrays
