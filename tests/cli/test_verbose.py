@@ -48,6 +48,16 @@ def test_it_names_the_option_that_made_the_cache_miss():
     assert "differs in: precision" in said("build one.onnx --profile N=1:2:4 --fp16 -v")[0]
 
 
+def test_lines_stay_short_for_a_model_with_many_inputs():
+    names = [f"x{index}" for index in range(30)]
+    inputs = ", ".join(f"float[N] {name}" for name in names)
+    onnx.save(make_model(f"({inputs}) => (float[N] y) {{ y = Sum({', '.join(names)}) }}"), "many.onnx")
+    said("build many.onnx --profile N=1:2:4")
+    because, building, _ = said("build many.onnx --profile N=1:2:9 -v")[:3]
+    assert because.endswith("differs in: profiles")
+    assert building == "Building an engine of 1 node for x0[1:2:9] and 29 like it"
+
+
 def test_it_tells_each_failed_build(monkeypatch):
     failed = []
 

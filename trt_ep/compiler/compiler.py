@@ -17,7 +17,7 @@ from trt_ep.spec.digest import Bytes
 from trt_ep.spec.growth import Growth
 from trt_ep.spec.options import Options
 from trt_ep.spec.partitioning import BuildRecord, Constraints, Partition, Partitioning, Subgraph
-from trt_ep.spec.profiles import Profile, Profiles, Shapes, Ties, describe, exactly
+from trt_ep.spec.profiles import Profile, Profiles, Shapes, Ties, exactly, summarize
 from trt_ep.spec.wording import counted
 from trt_ep.store.artifacts import Artifacts, StoredPlan
 
@@ -120,8 +120,7 @@ class Compiler:
 
     def build(self, partition: Partition, subgraph: Subgraph, profiles: Profiles, ties: Ties) -> StoredPlan:
         """Returns a plan, which is lost unless it is passed to `keep`. Raises BuildError."""
-        ranges = "; ".join(describe(partition.boundary[0], profile) for profile in profiles)
-        log.info("Building an engine of %s for %s", partition.extent, ranges)
+        log.info("Building an engine of %s for %s", partition.extent, summarize(partition.boundary[0], profiles))
         self.progress.step = ""
         plan, record = self._plan(subgraph, profiles, ties)
         return StoredPlan(self.artifacts.keys.plan(partition, profiles, ties), plan, profiles, record)

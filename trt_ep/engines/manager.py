@@ -34,7 +34,7 @@ from trt_ep.shapes.user_profiles import InputRanges, UserProfile
 from trt_ep.spec.dtypes import Array
 from trt_ep.spec.options import Options, Variant
 from trt_ep.spec.partitioning import OVERFLOW_FLAG, RULES, Partition, Partitioning
-from trt_ep.spec.profiles import Profiles, Shapes, Ties, describe, exactly, keeps_ties, nearest
+from trt_ep.spec.profiles import Profiles, Shapes, Ties, describe, exactly, keeps_ties, nearest, summarize
 from trt_ep.spec.records import Refusals, VerificationResult
 from trt_ep.store.artifacts import StoredPlan
 from trt_ep.verify.comparison import too_large_to_copy
@@ -188,7 +188,9 @@ class EngineManager:
                 artifacts.pass_over(stored)
             else:
                 self.cache_hits += 1
-                log.info("Loaded an engine of %s for %s", self.partition.extent, self._describe(stored.profiles))
+                log.info(
+                    "Loaded an engine of %s for %s", self.partition.extent, summarize(self.inputs, stored.profiles)
+                )
                 return True
         return False
 
@@ -259,7 +261,7 @@ class EngineManager:
         elif policy == "fallback":
             reason = f'no profile holds {asked}, and on_new_shape is "fallback"'
         else:
-            held = self._describe(self._profiles())
+            held = "; ".join(describe(self.inputs, profile) for profile in self._profiles())
             advice = f"The engine has {held}" if held else "Give `profiles`, or call warmup() with sample inputs"
             raise NewShapeError(f'No profile holds {asked}, and on_new_shape is "error". {advice}.')
 
@@ -345,9 +347,6 @@ class EngineManager:
         engines = [each.identity for each in partitioning.partitions if each.backend == "tensorrt"]
         return f"engine {engines.index(self.partition.identity) + 1} of {len(engines)}"
 
-    def _describe(self, profiles: Profiles) -> str:
-        return "; ".join(describe(self.inputs, profile) for profile in profiles)
-
     def _why_built(self, shapes: Shapes | None) -> str:
         asked = (exactly(shapes),) if shapes else self.ranges.whole
         if self.engine is None or shapes is None:
@@ -356,8 +355,8 @@ class EngineManager:
         if self._holds(shapes):
             return "it was freed to make room, and is not in the cache"
         if self._breaks_only_ties(shapes):
-            return f"axes that share a name in the model differ in {self._describe(asked)}"
-        return f"{self._describe(asked)} is outside its ranges, {self._describe(self._profiles())}"
+            return f"axes that share a name in the model differ in {summarize(self.inputs, asked)}"
+        return f"{summarize(self.inputs, asked)} is outside its ranges, {summarize(self.inputs, self._profiles())}"
 
     def _build_and_load(self, sample: Sample | None, partitioning: Partitioning) -> Partitioning | None:
         shapes = sample.shapes if sample else None

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
+_MOST_NAMED_ALIKE = 3
+
 _Item = TypeVar("_Item")
 Shape = tuple[int, ...]
 # One entry for each engine input: its shape or, for a shape tensor, its values.
@@ -82,6 +84,23 @@ def describe(names: Sequence[str], profile: PartialProfile) -> str:
         return str(span.min) if span.min == span.max else ":".join(map(str, span))
 
     return ", ".join(f"{name}[{','.join(map(size, spans))}]" for name, spans in zip(names, profile, strict=True))
+
+
+def summarize(names: Sequence[str], profiles: Profiles) -> str:
+    """Formats profiles for the log. Where many inputs have the same ranges, as a decoder's caches do, one is named."""
+    texts = []
+    for profile in profiles:
+        alike: dict[tuple[Span, ...], list[str]] = {}
+        for name, spans in zip(names, profile, strict=True):
+            alike.setdefault(spans, []).append(name)
+        parts = []
+        for spans, group in alike.items():
+            if len(group) > _MOST_NAMED_ALIKE:
+                parts.append(f"{describe(group[:1], (spans,))} and {len(group) - 1} like it")
+            else:
+                parts.append(describe(group, (spans,) * len(group)))
+        texts.append(", ".join(parts))
+    return "; ".join(texts)
 
 
 def _flat(nested: Iterable[Iterable[_Item]]) -> Iterator[_Item]:

@@ -75,12 +75,12 @@ class Artifacts:
         return self._store.locked(key, check_cancelled) if self._store else nullcontext()
 
     def why_missing(self, key: Key) -> str:
-        """Returns a phrase about the cache, which says how its nearest entry differs."""
-        return explain_miss(key, self._store.keys()) if self._store else "it is turned off"
+        """Returns a phrase for the log, which says how the cache's nearest entry differs. Profiles can fill pages."""
+        return explain_miss(key, self._store.keys(), unquoted=["profiles"]) if self._store else "it is turned off"
 
     def miss(self, key: Key, what: str) -> CacheMiss:
         """Returns the error for a miss under `build=False`, which says how the nearest entry differs."""
-        why = self.why_missing(key)
+        why = explain_miss(key, self._store.keys()) if self._store else "it is turned off"
         where = f" in {self._store.root}" if self._store else ""
         return CacheMiss(f"build=False, and the cache{where} lacks {what}: {why}. Build it with: trt-ep build")
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -39,19 +39,22 @@ class Key:
         return {**self.family, **self.variant}
 
 
-def explain_miss(wanted: Key, present: Iterable[Key]) -> str:
-    """Returns a phrase that says how the closest entry differs from the one that was wanted."""
+def explain_miss(wanted: Key, present: Iterable[Key], unquoted: Collection[str] = ()) -> str:
+    """Returns a phrase that says how the closest entry differs from the one that was wanted.
+
+    The `unquoted` parts are named without their values.
+    """
     candidates = [key for key in present if key.kind == wanted.kind]
     if not candidates:
         return f"it holds no {wanted.kind}"
     closest = min(candidates, key=lambda key: len(_differences(wanted, key)))
-    differences = _differences(wanted, closest)
+    differences = _differences(wanted, closest, unquoted)
     if not differences:
         return f"its {wanted.kind} {closest.id[:12]} is damaged, or TensorRT refuses it"
     return f"the closest {wanted.kind}, {closest.id[:12]}, differs in: {', '.join(differences)}"
 
 
-def _differences(wanted: Key, cached: Key) -> list[str]:
+def _differences(wanted: Key, cached: Key, unquoted: Collection[str] = ()) -> list[str]:
     """Describes each part that differs. A digest's value would tell the reader nothing, so it is only named."""
     differences = []
     for name, value in wanted.parts.items():
@@ -59,7 +62,8 @@ def _differences(wanted: Key, cached: Key) -> list[str]:
         if cached_value == value:
             continue
         is_digest = len(value) == _DIGEST_DIGITS and value.isalnum()
-        differences.append(name if is_digest else f"{name} (cached: {cached_value}; wanted: {value})")
+        is_only_named = is_digest or name in unquoted
+        differences.append(name if is_only_named else f"{name} (cached: {cached_value}; wanted: {value})")
     return differences
 
 
