@@ -233,7 +233,7 @@ def builder_processes(parent=None):
             words = (folder / "cmdline").read_bytes().split(b"\0")
         except OSError:
             continue
-        if b"trt_ep.compiler.builder.child" in words and int(words[-2]) == (parent or os.getpid()):
+        if b"trt_ep.compiler.builder.child" in words and words[-2] == str(parent or os.getpid()).encode():
             found.append(int(folder.name))
     return found
 
