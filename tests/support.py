@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnxruntime
+import psutil
 
 from trt_ep.compiler.builder.worker import Worker
 from trt_ep.graph.io.model_file import ModelFile
@@ -210,6 +211,7 @@ def start_python(code, *arguments, **environment):
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
+        creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),  # A Ctrl-C for its console then spares the tests.
     )
 
 
@@ -228,13 +230,10 @@ def run_python(code, *arguments, **environment):
 
 def builder_processes(parent=None):
     found = []
-    for folder in Path("/proc").glob("[0-9]*"):
-        try:
-            words = (folder / "cmdline").read_bytes().split(b"\0")
-        except OSError:
-            continue
-        if b"trt_ep.compiler.builder.child" in words and words[-2] == str(parent or os.getpid()).encode():
-            found.append(int(folder.name))
+    for process in psutil.process_iter(["cmdline"]):
+        words = process.info["cmdline"] or ()
+        if "trt_ep.compiler.builder.child" in words and words[-1] == str(parent or os.getpid()):
+            found.append(process.pid)
     return found
 
 

@@ -2,7 +2,6 @@
 
 import gc
 import os
-import signal
 import textwrap
 import threading
 import time
@@ -27,13 +26,14 @@ from support import (
     run_python,
     start_python,
 )
+from systems import CTRL_C_STATUS, freeze, kill, linux_only, press_ctrl_c
 
 import trt_ep
 from trt_ep.compiler.builder.worker import Worker
 from trt_ep.runtime.context import Context
 
 PRELUDE = """
-import os, signal, sys, threading, pytest, trt_ep
+import os, signal, sys, threading, time, pytest, trt_ep
 from support import *
 from trt_ep.compiler.builder.worker import Worker
 from trt_ep.emulator import Emulator
@@ -69,7 +69,7 @@ def test_close_waits_for_a_run_and_then_refuses_more(open_emulated, emulator, mo
 
 def test_close_stops_a_build_that_no_run_waits_for(open_session, monkeypatch):
     session = open_session(ONE_ENGINE, on_new_shape="background")
-    os.kill(*builder_processes(), signal.SIGSTOP)
+    freeze(*builder_processes())
     with Gate(monkeypatch, Worker, "_await_outcome") as gate:
         session.run(None, rows(2))
         gate.await_arrivals()
@@ -116,26 +116,33 @@ def test_ctrl_c_fails_only_that_call(open_emulated, monkeypatch, owner, name):
     assert_runs_right(session or open_emulated(STATIC), STATIC, rows(2))
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("stop", ["ctrl-c", "kill"])
 @pytest.mark.parametrize("call", ["session.run(None, rows(2))", "session.submit(None, rows(2))"])
 def test_a_process_stopped_during_a_build_leaves_no_worker(stop, call):
     process = start_python(
         script(f"""
+        def await_future(future):
+            while not future.done():  # On Windows, Ctrl-C does not wake `future.result()`.
+                time.sleep(0.01)
         signal.signal(signal.SIGINT, signal.default_int_handler)
         with trt_ep.InferenceSession(ONE_ENGINE, device=device) as session:
             gate = Gate(patch, Worker, "build")
-            threading.Thread(target=lambda: (gate.await_arrivals(), print("building", flush=True))).start()
+            threading.Thread(target=lambda: (gate.await_arrivals(), print(os.getpid(), flush=True))).start()
             {call}
             while True:  # Python misses a signal that comes just as a wait with no time limit begins.
                 gate.opened.wait(0.01)
         """)
     )
-    assert process.stdout.readline() == "building\n"
-    assert builder_processes(process.pid)
-    process.send_signal(stop)
-    finish(process, -stop)
+    pid = int(process.stdout.readline())
+    assert builder_processes(pid)
+    if stop == "kill":
+        kill(pid)
+        process.communicate(timeout=PATIENCE)
+    else:
+        press_ctrl_c(process)
+        finish(process, CTRL_C_STATUS)
     deadline = time.monotonic() + PATIENCE
-    while builder_processes(process.pid):
+    while builder_processes(pid):
         assert time.monotonic() < deadline
 
 
@@ -152,11 +159,12 @@ def test_exit_with_work_pending_is_clean(ending):
     process = start_python(
         script(f"""
         session = trt_ep.InferenceSession(ONE_ENGINE, device=Emulator(0.02), profiles=[dict(N=(1, 2, 4))])
+        print(os.getpid())
         {ending}
         """)
     )
-    assert finish(process) == ("", "")
-    assert builder_processes(process.pid) == []
+    pid, errors = finish(process)
+    assert (errors, builder_processes(int(pid))) == ("", [])
 
 
 def test_submit_works_on_a_thread_that_outlives_the_main_one():
@@ -184,6 +192,7 @@ def test_a_signal_handler_may_close_sessions_in_the_middle_of_a_run():
     assert run_python(script(code)) == "(2, 8) 0 []"
 
 
+@linux_only("fork")
 def test_use_after_fork_is_an_error_and_spares_the_parent():
     code = """
     session = trt_ep.InferenceSession(ONE_ENGINE, device=device)

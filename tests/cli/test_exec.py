@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 import subprocess
 import sys
 import textwrap
@@ -10,6 +9,7 @@ import textwrap
 import onnx
 import pytest
 from support import ROOT, STATIC, finish, python_path
+from systems import CTRL_C_STATUS, OWN_CONSOLE, press_ctrl_c
 
 EMULATED = ["--device", "emulator", "--min-engine-nodes", "1"]
 NO_SESSION = "trt-ep: the program opened no ONNX Runtime session.\n"
@@ -36,7 +36,7 @@ def start(tmp_path):
             "".join(map(textwrap.dedent, [code] if isinstance(code, str) else code))
         )
         paths = {"PYTHONPATH": python_path(ROOT, tmp_path / "site"), "TMPDIR": str(tmp_path / "temporary")}
-        streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, **OWN_CONSOLE}
         return subprocess.Popen([sys.executable, *words], cwd=tmp_path, env=os.environ | paths, **streams)
 
     return starter
@@ -80,8 +80,8 @@ def test_the_summary_has_collected_sessions_and_survives_ctrl_c(start, tmp_path)
     """
     process = start([INFERS, code], *under_exec(*EMULATED, "--verify", "--cache-dir", "plans", "program/main.py"))
     assert process.stdout.readline() == "ready\n"
-    process.send_signal(signal.SIGINT)
-    traceback, _, summary = finish(process, -signal.SIGINT)[1].partition("trt-ep: what ran where\n")
+    press_ctrl_c(process)
+    traceback, _, summary = finish(process, CTRL_C_STATUS)[1].partition("trt-ep: what ran where\n")
     assert traceback.endswith("KeyboardInterrupt\n")
     for words in (
         "model.onnx (2 sessions)",

@@ -27,6 +27,7 @@ from support import (
     rows,
     run_python,
 )
+from systems import linux_only
 
 import trt_ep
 from trt_ep.emulator import Emulator
@@ -331,6 +332,7 @@ def test_private_attributes(patched, tmp_path):
     assert ["_sess" in str(warning.message) for warning in caught] == [True]
 
 
+@linux_only("fork")
 def test_a_forked_child_runs_on_onnxruntime():
     code = """
         import os, warnings, onnxruntime, trt_ep

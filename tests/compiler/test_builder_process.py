@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 from support import (
     ONE_ENGINE,
@@ -26,6 +27,7 @@ from support import (
     rows,
     run_python,
 )
+from systems import environment_of, freeze, kill, linux_only
 
 import trt_ep
 from trt_ep.compiler.builder.sharing import Launch
@@ -87,7 +89,7 @@ def test_a_job_that_waits_behind_a_cancelled_one_gets_a_new_process():
     first, second = new_worker(lambda phase: has_turn.set(), cancelled), new_worker()
     first.start()
     (frozen,) = builder_processes()
-    os.kill(frozen, signal.SIGSTOP)
+    freeze(frozen)
     with ThreadPoolExecutor(2) as pool:
         doomed = pool.submit(first.query, b"", {})
         assert has_turn.wait(PATIENCE)
@@ -118,7 +120,7 @@ def test_another_environment_gets_a_process_of_its_own(open_session, monkeypatch
     monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "1")
     open_session(STATIC, cache=False)
     (second,) = set(builder_processes()) - {first}
-    assert b"NVIDIA_TF32_OVERRIDE=1" in Path(f"/proc/{second}/environ").read_bytes().split(b"\0")
+    assert environment_of(second)["NVIDIA_TF32_OVERRIDE"] == "1"
 
 
 def test_editions_gpus_and_plugins_set_builders_apart(tmp_path):
@@ -132,6 +134,7 @@ def test_editions_gpus_and_plugins_set_builders_apart(tmp_path):
     assert (len(before), len(before & launches())) == (8, 4)
 
 
+@linux_only("fork")
 def test_a_forked_child_neither_uses_nor_ends_its_parents_builder():
     code = """
     import os, sys, trt_ep
@@ -158,6 +161,7 @@ def test_a_default_socket_timeout_is_ignored(open_session):
     assert_runs_right(session, BULKY, {"x0": floats(2, 1000)}, tolerance=1e-3)
 
 
+@linux_only("SIGPIPE, and deletes no current folder")
 def test_a_daemon_can_build(tmp_path):
     code = """
     import os, shutil, signal, sys, trt_ep
@@ -209,6 +213,7 @@ def test_pythons_variables_are_not_passed_on(open_session, monkeypatch):
     assert open_session(STATIC).stats().engine_builds == 1
 
 
+@linux_only("SIGCHLD")
 def test_a_crash_is_known_for_one_though_the_host_ignores_its_children():
     before, worker = signal.signal(signal.SIGCHLD, signal.SIG_IGN), Worker("tensorrt_rtx", Options(), None, print)
     try:
@@ -233,6 +238,7 @@ def test_a_host_that_is_not_python_gets_an_error_or_its_installations_python(ope
     assert_runs_right(open_session(STATIC), STATIC, rows(2))  # From the cache.
 
 
+@linux_only("ulimit")
 def test_the_builders_stack_shrinks_to_fit_an_address_limit():
     code = """
     import trt_ep
@@ -252,7 +258,7 @@ def test_a_stopped_builder_does_not_outlast_the_time_limit(monkeypatch):
     monkeypatch.setattr("trt_ep.compiler.builder.worker._LEAST_PARSER_SECONDS", 0)
     worker = Worker("tensorrt_rtx", Options(placement=PlacementOptions(build_timeout=0.1)), 0, lambda phase: None)
     worker.start()
-    os.kill(*builder_processes(), signal.SIGSTOP)
+    freeze(*builder_processes())
     with pytest.raises(BuildError, match="build_timeout"):
         worker.query(np.ones(1 << 23, np.uint8).tobytes(), {})
     assert builder_processes() == []
@@ -262,14 +268,15 @@ def test_a_builder_that_ends_by_itself_leaves_no_zombie(open_session, monkeypatc
     monkeypatch.setattr(finalizers, "TICK_SECONDS", 0.005)
     session = open_session(STATIC)
     (builder,) = builder_processes()
-    os.kill(builder, signal.SIGTERM)
+    kill(builder)
     deadline = time.monotonic() + PATIENCE
-    while Path(f"/proc/{builder}").exists():
+    while psutil.pid_exists(builder):
         assert time.monotonic() < deadline
         time.sleep(0.01)
     assert_runs_right(session, STATIC, rows(2))
 
 
+@linux_only("user without a home folder")
 def test_with_no_home_folder_there_is_no_cache(open_session, monkeypatch, caplog, tmp_path):
     def no_such_user(uid):
         raise KeyError(uid)

@@ -1,10 +1,7 @@
 """Builds that fail for reasons outside the model, or only for groups of nodes."""
 
-import os
 import shutil
-import signal
 import subprocess
-from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -22,6 +19,7 @@ from support import (
     ops_on,
     rows,
 )
+from systems import environment_of, freeze, kill
 
 import trt_ep
 from trt_ep.compiler.builder.worker import Worker
@@ -56,7 +54,7 @@ def test_a_job_past_its_time_limit_is_split(open_session, monkeypatch, building)
     def freeze_if_long(worker, job, weights):
         worker._timeout = 60
         if bool(job.profiles) == building and b"Sin" in job.model and b"Exp" in job.model:
-            os.kill(*builder_processes(), signal.SIGSTOP)
+            freeze(*builder_processes())
             worker._timeout = 0
         return perform(worker, job, weights)
 
@@ -137,7 +135,7 @@ def test_the_worker_is_reused_and_replaced_when_killed(open_session):
     (worker,) = builder_processes()
     session.run(None, rows(1))
     assert builder_processes() == [worker]
-    os.kill(worker, signal.SIGKILL)
+    kill(worker)
     assert_runs_right(session, ONE_ENGINE, rows(100))
     assert (session.stats().engine_builds, session.stats().fallback_runs) == (2, 0)
 
@@ -145,7 +143,7 @@ def test_the_worker_is_reused_and_replaced_when_killed(open_session):
 def test_the_builder_of_an_emulated_device_sees_no_gpu(open_emulated):
     open_emulated(STATIC)
     (worker,) = builder_processes()
-    assert b"CUDA_VISIBLE_DEVICES=" in Path(f"/proc/{worker}/environ").read_bytes().split(b"\0")
+    assert environment_of(worker)["CUDA_VISIBLE_DEVICES"] == "-1"
 
 
 def test_a_builder_that_builds_nothing_is_an_error_and_blames_no_node(open_session, monkeypatch):

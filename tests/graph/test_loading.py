@@ -23,6 +23,7 @@ from support import (
     run_python,
     save_with_external_data,
 )
+from systems import link
 
 import trt_ep
 from trt_ep.graph.io import limits
@@ -75,7 +76,7 @@ def test_missing_short_and_escaping_external_data(open_session, tmp_path):
     with pytest.raises(trt_ep.TrtEpError, match=r"'weights\.bin' is truncated.*'w'"):
         open_session(path)
     weights.unlink()
-    weights.symlink_to(elsewhere)
+    link(weights, elsewhere)
     with pytest.raises(trt_ep.TrtEpError, match="outside its folder"):
         open_session(path)
     for location in ("../elsewhere.bin", str(elsewhere)):
@@ -91,7 +92,7 @@ def test_a_model_and_its_data_may_both_be_links(open_session, tmp_path):
     (tmp_path / "snapshot").mkdir()
     for name in ("model.onnx", "weights.bin"):
         (tmp_path / "blobs" / name).rename(tmp_path / "blobs" / name[::-1])
-        (tmp_path / "snapshot" / name).symlink_to(tmp_path / "blobs" / name[::-1])
+        link(tmp_path / "snapshot" / name, tmp_path / "blobs" / name[::-1])
     assert_runs_right(open_session(tmp_path / "snapshot/model.onnx"), WIDE, rows(2))
 
 

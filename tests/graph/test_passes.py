@@ -19,7 +19,8 @@ def ops_left(model):
 
 def test_folding_and_inference_take_little_memory_however_large_the_results():
     code = """
-    import resource, numpy as np, onnx_shape_inference
+    import numpy as np, onnx_shape_inference
+    from systems import peak_memory
     from support import lower, make_model
     mask = "r = Range(zero, n, one) c = Unsqueeze(r, axis) m = Less(c, r) f = Cast<to=1>(m) y = Add(x, f)"
     chain = " ".join(f"c{i + 1} = Concat<axis=0>(c{i}, c{i})" for i in range(34)) + " y = Add(x, c34)"
@@ -31,10 +32,10 @@ def test_folding_and_inference_take_little_memory_however_large_the_results():
         make_model(f"(float[1] t0) => (float[?,?] t400) {{ {many} }}", w=np.ones((1024, 1024), "f4"),
                    **{f"k{i}": np.float32(i) for i in range(400)}),
     ]
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    before = peak_memory()
     for model in models:
         lower(model)
-        print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) // 1024)
+        print((peak_memory() - before) >> 20)
     """
     *small, many_results = map(int, run_python(code).split())
     assert max(small) < 100

@@ -4,12 +4,13 @@ import signal
 import sys
 import threading
 import traceback
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 
 import pytest
 from internals import pending_build
 from support import ONE_ENGINE, PATIENCE, STATIC, Gate, assert_same, reference, rows
+from systems import IS_WINDOWS
 
 import trt_ep
 from trt_ep.compiler.builder.worker import Worker
@@ -47,7 +48,10 @@ def signalled_while_waiting(inside, handler):
     def send():
         is_waiting.wait()
         while not is_handled.wait(0.01):
-            signal.pthread_kill(main, signal.SIGINT)
+            if IS_WINDOWS:  # A console's Ctrl-C also comes on another thread, and wakes no wait for a lock.
+                signal.raise_signal(signal.SIGINT)
+            else:
+                signal.pthread_kill(main, signal.SIGINT)
 
     sender = threading.Thread(target=send)
     earlier_handler = signal.signal(signal.SIGINT, handle)
@@ -132,8 +136,9 @@ def test_leaving_a_with_block_cancels_queued_runs_even_if_their_callbacks_close(
     queued = [session.submit(None, rows(2)) for _ in range(3)]
     queued[0].add_done_callback(lambda _: session.close())
     queued[-1].add_done_callback(lambda _: gate.opened.set())
-    with ctrl_c_in("Future.result", "Condition.wait"), session:
-        running.result()
+    with ctrl_c_in("wait", "Condition.wait"), session:
+        while not running.done():  # On Windows, Python handles Ctrl-C only between waits.
+            wait([running], 0.01)
     assert [future.cancelled() for future in queued] == [True] * 3
     assert_same(running.result(0), RIGHT)
     assert emulator.allocated_bytes == 0

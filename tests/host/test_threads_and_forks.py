@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 import pytest
 from support import ONE_ENGINE, PATIENCE, STATIC, Gate, assert_runs_right, assert_same, reference, rows, run_python
+from systems import linux_only
 
 import trt_ep
 from trt_ep.host import finalizers
@@ -136,6 +137,7 @@ def model(tmp_path):
     ids=["the first import", "a later import", "a cached property", "the builder and the cache's lock"],
 )
 @pytest.mark.large
+@linux_only("fork")
 def test_a_child_that_is_forked_while_a_session_opens_can_open_its_own(model, place):
     code = f"""
 trt_ep.host.forks.PATIENCE_SECONDS = 100
@@ -147,6 +149,7 @@ thread.join()
     assert run_python(FORKING + code, model) == "1"
 
 
+@linux_only("fork")
 def test_a_fork_waits_only_so_long_and_its_child_then_says_why_it_cannot_open(model):
     code = """
 trt_ep.host.forks.PATIENCE_SECONDS = 0.01
@@ -160,6 +163,7 @@ thread.join()
     assert (refusal.startswith("TrtEpError: This process was forked while"), name) == (True, "TrtEpError")
 
 
+@linux_only("fork")
 def test_shared_locks_and_hashing_work_in_a_child(model):
     code = """
 from trt_ep.api import device_choice

@@ -24,6 +24,7 @@ from support import (
     run_python,
     save_with_external_data,
 )
+from systems import link
 
 import trt_ep
 from trt_ep.cli import main
@@ -296,7 +297,7 @@ def test_a_plan_that_tensorrt_refuses_says_what_to_run(open_emulated, emulator, 
 def test_paths_cannot_leave_the_folder(open_emulated, folder, tmp_path):
     path = folder / "beside.onnx"
     for plan in folder.glob("*.engine"):
-        plan.symlink_to(plan.rename(tmp_path / plan.name))
+        link(plan, plan.rename(tmp_path / plan.name))
     with pytest.raises(TrtEpError, match="outside its folder"):
         open_emulated(path)
     for location in (f"../{plan.name}", str(tmp_path / plan.name)):

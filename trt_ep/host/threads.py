@@ -6,6 +6,9 @@ import sys
 import threading
 from collections.abc import Callable
 
+CTRL_C_SECONDS = 0.1
+"""On Windows, Ctrl-C wakes no wait for a lock. So a long wait is made of waits of this length."""
+
 
 def start_daemon(work: Callable[[], object], name: str) -> threading.Thread:
     """Starts a daemon thread and returns it. Raises RuntimeError if the system has no thread to give."""
@@ -34,6 +37,7 @@ def run_uninterrupted(work: Callable[[], object], name: str) -> None:
     except RuntimeError:
         work_and_keep_error()
     else:
-        thread.join()
+        while thread.is_alive():
+            thread.join(CTRL_C_SECONDS)
     if errors:
         raise errors.pop()

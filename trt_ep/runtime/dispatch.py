@@ -19,7 +19,7 @@ from typing import Any, TypeVar
 
 from trt_ep.errors import Fail, SessionClosed
 from trt_ep.host import finalizers
-from trt_ep.host.threads import start_daemon
+from trt_ep.host.threads import CTRL_C_SECONDS, start_daemon
 
 log = logging.getLogger("trt_ep")
 
@@ -82,8 +82,8 @@ class Dispatcher:
         if callback:
             future.add_done_callback(callback)
         with self._lock:
-            if block and not _this_thread.dispatcher:
-                self._progress.wait_for(self._has_room)
+            while block and not _this_thread.dispatcher and not self._has_room():
+                self._progress.wait(CTRL_C_SECONDS)
             if self._is_closed:
                 raise SessionClosed("The session is closed")
             self._queue[future] = _QueuedRun(future, work)

@@ -47,7 +47,7 @@ class Launch:
             ) from None
         environment = python_environment()
         if gpu is None:
-            environment["CUDA_VISIBLE_DEVICES"] = ""
+            environment["CUDA_VISIBLE_DEVICES"] = "-1"  # On Windows an empty variable counts as unset.
         settings = frozenset(item for item in environment.items() if not item[0].startswith(_SESSION_VARIABLES))
         return cls(command, environment, settings, tuple(map(_identify_file, plugins)))
 
