@@ -17,7 +17,7 @@ test: $(TEST)/ready
 
 # The main tests that depend on --device, on real CUDA with emulated engines. With no GPU it rehearses that.
 test-hybrid: $(TEST)/ready
-	$(TEST)/bin/python $(PYTEST) --device hybrid -m "device and not (models or conformance or ray or large or install or libraries)" $(ARGS)
+	$(TEST)/bin/python $(PYTEST) --device hybrid -m "device and not (models or conformance or ray or large or install or libraries or wine)" $(ARGS)
 
 # The CUDA 12 install, with each dependency at its floor. It holds a copy of trt_ep, so it is made again each time.
 test-lowest: .venv-lowest/floors.txt

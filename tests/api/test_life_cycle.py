@@ -33,7 +33,7 @@ from trt_ep.compiler.builder.worker import Worker
 from trt_ep.runtime.context import Context
 
 PRELUDE = """
-import os, signal, sys, threading, time, pytest, trt_ep
+import os, signal, sys, threading, pytest, trt_ep
 from support import *
 from trt_ep.compiler.builder.worker import Worker
 from trt_ep.emulator import Emulator
@@ -121,9 +121,6 @@ def test_ctrl_c_fails_only_that_call(open_emulated, monkeypatch, owner, name):
 def test_a_process_stopped_during_a_build_leaves_no_worker(stop, call):
     process = start_python(
         script(f"""
-        def await_future(future):
-            while not future.done():  # On Windows, Ctrl-C does not wake `future.result()`.
-                time.sleep(0.01)
         signal.signal(signal.SIGINT, signal.default_int_handler)
         with trt_ep.InferenceSession(ONE_ENGINE, device=device) as session:
             gate = Gate(patch, Worker, "build")

@@ -10,15 +10,22 @@ import pytest
 from click.testing import CliRunner
 from cuda.bindings import runtime as cudart
 from support import ROOT
+from systems import IS_WINDOWS
 
 from trt_ep.cli import doctor, main, packages
 from trt_ep.gpu.edition import RTX, load_edition
+from trt_ep.host import system
 
+FAULT = "access violation" if IS_WINDOWS else "Segmentation fault"
 DAMAGE = {
     "raises": ("raise ImportError('undefined symbol: Ort')", "ImportError: undefined symbol: Ort"),
     "is empty": ("", "No module named 'onnxruntime.datasets'"),
-    "crashes": ("import os, signal; os.kill(os.getpid(), signal.SIGKILL)", "it crashes (Killed)"),
+    "crashes": (
+        "import faulthandler; faulthandler._read_null()",
+        f"it crashes ({FAULT})",
+    ),
 }
+THEN = " and then: " if IS_WINDOWS else " && "
 
 
 def install(site, name, version, module=None, code=""):
@@ -46,9 +53,9 @@ def test_with_onnxruntime_broken_it_gives_the_cause_the_repair_and_the_rest(tmp_
     findings = json.loads(trt_ep(tmp_path, "doctor --json", 1).stdout)
     assert findings["onnxruntime"]["status"].startswith("onnxruntime-gpu 1.24.4 is broken: ")
     assert cause in findings["onnxruntime"]["status"]
-    pip = f"{shlex.quote(sys.executable)} -m pip"
-    repair = f"Run: {pip} uninstall -y onnxruntime-gpu && {pip} install onnxruntime-gpu==1.24.4"
-    assert findings["onnxruntime"]["advice"] == repair
+    pip = system.pip_commands([])
+    repair = f"Run: {pip} uninstall -y onnxruntime-gpu{THEN}{pip} install onnxruntime-gpu==1.24.4"
+    assert findings["onnxruntime"]["advice"].replace('"', "") == repair.replace('"', "")
     assert "tensorrt_rtx 1." in findings["edition"]["status"]
     assert findings["cache"]["advice"] is None
     assert "doctor" in trt_ep(tmp_path, "--help", 0).stdout
@@ -74,7 +81,7 @@ def test_it_names_all_who_share_a_folder_and_none_that_are_hidden(tmp_path):
         install(tmp_path / "first", name, "1.7", "tensorrt_rtx", "__version__ = '1.7'")
     findings = json.loads(trt_ep(tmp_path / "first", "doctor --json", 1).stdout)
     assert "twice: onnxruntime 1.24.1 and onnxruntime-openvino 1.24.1 share" in findings["onnxruntime"]["status"]
-    assert "uninstall -y onnxruntime onnxruntime-openvino &&" in findings["onnxruntime"]["advice"]
+    assert f"uninstall -y onnxruntime onnxruntime-openvino{THEN}" in findings["onnxruntime"]["advice"]
     assert "tensorrt-rtx-cu12 and tensorrt-rtx-cu13 overwrite" in findings["edition"]["advice"]
 
 

@@ -8,8 +8,8 @@ import textwrap
 
 import onnx
 import pytest
-from support import ROOT, STATIC, finish, python_path
-from systems import CTRL_C_STATUS, OWN_CONSOLE, press_ctrl_c
+from support import PATIENCE, ROOT, STATIC, finish, python_path
+from systems import CTRL_C_STATUS, IS_WINDOWS, OWN_CONSOLE, press_ctrl_c
 
 EMULATED = ["--device", "emulator", "--min-engine-nodes", "1"]
 NO_SESSION = "trt-ep: the program opened no ONNX Runtime session.\n"
@@ -48,8 +48,12 @@ def under_exec(*words):
 
 @pytest.mark.parametrize(
     ("target", "ending", "status"),
-    [(["program/main.py"], "1 / 0", 1), (["-m", "program.main"], "sys.exit(7)", 7)],
-    ids=["script", "module"],
+    [
+        (["program/main.py"], "1 / 0", 1),
+        (["-m", "program.main"], "sys.exit(7)", 7),
+        (["program/main.py"], "sys.exit(-2)", 2**32 - 2 if IS_WINDOWS else 254),
+    ],
+    ids=["script", "module", "negative"],
 )
 def test_it_behaves_as_python_does(start, tmp_path, target, ending, status):
     (tmp_path / "site/sitecustomize.py").write_text("own = True")
@@ -59,7 +63,7 @@ def test_it_behaves_as_python_does(start, tmp_path, target, ending, status):
         print(sitecustomize.own, sorted({{"numpy", "onnxruntime", "trt_ep"}} & set(sys.modules)))
         {ending}
     """
-    words = [*target, "--device", "mine", "-h", "--", "-m", ""]
+    words = [*target, "--device", "mine", "-h", "--", "-m", "", "*", "~", 'a "b" \\']
     expected = finish(start(code, *words), status)
     out, err = finish(start(code, *under_exec(*EMULATED, *words)), status)
     notice, _, rest = err.partition("\n")
@@ -92,6 +96,18 @@ def test_the_summary_has_collected_sessions_and_survives_ctrl_c(start, tmp_path)
     ):
         assert words in summary
     assert list((tmp_path / "plans").rglob("*.engine"))
+
+
+def test_killing_the_command_ends_the_program(start):
+    code = """
+        import time
+        print(flush=True)
+        time.sleep(1000)
+    """
+    process = start(code, *under_exec(*EMULATED, "program/main.py"))
+    assert process.stdout.readline()
+    process.kill()
+    assert process.communicate(timeout=PATIENCE)[0] == ""  # The program's stdout closes only as it ends.
 
 
 def test_processes_that_the_program_starts_are_patched_and_reported(start, tmp_path):

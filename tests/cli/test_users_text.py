@@ -11,6 +11,7 @@ import onnx
 import pytest
 from click.testing import CliRunner
 from support import ONE_ENGINE, TWO_ENGINES, floats, make_model
+from systems import IS_WINDOWS
 
 import trt_ep
 from trt_ep.cli import main
@@ -148,13 +149,14 @@ def test_each_flag_takes_shapes_as_people_type_them(flags):
         (("bench", "one.onnx", "--seconds", "nan"), 2, "not a finite number"),
         (("run", "one.onnx", "--output", ""), 2, "name is empty"),
         (("cache", "export", ""), 2, "name is empty"),
-        (("run", "one.onnx", "--output", "pipe"), 1, "not a regular file"),
+        (("run", "one.onnx", "--output", "NUL" if IS_WINDOWS else "pipe"), 1, "not a regular file"),
         (("run", "pair.onnx", "--shape", "2x3"), 2, "which input it is for, as NAME=SHAPE: a, b"),
     ],
 )
 def test_a_bad_flag_gets_one_message(words, status, cause):
     onnx.save(make_model("(float[N] a, float[N] b) => (float[N] y) { y = Add(a, b) }"), "pair.onnx")
-    os.mkfifo("pipe")
+    if not IS_WINDOWS:
+        os.mkfifo("pipe")
     assert cause in cli(*words, status=status).stderr
 
 

@@ -36,6 +36,7 @@ def signalled_while_waiting(inside, handler):
 
     def watch(frame, event, function):
         if event == "c_call" and function.__name__ in BLOCKING_CALLS and is_inside(frame):
+            sys.setprofile(None)
             is_waiting.set()
 
     def handle(number, frame):

@@ -27,6 +27,7 @@ from trt_ep.cli.opener import Opener
 from trt_ep.cli.output import echo, print_json
 from trt_ep.errors import NewShapeError, OptionError
 from trt_ep.gpu.device import rtx_edition
+from trt_ep.host import system
 from trt_ep.spec.options import Output
 from trt_ep.spec.units import format_size
 from trt_ep.spec.wording import counted
@@ -129,7 +130,7 @@ def _build(
             f"  Built {stats.engine_builds}, found {stats.cache_hits} in the cache, for {targets}, in {seconds:.1f} s."
         )
         if output and output.path:
-            echo(f"  Wrote {output.path}, {format_size(output.path.stat().st_size)}.")
+            echo(f"  Wrote {output.path}, {format_size(system.long_path(output.path).stat().st_size)}.")
         for line in (*memory_lines(explanation), *verification_lines(explanation)):
             echo(f"  {line}")
         for name, error in errors.items():

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import platform
 import re
-import shlex
 import sys
 import tempfile
 from collections import Counter
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from trt_ep import __version__
 from trt_ep.cli.output import echo
+from trt_ep.host import system
 
 if TYPE_CHECKING:
     from trt_ep.self_test.suite import Result
@@ -26,7 +26,7 @@ _ON_EMULATOR = "the EMULATOR, NOT A GPU. This shows that the installation works,
 
 def without_paths(text: str, *folders: object) -> str:
     """Returns the text with each path hidden. `folders` are found whole, even if they are relative or hold spaces."""
-    text = text.replace(f"{shlex.quote(sys.executable)} -m ", "python -m ")
+    text = text.replace(system.pip_commands([]), "python -m pip")
     known = {*map(str, folders), os.path.expanduser("~"), sys.prefix, tempfile.gettempdir()}
     starts = [re.escape(folder) for folder in sorted(known, key=len, reverse=True) if len(folder) > 1]
     return re.sub(rf"(?<![\w.<>/-])(?:{'|'.join([*starts, *_ROOTS])}){_REST_OF_PATH}", _HIDDEN, text)

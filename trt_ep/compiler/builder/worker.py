@@ -228,7 +228,7 @@ def _exchange(connection: Connection, job: Job, weights: Iterable[Bytes], replie
 
 def _explain_death(status: int, stderr: str) -> Exception:
     """Returns the error for a builder process that ended with this status, after writing this."""
-    written, _, crash_report = stderr.partition(_CRASH_REPORT)
+    written, _, crash_report = stderr.replace("\r\n", "\n").partition(_CRASH_REPORT)
     has_traceback = _TRACEBACK in written
     if has_traceback:  # Only the exception's own line is kept, and the indented frames are dropped.
         written = re.sub(r"(?m)^(:| .*)$", "", written.rpartition(_TRACEBACK)[2])

@@ -6,6 +6,7 @@ import zipfile
 from collections.abc import Iterable
 from pathlib import Path
 
+from trt_ep.host import system
 from trt_ep.spec.units import format_size
 from trt_ep.store.cache.entry import Damaged, decode
 from trt_ep.store.cache.folder import ENTRY_NAME, Store, replacing
@@ -34,7 +35,7 @@ def export_bundle(store: Store, names: Iterable[str], path: Path) -> None:
 def import_bundle(store: Store, path: Path, dry_run: bool) -> dict[str, int]:
     """Adds a bundle's entries to the store, or none if one is damaged. Returns each entry's size by name."""
     try:
-        with zipfile.ZipFile(path) as archive:
+        with zipfile.ZipFile(system.long_path(path)) as archive:
             members = archive.infolist()
             _check_directory(archive, store.size_limit)
             for member in members:

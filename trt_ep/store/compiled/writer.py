@@ -15,6 +15,7 @@ from onnx import helper
 from trt_ep.errors import Fail
 from trt_ep.graph.io.serialize import PROTOBUF_LIMIT
 from trt_ep.graph.types import value_info
+from trt_ep.host import system
 from trt_ep.spec.digest import Bytes, digest
 from trt_ep.spec.options import Options, Output
 from trt_ep.spec.partitioning import Partition, Partitioning, Subgraph, TensorSpec
@@ -95,7 +96,7 @@ class CompiledFile:
         files[path] = self.chunks
         try:
             for target, chunks in files.items():
-                target.parent.mkdir(parents=True, exist_ok=True)
+                system.long_path(target.parent).mkdir(parents=True, exist_ok=True)
                 with replacing(target) as temporary, temporary.open("wb") as file:
                     file.writelines(chunks)
                     file.flush()
