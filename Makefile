@@ -5,9 +5,11 @@ DEMO = .venv-$(or $(SHARED),demo)
 TEST = .venv-$(or $(SHARED),test)
 # What these test depends on the versions of NumPy, onnx, ONNX Runtime, CUDA's bindings or another dependency.
 VERSIONED = $(addprefix tests/,api cli compat compiler gpu graph host store verify)
+# These meet the operating system most.
+ON_WINDOWS = $(addprefix tests/,host/test_files_in_use.py host/test_windows_processes.py cli/test_paths_and_encodings.py cli/test_exec.py)
 export ORT_DISABLE_TELEMETRY = 1
 
-.PHONY: demo test test-hybrid test-lowest lint test-slow test-models test-libraries test-ray
+.PHONY: demo test test-hybrid test-lowest test-windows test-windows-short lint test-slow test-models test-libraries test-ray
 
 demo: $(DEMO)/ready
 	$(DEMO)/bin/python examples/demo.py
@@ -25,10 +27,19 @@ test-lowest: .venv-lowest/floors.txt
 	.venv-lowest/bin/pip check
 	.venv-lowest/bin/python $(PYTEST) $(or $(ARGS),$(VERSIONED))
 
+# The main tests on Windows Python, under Wine. Then each system opens what the other has built.
+test-windows: .venv-windows/ready
+	.ci/wine-python $(PYTEST) $(ARGS)
+	$(TEST)/bin/python -m pytest -m wine tests/store/test_other_system.py
+
+test-windows-short: ARGS = $(ON_WINDOWS)
+test-windows-short: test-windows
+
 lint: .venv-dev/ready
 	.venv-dev/bin/ruff check .
 	.venv-dev/bin/ruff format --check .
 	.venv-dev/bin/mypy
+	.venv-dev/bin/mypy --platform win32 --cache-dir .mypy_cache/windows
 	.venv-dev/bin/lint-imports
 
 test-slow: .venv-dev/ready
@@ -56,6 +67,10 @@ test-ray: .venv-dev/ready
 	$(PYTHON) -m venv --clear .venv-libraries
 	.venv-libraries/bin/pip install --quiet --no-compile --requirement tests/libraries/requirements.txt
 	.venv-libraries/bin/pip install --quiet --no-compile --editable ".[test]"
+	touch $@
+
+.venv-windows/ready: .ci/wine-python $(TEST)/ready
+	PYTHON=$(TEST)/bin/python .ci/wine-python --install
 	touch $@
 
 .venv-lowest/floors.txt: pyproject.toml
