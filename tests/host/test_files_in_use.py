@@ -1,8 +1,11 @@
 """Files that are open or mapped while others replace or delete them, which Windows does not simply allow."""
 
+import gc
 import json
+import shutil
 
 import onnx
+import psutil
 import pytest
 from click.testing import CliRunner
 from support import (
@@ -15,7 +18,7 @@ from support import (
     save_with_external_data,
     start_python,
 )
-from systems import windows_only
+from systems import IS_WINDOWS, windows_only
 
 import trt_ep
 from trt_ep.cli import main
@@ -114,5 +117,39 @@ def test_a_compiled_file_can_be_written_again_under_a_session_that_uses_it(open_
         with trt_ep.InferenceSession(compiled, device=device) as after:
             assert_runs_right(after, ONE_ENGINE, rows(2))
         assert_runs_right(before, ONE_ENGINE, rows(2))
-    del before, after  # On Windows the old plan's file goes with its last mapping.
     assert (len(names), sorted(compiled.parent.iterdir())) == (2, names)
+
+
+@pytest.mark.parametrize("form", ["cold", "warm", "compiled"])
+def test_a_closed_session_holds_none_of_its_files(open_emulated, tmp_path, form):
+    graph = "(float[2,8] x, float[64,64] m) => (float[2,512] y, float d) { y = MatMul(x, w) s = Add(m, k) d = Det(s) }"
+    folder = tmp_path / "model"
+    path = save_with_external_data(make_model(graph, w=floats(8, 512), k=floats(64, 64)), folder)
+    keywords = {"device": "emulator", "min_engine_nodes": 1}
+    if form != "cold":
+        trt_ep.ModelCompiler(None, path, False, "data.bin", **keywords).compile_to_file(str(folder / "compiled.onnx"))
+    gc.collect()
+    gc.disable()
+    try:
+        session = open_emulated(folder / "compiled.onnx" if form == "compiled" else path)
+        assert is_mapped(folder)
+        session.set_providers()
+        session.close()
+        if not IS_WINDOWS:  # Linux is in no hurry, and leaves the graph to the collector.
+            gc.collect()
+        assert not is_mapped(folder)
+    finally:
+        gc.enable()
+    shutil.rmtree(folder)
+
+
+def is_mapped(folder):
+    if not IS_WINDOWS:
+        return any(each.path.startswith(str(folder)) for each in psutil.Process().memory_maps())
+    try:
+        for path in folder.iterdir():
+            shutil.copy(path, folder.parent / "copy")
+            (folder.parent / "copy").replace(path)
+    except PermissionError:
+        return True
+    return False

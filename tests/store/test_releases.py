@@ -26,6 +26,7 @@ from support import (
     rows,
     save_with_external_data,
 )
+from systems import IS_WINDOWS
 
 import trt_ep
 from trt_ep.cli import main
@@ -102,6 +103,8 @@ def run_in(tree, code, *arguments, folder):
 
 
 def check_out(commit, folder):
+    if IS_WINDOWS:
+        pytest.skip("no release has run on Windows. test_other_system.py opens there what the last one wrote")
     if not shutil.which("git"):
         pytest.skip("needs git")
     archive = subprocess.run(["git", "archive", commit, "trt_ep"], cwd=ROOT, capture_output=True)

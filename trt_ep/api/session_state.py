@@ -216,6 +216,8 @@ class SessionState:
             if self.gpu:
                 self.gpu.close()
             _open_states.discard(self)
+            if all(other.file is not self.file for other in list(_open_states)):  # `set_providers` hands it on.
+                self.file.close()
 
     def _stop_builds(self) -> None:
         self._builds_cancelled.set()

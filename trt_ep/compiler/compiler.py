@@ -157,9 +157,10 @@ class Compiler:
             self._worker.interrupt()
 
     def close(self) -> None:
-        """Ends the builder process, unless another session uses it."""
+        """Ends the builder process, unless another session uses it, and lets go of stored plans."""
         if self._worker:
             self._worker.stop()
+        self.artifacts.close()
 
     def _under(self, constraints: Constraints, partitioning: Partitioning) -> Partitioning:
         """Partitions again under these constraints, unless they are the partitioning's own."""

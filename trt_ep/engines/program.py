@@ -180,6 +180,8 @@ class Program:
             self.compiler.close()
         for step in self.steps:
             step.close()
+        if hasattr(self, "executor"):
+            self.partitioning.fallbacks.clear()  # Their weights may keep a file mapped.
         self.source.close()
 
     def _queue_learning(self, run: Run) -> None:

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 
 CUDNN = "libcudnn.so.9"
 DRIVER = "libcuda.so"
+MAPPING_LOCKS_FILE = False  # Whether a mapped file is kept from being replaced.
 PYTHON_IN_PREFIX = "bin/python{}.{}".format(*sys.version_info)
 
 _STACK_SHARE = 8  # A stack takes at most one part in this many of a limited address space.

@@ -30,7 +30,8 @@ if TYPE_CHECKING:
 
 CUDNN = "cudnn64_9.dll"
 DRIVER = "nvcuda.dll"
-PYTHON_IN_PREFIX = "python.exe"
+MAPPING_LOCKS_FILE = True
+PYTHON_IN_PREFIX = "python.exe" if sys.prefix == sys.base_prefix else "Scripts/python.exe"
 
 _BUSY_SECONDS = 1  # A reader or a virus scanner is given this long to close a file that is in the way.
 _LARGEST_STACK_BYTES = 255 << 20  # Python refuses a larger one.
@@ -195,7 +196,7 @@ def start_process(command: Sequence[str], environment: Mapping[str, str]) -> Chi
     # A virtual environment's python.exe starts the real one as a second process, which a kill would not wait for.
     # So the real one is started directly, and is told its environment as `multiprocessing` tells it.
     base = getattr(sys, "_base_executable", program)
-    if program == sys.executable and base != program:
+    if Path(program).parent == Path(sys.prefix, "Scripts") and Path(base).name.lower().startswith("python"):
         environment = {**environment, "__PYVENV_LAUNCHER__": program}
         program = base
     ours, theirs = Pipe()

@@ -216,7 +216,7 @@ class Partitioning:
     rules: int = RULES
     awaits_ranks: bool = False  # Whether nodes are on the fallback for want of a rank that a run would show.
     is_as_written: bool = False  # Whether its one partition is the user's own file, which trt_ep cannot read.
-    fallbacks: Mapping[int, Subgraph] = field(default_factory=dict)  # The key is the partition's position.
+    fallbacks: dict[int, Subgraph] = field(default_factory=dict)  # The key is the partition's position.
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:

@@ -184,6 +184,9 @@ class Artifacts:
         if self._store and blob:
             self._store.put(key, self._about, [blob])
 
+    def close(self) -> None:
+        """Lets go of any plans that it holds. The cache holds none."""
+
     def _find_external_files(self, store: Store) -> None:
         """Maps the model's external data files, which the partitioning's key covers.
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import re
 import shutil
@@ -94,6 +95,13 @@ class ModelFile:
         """
         self.check_unchanged()
         return not any(file.was_written for file in list(self._external.values()))
+
+    def close(self) -> None:
+        """Lets go of the external data. Each file is unmapped with the last view of it."""
+        had_data = bool(self._external)
+        self._external = {}
+        if had_data and system.MAPPING_LOCKS_FILE:
+            gc.collect()  # The model's graph has views, and is full of cycles.
 
     def _locate(self, location: str) -> Path:
         folder = self.data_folder

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 
 from trt_ep.errors import DeviceError, NewShapeError, TrtEpError
@@ -44,3 +45,7 @@ class CompiledArtifacts(Artifacts):
     def refusal(self, stored: StoredPlan, error: Exception) -> TrtEpError:
         """Returns the error for a plan in the file that TensorRT refuses, which says what to run."""
         return DeviceError(f"An engine of {self._file.label} does not load: {error}. Build it again with: {ADVICE}")
+
+    def close(self) -> None:
+        """Lets go of the plans, which may keep their files mapped."""
+        self._contents = dataclasses.replace(self._contents, plans={})

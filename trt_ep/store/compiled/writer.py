@@ -196,7 +196,11 @@ class CompiledFile:
         if not self._data:
             return "", ""
         checksum = digest(*self._data[::2])
-        name = self._output.data_file or f"{self._stem}.{checksum[:12]}.data"
+        name = (
+            PurePath(self._output.data_file).as_posix()
+            if self._output.data_file
+            else f"{self._stem}.{checksum[:12]}.data"
+        )
         self.beside[name] = self._data
         for tensor in self._model.graph.initializer:
             if tensor.name in self._spans:
