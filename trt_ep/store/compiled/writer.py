@@ -196,11 +196,8 @@ class CompiledFile:
         if not self._data:
             return "", ""
         checksum = digest(*self._data[::2])
-        name = (
-            PurePath(self._output.data_file).as_posix()
-            if self._output.data_file
-            else f"{self._stem}.{checksum[:12]}.data"
-        )
+        name = self._output.data_file or f"{self._stem}.{checksum[:12]}.data"
+        name = name.replace(os.sep, "/")  # Both systems understand this separator.
         self.beside[name] = self._data
         for tensor in self._model.graph.initializer:
             if tensor.name in self._spans:
