@@ -14,8 +14,11 @@ def test_it_opens_with_a_summary_and_stays_short_for_181_steps(open_emulated):
     explanation = open_emulated(model, exclude_ops=["Hardmax"]).explain()
     text = str(explanation).splitlines()
     assert (len(explanation.partitions), explanation.crossing_bytes) == (181, 180 * 64 * 8 * 4)
-    assert text[1].startswith("181 steps. About 368.6 kB cross")
-    assert text[3:5] == ["On the fallback:", "   90 Hardmax: exclude_ops lists Hardmax"]
+    assert text[2].startswith("181 steps. About 368.6 kB cross")
+    assert text[4:6] == [
+        "Causes, the costliest first:",
+        "   t1 (Hardmax), t2 (Hardmax), t3 (Hardmax) and 87 more: exclude_ops lists Hardmax",
+    ]
     assert len(text) < 60
 
 

@@ -257,8 +257,16 @@ def test_matches_onnxruntime(open_session, model, feeds, tensorrt, fallback):
 @pytest.mark.parametrize(
     ("body", "reason"),
     [
-        ("y = Conv(x, x)", "Parameter check failed, condition: (kernelSize).nbDims == 2 || (kernelSize).nbDims == 3."),
-        ("y = OneHot(x, depth, values)", "one of its own assertions fails"),
+        (
+            "y = Conv(x, x)",
+            "it cannot handle Conv on a variable float of rank 6, a variable float of rank 6 "
+            "(Parameter check failed, condition: (kernelSize).nbDims == 2 || (kernelSize).nbDims == 3.)",
+        ),
+        (
+            "y = OneHot(x, depth, values)",
+            "it cannot handle OneHot on a variable float of rank 6, a variable float of rank 0, "
+            "a constant float of rank 1 (one of its own assertions fails)",
+        ),
     ],
 )
 def test_a_reason_is_free_of_tensorrts_noise(open_emulated, body, reason):

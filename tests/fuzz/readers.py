@@ -68,7 +68,7 @@ def works_or_is_refused(model, **keywords):
                 session.run(None, session.sample_feed({}, {"N": (2,)} if "N" in str(session.get_inputs()) else {}))
                 outcome = "worked"
         explanation = session.explain()
-        assert (str(explanation) + explanation.to_dot()).replace("\n", "").isprintable()
+        assert (str(explanation) + explanation.to_dot() + explanation.to_html()).replace("\n", "").isprintable()
         json.loads(explanation.to_json()), session.get_modelmeta(), session.get_outputs()
     return outcome
 

@@ -7,6 +7,7 @@ from support import floats, make_model
 from trt_ep.graph.io.model_file import ModelFile
 from trt_ep.graph.partition import cost
 from trt_ep.graph.partition.prepared import Prepared
+from trt_ep.graph.partition.work import work_of
 from trt_ep.spec.options import Variant
 
 CONSTANTS = {
@@ -55,3 +56,18 @@ PRODUCT, CONVOLUTION = 2 * 5 * 32 * 48, 2 * (6 * 7 * 7) * (4 * 3 * 3)
 def test_multiplications_and_additions_are_counted(inputs, node, expected):
     model = make_model(f"({inputs}) => (y) {{ {node} }}", 17, ', "com.microsoft": 1', **CONSTANTS)
     assert cost.flops(Prepared.load(ModelFile(model), Variant(), None, analyse=True).nodes) == expected
+
+
+def test_sizes_that_inference_leaves_free_are_estimated_as_if_they_were_fixed():
+    model = make_model(
+        """(float[N,4,H,W] x, float[64,1,64,64] mask) => (y) {
+        c = Conv<strides=[4,4], pads=[1,1,1,1]>(x, kernel)
+        s = Shape<start=2>(c)  lead = Shape<end=2>(mask)  to = Concat<axis=0>(lead, s)  m = Resize(mask, , , to)
+        g = Mul(c, m)  f = Reshape(g, flat)  t = Transpose<perm=[0,2,1]>(f)  y = MatMul(t, f) }""",
+        kernel=floats(6, 4, 3, 3),
+        flat=[0, 6, -1],
+    )
+    prepared = Prepared.load(ModelFile(model), Variant(), None, analyse=True)
+    works = work_of(prepared, with_powers=False)
+    estimates = [work.flops for node, work in works.items() if node.op_type in ("Conv", "Mul", "MatMul")]
+    assert estimates == [2 * 64 * 6 * 256 * 36, 64 * 6 * 256, 2 * 64 * 256 * 256 * 6]

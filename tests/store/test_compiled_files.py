@@ -133,8 +133,10 @@ def test_the_format_keeps_its_fields(folder):
     assert [" ".join(level) for level in levels] == [
         "partitioning parts options profiles targets data_file data_digest fixed_sizes",
         "ifs start count profiles receipt frame constants weights",
-        "signature symbols partitions verdicts refined broadcasts caches target rules",
-        "backend nodes inputs outputs op_types flops reasons digests network notes not_in_fp16 guard conditions",
+        "signature symbols partitions verdicts refined broadcasts caches target rules "
+        "awaits_ranks is_as_written causes",
+        "backend nodes inputs outputs op_types flops reasons digests network notes not_in_fp16 guard "
+        "conditions flop_terms modules",
     ]
 
 

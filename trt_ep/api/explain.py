@@ -2,69 +2,174 @@
 
 from __future__ import annotations
 
-import math
-from collections import defaultdict
-from collections.abc import Sequence
+import dataclasses
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import TypeVar
 
-from trt_ep.api.explanation import ASSUMED_SIZE, NOT_RUN, Explanation, PartitionReport
+from trt_ep.api.explanation import Explanation
 from trt_ep.api.session_state import SessionState
 from trt_ep.engines.manager import EngineManager
 from trt_ep.engines.program import Program
+from trt_ep.explaining.advice import advice_for_stand_in
+from trt_ep.explaining.causes import cause_reports
+from trt_ep.explaining.records import NOT_RUN, CauseReport, PartitionReport
+from trt_ep.explaining.tensors import crossings, free_axes, type_and_shape
+from trt_ep.runtime.engine_runner import EngineRunner
 from trt_ep.runtime.fallback_step import FallbackStep
+from trt_ep.runtime.io_layout import usual_shapes
 from trt_ep.shapes.history import seen_profile
-from trt_ep.spec import dtypes
-from trt_ep.spec.formulas import span_of, variables
+from trt_ep.spec.findings import Cause, flops_at
 from trt_ep.spec.options import Options
-from trt_ep.spec.partitioning import Dim, Partition, ProfileMemory, TensorSpec
-from trt_ep.spec.profiles import Span, describe
+from trt_ep.spec.partitioning import Partition, Partitioning
+from trt_ep.spec.profiles import Shape, describe
 from trt_ep.spec.wording import counted, some
+
+_Counted = TypeVar("_Counted", Partition, Cause)
 
 
 def explain(state: SessionState) -> Explanation:
-    """Returns the session's present partitioning, with the state of each engine."""
-    program = _program_to_explain(state)
+    """Returns the session's present partitioning, with the state of each engine and what has run where."""
+    program = max(state.programs.values(), key=_how_busy)
     executor = program.executor
-    pairs = zip(executor.partitioning.partitions, executor.steps, strict=True)
-    steps = [(partition, step) for partition, step in pairs if partition.nodes]
+    every_step = [step for step in executor.steps if isinstance(step, EngineManager | FallbackStep)]
+    observers = [step.runner if isinstance(step, EngineManager) else step for step in every_step]
+    usual = _usual_shapes(observers)
+    partitioning = _at_shapes(executor.partitioning, usual)
+    pairs = zip(partitioning.partitions, every_step, strict=True)
+    steps = [(each, step) for each, step in pairs if each.nodes]
     partitions = [partition for partition, _ in steps]
+    crossing = crossings(partitions, usual)
+    moved = Counter[int]()
+    for tensor in crossing.values():
+        moved[tensor.reader] += tensor.bytes
+
     total_nodes = sum(partition.nodes for partition in partitions)
     total_flops = sum(partition.flops for partition in partitions)
-
     reports = []
-    for partition, step in steps:
-        manager = step if isinstance(step, EngineManager) else None
+    stand_ins = []
+    for position, (partition, step) in enumerate(steps):
         share = partition.flops / total_flops if total_flops else partition.nodes / total_nodes
-        reports.append(_report(program, partition, manager, share))
-    on_fallback = [report for report in reports if report.backend == "fallback"]
-    if len(on_fallback) == len(reports):
-        return Explanation(reports, node_share=0.0, flop_share=0.0)
+        report = _step_report(partitioning, partition, step, program.options, share, moved[position])
+        reports.append(report)
+        if isinstance(step, EngineManager) and step.fallback_reason and report.fallback_runs:
+            stand_ins.append(_stand_in(position + 1, report, step.fallback_reason))
+    causes = _advised_for(program.options, cause_reports(partitioning, crossing))
 
-    runners = [manager.runner for manager in program.managers]
-    fallback_steps = [step for step in executor.steps if isinstance(step, FallbackStep)]
-    seen = seen_profile(executor.partitioning, [*runners, *fallback_steps])
+    has_engine = any(partition.backend == "tensorrt" for partition in partitions)
+    seen = seen_profile(partitioning, observers) if has_engine else {}
+    # Nothing is known of the arithmetic inside a plan that another provider compiled.
+    is_uncounted = any(cause.uncounted for cause in causes) or any("EPContext" in each.op_types for each in partitions)
     return Explanation(
         reports,
-        node_share=1 - sum(report.nodes for report in on_fallback) / total_nodes,
-        flop_share=max(1 - sum(report.flop_share for report in on_fallback), 0.0),
-        crossing_bytes=_crossing_bytes(partitions),
+        node_share=_share_on_tensorrt(partitions, reports, [report.nodes for report in reports]),
+        flop_share=_share_on_tensorrt(partitions, reports, [report.flop_share for report in reports]),
+        crossing_bytes=moved.total(),
         seen_profiles=[seen] if seen else [],
+        causes=sorted(stand_ins, key=lambda cause: cause.flop_share, reverse=True) + causes,
+        is_flop_share_a_guess=has_engine and bool(causes) and is_uncounted,
+        are_bytes_assumed=any(tensor.is_assumed for tensor in crossing.values()),
+        model_name=state.file.label,
+        emulated=state.gpu is not None and not state.gpu.cuda.device.is_hardware,
     )
 
 
-def _program_to_explain(state: SessionState) -> Program:
-    """Returns the first program whose engines have run, or else the plain model's."""
-    programs = list(state.programs.values())
-    for program in programs:
-        if any(manager.runner.profile_manager.runs for manager in program.managers):
-            return program
-    return programs[0]
+def _how_busy(program: Program) -> tuple[int, bool]:
+    """Ranks the variants of a model by their runs, so that the report is about the one that does the work."""
+    runs = [_runs_of(step) for step in list(program.steps)]
+    return max(map(sum, runs), default=0), any(on_engine for on_engine, _ in runs)
 
 
-def _report(
-    program: Program, partition: Partition, manager: EngineManager | None, flop_share: float
+def _runs_of(step: EngineManager | FallbackStep) -> tuple[int, int]:
+    """Returns how many of a step's runs its engine has answered, and how many the fallback."""
+    if isinstance(step, FallbackStep):
+        return 0, step.runs
+    is_wrong = step.verification is not None and step.verification.status == "wrong"  # Its outputs were thrown away.
+    return 0 if is_wrong else step.runner.profile_manager.runs - step.discarded_runs, step.fallback_runs
+
+
+def _share_on_tensorrt(
+    partitions: Sequence[Partition], reports: Sequence[PartitionReport], amounts: Sequence[float]
+) -> float:
+    """Returns how much of the steps' amounts TensorRT has computed, or before any run is to compute.
+
+    An engine counts for the part of its runs that it has answered, and a branch for how often it has been taken.
+    """
+    runs = [report.engine_runs + report.fallback_runs for report in reports]
+    branches_have_run = any(count for partition, count in zip(partitions, runs, strict=True) if partition.guard)
+    most_runs = max(runs, default=0)
+    on_tensorrt = 0.0
+    total = 0.0
+    for partition, report, count, amount in zip(partitions, reports, runs, amounts, strict=True):
+        if partition.guard and branches_have_run:
+            amount *= count / most_runs
+        total += amount
+        if partition.backend == "tensorrt":
+            on_tensorrt += amount * (report.engine_runs / count if count else 1)
+    if not total:  # What has run only rearranges tensors.
+        return float(any(report.engine_runs for report in reports) and not any(each.fallback_runs for each in reports))
+    return on_tensorrt / total
+
+
+def _usual_shapes(observers: Sequence[EngineRunner | FallbackStep]) -> dict[str, Shape]:
+    """Returns the shape that each input of a step has had in its usual run."""
+    shapes = {}
+    for step in observers:
+        for (name, port), shape in zip(step.observed, usual_shapes(step.history()) or (), strict=False):
+            if not port.is_shape_tensor:
+                shapes[name] = shape
+    return shapes
+
+
+def _at_shapes(partitioning: Partitioning, shapes: Mapping[str, Shape]) -> Partitioning:
+    """Returns the partitioning with the arithmetic that it has for inputs of these shapes."""
+    axes = partitioning.symbols.items()
+    sizes = {symbol: shapes[name][axis] for symbol, (name, axis) in axes if axis < len(shapes.get(name, ()))}
+
+    def scaled(each: _Counted) -> _Counted:
+        return dataclasses.replace(each, flops=flops_at(each.flop_terms, sizes)) if each.flop_terms else each
+
+    partitions = tuple(scaled(partition) for partition in partitioning.partitions)
+    return dataclasses.replace(
+        partitioning, partitions=partitions, causes=tuple(scaled(cause) for cause in partitioning.causes)
+    )
+
+
+def _stand_in(number: int, report: PartitionReport, reason: str) -> CauseReport:
+    """Returns, as a cause, that the fallback has answered in an engine's place."""
+    runs = report.engine_runs + report.fallback_runs
+    return CauseReport(
+        nodes=[],
+        steps=[number],
+        reason=f"the fallback has answered {report.fallback_runs} of its {counted(runs, 'run')}: {reason}",
+        advice=advice_for_stand_in(reason),
+        flop_share=report.flop_share * report.fallback_runs / runs,
+    )
+
+
+def _advised_for(options: Options, causes: list[CauseReport]) -> list[CauseReport]:
+    """Mends the advice for a session in which no change to the model or to its options could help."""
+    if options.without_tensorrt and "providers" not in options.without_tensorrt:
+        return [dataclasses.replace(cause, advice="run trt-ep doctor, which says what is missing") for cause in causes]
+    if not options.has_source:
+        again = ", and compile the source model again"
+        is_settled = ("nothing", "compile")
+        return [
+            each if each.advice.startswith(is_settled) else dataclasses.replace(each, advice=each.advice + again)
+            for each in causes
+        ]
+    return causes
+
+
+def _step_report(
+    partitioning: Partitioning,
+    partition: Partition,
+    step: EngineManager | FallbackStep,
+    options: Options,
+    flop_share: float,
+    moved_bytes: int,
 ) -> PartitionReport:
-    options = program.options
-    as_declared = program.executor.partitioning.as_declared
+    manager = step if isinstance(step, EngineManager) else None
     notes = []
     if partition.guard:
         conditions = (f"{name} is {str(value).lower()}" for name, value in partition.guard)
@@ -74,11 +179,10 @@ def _report(
     elif options.engine.precision:
         notes.append("not in fp16: only engines are converted")
 
-    profiles = []
-    memory: Sequence[ProfileMemory] = ()
-    if manager and manager.engine:
-        profiles = [describe(manager.inputs, profile) for profile in manager.engine.profiles]
-        memory = manager.engine.memory
+    engine = manager.engine if manager else None
+    profiles = engine.profiles if engine else ()
+    memory = engine.memory if engine else ()
+    engine_runs, fallback_runs = _runs_of(step)
     return PartitionReport(
         backend=partition.backend,
         op_types=dict(partition.op_types),
@@ -86,13 +190,18 @@ def _report(
         nodes_by_reason={reason: list(nodes) for reason, nodes in partition.reasons.items()},
         nodes=partition.nodes,
         flop_share=flop_share,
-        inputs={tensor.name: _type_and_shape(as_declared(tensor)) for tensor in partition.inputs},
-        outputs={tensor.name: _type_and_shape(as_declared(tensor)) for tensor in partition.outputs},
-        profiles=profiles,
+        inputs={tensor.name: type_and_shape(partitioning.as_declared(tensor)) for tensor in partition.inputs},
+        outputs={tensor.name: type_and_shape(partitioning.as_declared(tensor)) for tensor in partition.outputs},
+        profiles=[describe(step.inputs, profile) for profile in profiles],
         notes=notes,
         verification=_verification(manager, options) if manager and options.verify else None,
         scratch_bytes=[each.scratch_bytes for each in memory],
         allocates_at_run_time=[each.allocates_at_run_time for each in memory],
+        engine_runs=engine_runs,
+        fallback_runs=fallback_runs,
+        moved_bytes=moved_bytes,
+        modules=partition.modules,
+        axes=free_axes(partitioning, partition, profiles, manager.runner.history()) if manager else [],
     )
 
 
@@ -128,43 +237,3 @@ def _verification(manager: EngineManager, options: Options) -> str:
     if result.status == "wrong":
         return f"wrong: {result.detail}"
     return f"not verified: {result.detail}"
-
-
-def _crossing_bytes(partitions: Sequence[Partition]) -> int:
-    """Estimates the bytes that pass between engines and fallback steps in one run."""
-    made_on = {tensor.name: partition.backend for partition in partitions for tensor in partition.outputs}
-    crossing = {}
-    for partition in partitions:
-        for tensor in partition.inputs:
-            if tensor.name in made_on and made_on[tensor.name] != partition.backend:
-                crossing[tensor.name] = _estimated_bytes(tensor)
-    return sum(crossing.values())
-
-
-def _estimated_bytes(tensor: TensorSpec) -> int:
-    assumed: dict[str, Span] = defaultdict(lambda: Span(ASSUMED_SIZE, ASSUMED_SIZE, ASSUMED_SIZE))
-    sizes = []
-    for size in tensor.shape or ():
-        span = span_of(str(size), assumed)
-        sizes.append(max(span.opt, 0) if span else ASSUMED_SIZE)
-    return dtypes.BY_NAME[tensor.type].dtype.itemsize * math.prod(sizes)
-
-
-def _type_and_shape(tensor: TensorSpec) -> str:
-    """Returns a text such as `float[N,8]`."""
-    element = tensor.type
-    if element.startswith("tensor("):
-        element = element.removeprefix("tensor(").removesuffix(")")
-    if tensor.shape is None:
-        return element
-    return f"{element}[{','.join(map(_size_text, tensor.shape))}]"
-
-
-def _size_text(size: Dim) -> str:
-    """Returns "?" for a size that only a run can tell, and shortens a long formula to a text such as `f(N,M)`."""
-    text = str(size)
-    if size is None or "UpTo" in text:
-        return "?"
-    if "(" in text:
-        return f"f({','.join(variables(text))})"
-    return text

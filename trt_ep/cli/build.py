@@ -9,7 +9,6 @@ from typing import Any
 
 import click
 
-from trt_ep.api.explanation import headline, memory_lines, unbuilt_engines, verification_lines
 from trt_ep.api.tool_session import ToolSession
 from trt_ep.cli.check import errors_as_json, worst_errors_if_possible
 from trt_ep.cli.flags import session_flags
@@ -26,6 +25,8 @@ from trt_ep.cli.inputs import (
 from trt_ep.cli.opener import Opener
 from trt_ep.cli.output import echo, print_json
 from trt_ep.errors import NewShapeError, OptionError
+from trt_ep.explaining.phrases import headline, unbuilt_engines
+from trt_ep.explaining.text import memory_lines, verification_lines
 from trt_ep.gpu.device import rtx_edition
 from trt_ep.host import system
 from trt_ep.spec.options import Output

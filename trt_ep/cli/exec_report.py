@@ -12,12 +12,13 @@ from pathlib import Path
 
 import trt_ep
 from trt_ep.api.explain import explain
-from trt_ep.api.explanation import headline, verification_lines
 from trt_ep.api.session import InferenceSession
 from trt_ep.api.session_state import SessionState
 from trt_ep.api.stats import stats_of
 from trt_ep.cli.startup.summary import ExecRequest, SessionRecord, print_summary
 from trt_ep.cli.verbose import print_log
+from trt_ep.explaining.phrases import headline
+from trt_ep.explaining.text import verification_lines
 from trt_ep.host import finalizers, system
 from trt_ep.patching.hooks import Patch
 from trt_ep.patching.session import PatchSettings

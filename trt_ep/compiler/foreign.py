@@ -98,7 +98,10 @@ def _partitioning(prepared: Prepared, engines: Mapping[ir.Node, Partition]) -> P
             partitions[at] = engines[group.nodes[0]]
             del fallbacks[at]
     signature = dataclasses.replace(prepared.signature, overridable=())
-    return dataclasses.replace(partitioning, signature=signature, partitions=tuple(partitions), fallbacks=fallbacks)
+    # The causes are dropped, because they count the engines' nodes too.
+    return dataclasses.replace(
+        partitioning, signature=signature, partitions=tuple(partitions), causes=(), fallbacks=fallbacks
+    )
 
 
 def _check_signature(prepared: Prepared, engines: Sequence[Partition], model: str) -> None:

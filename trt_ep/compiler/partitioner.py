@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from trt_ep.compiler.bisection import Failure, least_failures, quote
+from trt_ep.compiler.bisection import Failure, least_failures
 from trt_ep.compiler.builder.messages import Outcome
+from trt_ep.compiler.refusals import why_refused
 from trt_ep.compiler.source import Source
 from trt_ep.errors import BuildError
 from trt_ep.graph.context import ModelContext
@@ -21,10 +22,13 @@ from trt_ep.graph.lowerings.attention.exported import lacks_shapes
 from trt_ep.graph.nodes import label, op_of, walk
 from trt_ep.graph.partition import cost, kept_nodes
 from trt_ep.graph.partition.branches import branches_need_other_shapes, is_decided_on_host
+from trt_ep.graph.partition.causes import find_causes
 from trt_ep.graph.partition.grouping import Group, Reasons, bad_crossings, group_nodes, narrowest_cut
 from trt_ep.graph.partition.kv_caches import caches_of_free_length
 from trt_ep.graph.partition.lowered import Lowered, named_in
+from trt_ep.graph.partition.modules import modules_of
 from trt_ep.graph.partition.prepared import Nodes, Prepared
+from trt_ep.graph.partition.work import Work, terms_of, work_of
 from trt_ep.spec.options import Options
 from trt_ep.spec.partitioning import Constraints, Network, Partition, Partitioning, Target
 
@@ -99,7 +103,7 @@ class Partitioner:
         smallest = list(least_failures(self.prepared, failure, lambda part: self._trial(part, test)))
         for part in smallest:
             nodes = part.nodes
-            why = quote(part.message)
+            why = why_refused(nodes, part.message)
             converted = self._lower(nodes, fp16=True).converted if self._fp16 else set()
             if converted and not self._trial(nodes, test, may_use_fp16=False):
                 self.constraints.in_fp32 |= {_name(node): f"{verb} it in fp16: {why}" for node in converted}
@@ -315,12 +319,13 @@ def describe(
     if _constant_outputs(prepared):
         groups = [Group(False, ()), *groups]
     cut_reasons = {after: reason for _, after, reason in constraints.cuts}
+    work = work_of(prepared, with_powers=bool(parsed) and len(groups) > 1)
     partitions = []
     fallbacks = {}
     for position, (_, nodes) in enumerate(groups):
-        partition = _on_fallback(prepared, nodes, _labels_by_reason(nodes, reasons, cut_reasons))
+        partition = _on_fallback(prepared, nodes, _labels_by_reason(nodes, reasons, cut_reasons), work)
         if nodes in parsed:
-            partition = _on_tensorrt(partition, parsed[nodes], fp16)
+            partition = _on_tensorrt(partition, parsed[nodes], fp16, work)
         else:
             output_names = [spec.name for spec in partition.outputs]
             fallbacks[position] = prepared.for_fallback(nodes, partition.inputs, output_names)
@@ -333,11 +338,14 @@ def describe(
         refined=refined,
         broadcasts=ModelContext(prepared.model).broadcasts,
         caches=caches_of_free_length(prepared.model) if parsed else {},
+        causes=find_causes(prepared, groups, reasons, work),
         fallbacks=fallbacks,
     )
 
 
-def _on_fallback(prepared: Prepared, nodes: Nodes, reasons: Mapping[str, list[str]]) -> Partition:
+def _on_fallback(
+    prepared: Prepared, nodes: Nodes, reasons: Mapping[str, list[str]], work: Mapping[ir.Node, Work]
+) -> Partition:
     """Describes the nodes as a partition on the fallback. With no nodes, it gives the model's constant outputs."""
     if nodes:
         inputs, outputs = prepared.boundary(nodes)
@@ -350,13 +358,14 @@ def _on_fallback(prepared: Prepared, nodes: Nodes, reasons: Mapping[str, list[st
         inputs=tuple(map(prepared.spec, inputs)),
         outputs=tuple(map(prepared.spec, outputs)),
         op_types=dict(Counter(node.op_type for node in nodes).most_common()),
-        flops=cost.flops(nodes),
+        flops=float(sum(work[node].flops for node in nodes)),
+        flop_terms=terms_of(work[node] for node in nodes),
         reasons=reasons,
         guard=prepared.guards[nodes[0]] if nodes else (),
     )
 
 
-def _on_tensorrt(partition: Partition, parsed: Parsed, fp16: bool) -> Partition:
+def _on_tensorrt(partition: Partition, parsed: Parsed, fp16: bool, work: Mapping[ir.Node, Work]) -> Partition:
     """Returns the same partition as an engine."""
     lowered = parsed.lowered
     return dataclasses.replace(
@@ -367,6 +376,7 @@ def _on_tensorrt(partition: Partition, parsed: Parsed, fp16: bool) -> Partition:
         notes=lowered.notes,
         not_in_fp16=lowered.why_not_in_fp16 if fp16 else None,
         conditions=lowered.conditions,
+        modules=modules_of(lowered, work),
     )
 
 

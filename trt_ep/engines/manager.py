@@ -74,6 +74,7 @@ class EngineManager:
         self.engine: Engine | None = None
         """The latest engine. It still tells its ranges after it has been freed to make room."""
         self.cache_hits = 0
+        self.discarded_runs = 0  # The engine made these runs, and the fallback then answered them again.
         self.fallback_reason: str | None = None  # Why the fallback last answered in the engine's place.
 
         self._model = source
@@ -529,6 +530,7 @@ class EngineManager:
             for name in updated.values():
                 self._gpu.assign(values[name], inputs[name])
         if is_doubted:
+            self.discarded_runs += 1
             self._answer_by_fallback(f"it gave {overflow} in fp16, and {result.detail}", values, task, run)
         return None
 

@@ -65,8 +65,9 @@ def _on_turing(node: ir.Node) -> str | None:
     is_3d_convolution = op_of(node) == "Conv" and len(getattr(node.inputs[1], "shape", None) or ()) == 5
     if not (is_product or is_3d_convolution) or node.inputs[0] is None or node.inputs[0].dtype != ir.DataType.FLOAT:
         return None
-    if NodeContext(node).wants_fp16:
-        return "TensorRT-RTX has no float32 matrix products on RTX 20 cards, and this one is not safe in fp16"
+    context = NodeContext(node)
+    if context.wants_fp16 or context.wants_fp32 or context.computes_positions:
+        return "TensorRT-RTX has no float32 matrix products on RTX 20 cards, and this one must stay in fp32"
     return 'TensorRT-RTX has no float32 matrix products on RTX 20 cards; precision="fp16" puts them on the GPU'
 
 

@@ -13,11 +13,11 @@ from ray import serve
 from starlette.requests import Request
 from starlette.responses import Response
 
-from trt_ep.api.explanation import unbuilt_engines
 from trt_ep.api.stats import Stats
 from trt_ep.api.tool_session import ToolSession
 from trt_ep.compat.model_info import ModelArgument
 from trt_ep.errors import DeviceLost, InvalidArgument, OptionError, suggest
+from trt_ep.explaining.phrases import unbuilt_engines
 from trt_ep.serve import batching, routes
 from trt_ep.serve.batching import Tensors
 

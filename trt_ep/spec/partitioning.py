@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from trt_ep.spec.conditions import Condition
 from trt_ep.spec.digest import Bytes, digest
+from trt_ep.spec.findings import Cause, Module, Term
 from trt_ep.spec.profiles import LARGEST_SIZE, Profile, Shape, Shapes, Ties
 from trt_ep.spec.wording import counted
 
@@ -140,6 +141,8 @@ class Partition:
     not_in_fp16: str | None = None  # Why nothing was converted to fp16, if fp16 was asked for.
     guard: Guard = ()
     conditions: tuple[Condition, ...] = ()
+    flop_terms: tuple[Term, ...] = ()  # They give `flops` for other sizes of the free dimensions.
+    modules: tuple[Module, ...] = ()  # Only an engine has these, and none in an older release's record.
 
     @property
     def extent(self) -> str:
@@ -216,6 +219,7 @@ class Partitioning:
     rules: int = RULES
     awaits_ranks: bool = False  # Whether nodes are on the fallback for want of a rank that a run would show.
     is_as_written: bool = False  # Whether its one partition is the user's own file, which trt_ep cannot read.
+    causes: tuple[Cause, ...] = ()  # An older release's record has none, whatever is on the fallback.
     fallbacks: dict[int, Subgraph] = field(default_factory=dict)  # The key is the partition's position.
 
     @property

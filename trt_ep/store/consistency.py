@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from trt_ep.spec import dtypes
+from trt_ep.spec.findings import MAX_MODULE_DEPTH, MAX_POWER, Module, Term
 from trt_ep.spec.partitioning import Network, Partition, Partitioning
 from trt_ep.spec.profiles import LARGEST_SIZE, Profiles, Ties
 
@@ -22,12 +23,16 @@ def check_partitioning(partitioning: Partitioning) -> None:
     given = {spec.name: spec.shape for spec in (*signature.overridable, *signature.inputs)}
     _require(len(given) == len(signature.overridable) + len(signature.inputs))
     _require(all(0 <= axis < len(given.get(name) or ()) for name, axis in partitioning.symbols.values()))
+    for cause in partitioning.causes:
+        _require(bool(cause.nodes) and 0 <= cause.flops < math.inf)
+        _check_terms(cause.flop_terms)
     known = set(given)
     from_engines: set[str] = set()
     for index, partition in enumerate(partitioning.partitions):
         inputs, outputs = partition.boundary
         _require(known.issuperset([*inputs, *dict(partition.guard)]))
         _require(0 <= partition.nodes <= LARGEST_SIZE and 0 <= partition.flops < math.inf)
+        _check_terms(partition.flop_terms)
         for spec in partition.inputs:
             _require(spec.type in dtypes.BY_NAME or spec.name not in from_engines)
             declared = given.get(spec.name)
@@ -51,6 +56,7 @@ def check_profiles(profiles: Profiles, network: Network, ties: Ties) -> None:
 
 
 def _check_engine(partition: Partition) -> None:
+    _check_modules(partition.modules, MAX_MODULE_DEPTH)
     network = partition.network
     specs = (*partition.inputs, *partition.engine_outputs)
     ports = (*network.inputs, *network.outputs)
@@ -74,6 +80,17 @@ def _check_engine(partition: Partition) -> None:
         _require(0 <= axis < len(port.shape) if kind == "size" else port.dtype in ("INT32", "INT64"))
     for result, source in network.aliases:
         _require(0 <= result < len(partition.outputs) and 0 <= source < len(network.inputs))
+
+
+def _check_terms(terms: tuple[Term, ...]) -> None:
+    for flops, powers in terms:
+        _require(0 <= flops < math.inf and all(0 < power <= MAX_POWER for _, power in powers))
+
+
+def _check_modules(modules: tuple[Module, ...], depth: int) -> None:
+    for module in modules:
+        _require(depth > 0 and 0 < module.nodes <= LARGEST_SIZE and 0 <= module.flops < math.inf)
+        _check_modules(module.parts, depth - 1)
 
 
 def _require(holds: bool) -> None:

@@ -6,6 +6,7 @@ Released files hold these keys, so none may be renamed or removed, and a new one
 from __future__ import annotations
 
 from trt_ep.spec.conditions import Computed, Condition, HostStep, Quantity, Reading, Sum
+from trt_ep.spec.findings import Cause, Module, Term
 from trt_ep.spec.options import BuildOptions, PlacementOptions
 from trt_ep.spec.partitioning import (
     BuildRecord,
@@ -166,6 +167,36 @@ CONDITION = Record(
     },
 )
 
+_TERMS = Many(Row(REAL, Many(Row(TEXT, REAL)), collect=Term._make))
+
+CAUSE = Record(
+    Cause,
+    {
+        "reason": ("reason", TEXT),
+        "nodes": ("nodes", TEXTS),
+        "module": ("module", TEXT),
+        "followers": ("followers", _NODES_BY_TEXT),
+        "flops": ("flops", REAL),
+        "flop_terms": ("flop_terms", _TERMS),
+        "uncounted": ("uncounted", TEXTS),
+        "tensors": ("tensors", TEXTS),
+    },
+)
+
+MODULE = Record(
+    Module,
+    {
+        "name": ("name", TEXT),
+        "nodes": ("nodes", INTEGER),
+        "flops": ("flops", REAL),
+        "precisions": ("precisions", TEXTS),
+        "fused_attentions": ("fused_attentions", INTEGER),
+        "unfused_attentions": ("unfused_attentions", INTEGER),
+        "repeats": ("repeats", INTEGER),
+    },
+)
+MODULE.fields = {**MODULE.fields, "parts": ("parts", Many(MODULE))}
+
 PARTITION = Record(
     Partition,
     {
@@ -182,6 +213,8 @@ PARTITION = Record(
         "not_in_fp16": ("not_in_fp16", Nullable(TEXT)),
         "guard": ("guard", Many(Row(TEXT, FLAG))),
         "conditions": ("conditions", Many(CONDITION)),
+        "flop_terms": ("flop_terms", _TERMS),
+        "modules": ("modules", Many(MODULE)),
     },
 )
 
@@ -223,6 +256,7 @@ PARTITIONING = Record(
         "rules": ("rules", INTEGER),
         "awaits_ranks": ("awaits_ranks", FLAG),
         "is_as_written": ("is_as_written", FLAG),
+        "causes": ("causes", Many(CAUSE)),
     },
 )
 

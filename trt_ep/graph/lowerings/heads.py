@@ -23,7 +23,7 @@ _Values = TypeVar("_Values", bound=Sequence[ir.Value | None])
 def rank_of(value: ir.Value, what: str) -> int:
     """Returns the value's rank. Raises Unsupported if it is unknown, since a rule cannot then tell its forms apart."""
     if value.shape is None:
-        raise Unsupported(f"the rank of its {what} is unknown; declare the shape in the model")
+        raise Unsupported(f"the rank of its {what} is unknown")
     return len(value.shape)
 
 

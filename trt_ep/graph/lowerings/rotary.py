@@ -21,7 +21,7 @@ from trt_ep.graph.rewrite import Results, Rules, Unsupported, Writer
 
 rules = Rules()
 
-_UNKNOWN_WIDTH = "TensorRT must know the width of its cos_cache; declare it in the model"
+_UNKNOWN_WIDTH = "TensorRT must know the width of its cos_cache; export it as a constant"
 
 
 def rotate(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 import onnx_ir as ir
 
@@ -11,8 +11,8 @@ from trt_ep.graph.nodes import attribute, operands, walk
 from trt_ep.graph.partition.prepared import Nodes, Prepared
 from trt_ep.graph.shapes.contrib import matmul_axes
 from trt_ep.graph.types import static_sizes
+from trt_ep.spec.findings import TYPICAL_SIZE
 
-FREE_DIMENSION = 64
 # These costs are counted in arithmetic operations of the fallback.
 NODE_COST = 20_000  # The fallback spends this on a node, however small it is.
 LAUNCH_COST = 1_000_000  # Each run of an engine costs this.
@@ -23,10 +23,12 @@ _WEIGHT_OPERAND = {"Conv": 1, "ConvInteger": 1, "QLinearConv": 3, "FusedConv": 1
 _PROJECTING_ATTENTIONS = {"Attention", "QAttention", "PackedAttention"}  # These are in ONNX Runtime's domain.
 _PAST_KEY_OPERAND = {"Attention": 4, "GroupQueryAttention": 3, "MultiHeadAttention": 6}
 
+ShapeOf = Callable[[ir.Value | None], list[int]]
+
 
 def flops(nodes: Iterable[ir.Node]) -> float:
-    """Returns the nodes' operations, with every free dimension taken as FREE_DIMENSION and every body run once."""
-    return float(sum(_flops(inner) for node in nodes for inner in walk(node)))
+    """Returns the nodes' operations, with every free dimension taken as TYPICAL_SIZE and every body run once."""
+    return float(sum(node_flops(inner, _shape) for node in nodes for inner in walk(node)))
 
 
 def pays(prepared: Prepared, nodes: Nodes, on_fallback: Collection[ir.Node]) -> bool:
@@ -44,16 +46,17 @@ def _shape(value: ir.Value | None) -> list[int]:
     """Returns a typical shape for the value, with at least one axis."""
     sizes = None if value is None else static_sizes(value)
     if sizes is None:
-        return [FREE_DIMENSION]
-    return [FREE_DIMENSION if size is None else size for size in sizes] or [1]
+        return [TYPICAL_SIZE]
+    return [TYPICAL_SIZE if size is None else size for size in sizes] or [1]
 
 
-def _flops(node: ir.Node) -> int:
+def node_flops(node: ir.Node, shape_of: ShapeOf) -> int:
+    """Returns the operations of one node, without its bodies."""
     op = node.op_type
     if op in _MOVES_ONLY or not node.outputs:
         return 0
-    shapes = list(map(_shape, operands(node, 4)))
-    results = math.prod(_shape(node.outputs[0]))
+    shapes = list(map(shape_of, operands(node, 4)))
+    results = math.prod(shape_of(node.outputs[0]))
     if op in _WEIGHT_OPERAND:
         return 2 * results * math.prod(shapes[_WEIGHT_OPERAND[op]][1:])
     if op == "ConvTranspose":
@@ -63,8 +66,8 @@ def _flops(node: ir.Node) -> int:
     if op.endswith(("LSTM", "GRU", "RNN")):
         return 2 * math.prod(shapes[0][:2]) * (math.prod(shapes[1]) + math.prod(shapes[2]))
     if op.endswith("Attention"):
-        return _attention_flops(node, shapes, results)
-    input_sizes = [math.prod(_shape(value)) for value in node.inputs if value and not value.is_initializer()]
+        return _attention_flops(node, shapes, results, shape_of)
+    input_sizes = [math.prod(shape_of(value)) for value in node.inputs if value and not value.is_initializer()]
     return max([results, *input_sizes])
 
 
@@ -77,7 +80,7 @@ def _product_flops(node: ir.Node, shapes: list[list[int]], results: int) -> int:
     return 2 * results * left[matmul_axes(node, "A", len(left))[-1]]
 
 
-def _attention_flops(node: ir.Node, shapes: list[list[int]], results: int) -> int:
+def _attention_flops(node: ir.Node, shapes: list[list[int]], results: int, shape_of: ShapeOf) -> int:
     """Counts two products between each query and each key, and for some operators the projection before them."""
     query, key = shapes[:2]
     projects = bool(node.domain) and node.op_type in _PROJECTING_ATTENTIONS
@@ -86,7 +89,7 @@ def _attention_flops(node: ir.Node, shapes: list[list[int]], results: int) -> in
     key_count = key_shape[2] if len(key_shape) == 4 else key_shape[:2][-1]
     position = _PAST_KEY_OPERAND.get(node.op_type)
     if position and (past := operands(node, position + 1)[position]):
-        key_count += _shape(past)[-2:][0]
+        key_count += shape_of(past)[-2:][0]
     total = 4 * results * key_count
     if projects:
         total += 2 * math.prod(query[:-1]) * math.prod(key)  # The second input is then the projection's weight.

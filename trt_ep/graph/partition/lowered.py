@@ -28,7 +28,7 @@ _COMPUTES_POSITIONS = "kept in fp32: it computes angles, positions, indices or s
 _PRODUCT_IN_FP32 = "left in fp32: its operands are quantized, or its constants are outside fp16's range"
 _OTHER_IN_FP32 = "left in fp32: fp16 is unsafe for it, or for what it reads"
 _REARRANGING = ("Identity", "Reshape", "Squeeze", "Unsqueeze", "Gather", "Slice")
-_NO_ARITHMETIC = (*_REARRANGING, "Cast", "Concat", "ConstantOfShape", "Expand", "Flatten", "Split", "Tile", "Transpose")
+NO_ARITHMETIC = (*_REARRANGING, "Cast", "Concat", "ConstantOfShape", "Expand", "Flatten", "Split", "Tile", "Transpose")
 _NODE_NAME = re.compile(r"node_(\d+)_")
 
 
@@ -166,7 +166,7 @@ class Lowered:
         for node in self.model.graph if converted else ():
             context = NodeContext(node)
             is_left = context.wants_fp16 and context.origin not in converted
-            if is_left and node.outputs[0].dtype == ir.DataType.FLOAT and node.op_type not in _NO_ARITHMETIC:
+            if is_left and node.outputs[0].dtype == ir.DataType.FLOAT and node.op_type not in NO_ARITHMETIC:
                 self._context.add_note(_PRODUCT_IN_FP32 if node.op_type in PRODUCTS else _OTHER_IN_FP32, node)
 
     def _rename(self) -> None:

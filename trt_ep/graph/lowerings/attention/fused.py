@@ -53,6 +53,8 @@ def type_obstacle(node: ir.Node, dtype: ir.DataType | None) -> str | None:
     """Returns why TensorRT has no fused kernel for attention of this type, or None if it has one."""
     if dtype in NARROW_TYPES or (dtype == ir.DataType.FLOAT and NodeContext(node).wants_fp16):
         return None
+    if NodeContext(node).wants_fp32:
+        return "TensorRT fuses it only in 16 bits, and it is kept in fp32"
     return 'TensorRT fuses it only in 16 bits, which precision="fp16" asks for'
 
 

@@ -125,7 +125,7 @@ def _projection_widths(node: ir.Node) -> list[int]:
         return list(stated)
     width = fixed_size(node.inputs[1], 1) or fixed_size(node.inputs[2], 0)
     if not width:
-        raise Unsupported("TensorRT must know the shape of its weights; declare it in the model")
+        raise Unsupported("TensorRT must know the shape of its weights; export them as constants")
     return [width // 3] * 3
 
 
