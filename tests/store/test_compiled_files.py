@@ -131,7 +131,7 @@ def test_the_format_keeps_its_fields(folder):
     assert metadata["trt_ep.format"] == "2"
     levels = manifest, manifest["parts"][1], manifest["partitioning"], manifest["partitioning"]["partitions"][1]
     assert [" ".join(level) for level in levels] == [
-        "partitioning parts options profiles targets data_file data_digest fixed_sizes",
+        "partitioning parts options profiles targets data_file data_digest fixed_sizes in_place",
         "ifs start count profiles receipt frame constants weights",
         "signature symbols partitions verdicts refined broadcasts caches target rules "
         "awaits_ranks is_as_written causes",

@@ -5,9 +5,10 @@ from __future__ import annotations
 import dataclasses
 
 from trt_ep.api.device_choice import choose_device
+from trt_ep.api.in_place_builds import build_in_place
 from trt_ep.api.session_state import SessionState
 from trt_ep.compat.ep_context import check_destination
-from trt_ep.engines.compiled import lay_out
+from trt_ep.engines.compiled import lay_out, plans_of
 from trt_ep.fallback.ort_model import CPU
 from trt_ep.spec.digest import Bytes
 
@@ -18,7 +19,8 @@ def write_compiled(state: SessionState) -> list[Bytes]:
     assert output
     check_destination(output, state.file)  # The first check could not know the model's external data files.
     if not state.options.without_tensorrt:
-        return lay_out(state.program, output).chunks
+        plain = plans_of(state.program)
+        return lay_out(state.program, plain, build_in_place(state, plans_of), output).chunks
 
     # TensorRT-RTX builds with no GPU, but a program needs a device, so a second one is opened on the emulator.
     options = dataclasses.replace(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import ctypes
+import dataclasses
 import logging
 import sys
 import threading
@@ -11,17 +12,17 @@ import time
 import traceback
 import weakref
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
 from trt_ep.api.feeds import FeedChecker
 from trt_ep.compat.option_weights import check_run_options
 from trt_ep.compiler.source import Source
-from trt_ep.engines import compiled
+from trt_ep.engines import cache_lengths
 from trt_ep.engines.build_queue import BuildQueue
+from trt_ep.engines.compiled import CompiledModel
 from trt_ep.engines.program import Program
-from trt_ep.errors import CacheMiss, SessionClosed
+from trt_ep.errors import CacheMiss, OutOfMemory, SessionClosed
 from trt_ep.fallback.ort_model import profile_prefix
 from trt_ep.gpu.device import Device
 from trt_ep.graph.io.model_file import ModelFile
@@ -39,6 +40,7 @@ log = logging.getLogger("trt_ep")
 Result = TypeVar("Result")
 
 _MAX_DISPATCH_THREADS = 8
+_MAX_SUBSTITUTES = 64
 _RUNS_BETWEEN_TRIMS = 256
 _TICKS_BETWEEN_TRIMS = 5
 _CLOSED = "The session is closed"
@@ -46,6 +48,17 @@ _FORKED = (
     "This session was opened before the process forked, and CUDA cannot be used across a fork. "
     "Open sessions after forking, or use multiprocessing's spawn method."
 )
+# These say why a KV cache that is bound in place is copied.
+_NOT_BUILT = "no engine for its length may be built"
+_NOT_COMPILED = (
+    "the compiled file has no engine for its length. Build the file with a profile that fixes that length, "
+    "such as --profile past_sequence_length=1024"
+)
+_TOO_MANY_LENGTHS = (
+    f"{cache_lengths.MAX_LENGTHS} other lengths have engines of their own, each with a copy of the weights. "
+    "Give all caches one length, or fix each length in a profile"
+)
+_CROWDED = "the GPU has no room for an engine for each of its lengths. Give all caches one length"
 
 _open_states: weakref.WeakSet[SessionState] = weakref.WeakSet()
 
@@ -71,6 +84,9 @@ class SessionState:
         self._builds_cancelled = threading.Event()
         self.builds = BuildQueue(self._builds_cancelled)
         self._substitutes: dict[Variant, Program] = {}  # These serve the variants that may not be built.
+        self._reasons_for_copying: set[str] = set()
+        self._has_room_to_copy = True
+        self._compiled: CompiledModel | None = None
         self._being_opened: Program | None = None
         self._opening = threading.RLock()
         self._freeing = threading.Lock()
@@ -81,7 +97,9 @@ class SessionState:
                 _open_states.add(self)
                 if device:
                     self.gpu = SessionResources(device, options.user_stream)
-                self.program = self._open_program(Variant())
+                    if not options.has_source:
+                        self._compiled = CompiledModel(file, options, self.gpu)
+                self.program = self.open_program(Variant(), for_output=True)
                 self.signature = self.program.executor.partitioning.signature
                 self.feeds = FeedChecker(self.signature, self.gpu)
         except BaseException:
@@ -138,6 +156,11 @@ class SessionState:
         if self.runs % _RUNS_BETWEEN_TRIMS == 0:
             finalizers.start_threads()
             self._trim()
+        if program.is_thrashing and self._has_room_to_copy:
+            try:
+                return self._copying(program.source.variant, _CROWDED).run(names, run)
+            except OutOfMemory:
+                self._has_room_to_copy = False
         return program.run(names, run)
 
     def program_for(self, feeds: Mapping[str, Any], in_place: tuple[tuple[str, Shape], ...] = ()) -> Program:
@@ -213,6 +236,7 @@ class SessionState:
             self.builds.join()
             for program in self.programs.values():
                 program.close()
+            self._compiled = None
             if self.gpu:
                 self.gpu.close()
             _open_states.discard(self)
@@ -226,28 +250,60 @@ class SessionState:
                 program.compiler.interrupt()
 
     def _open_variant(self, variant: Variant) -> Program:
-        """Opens a variant's program. If its in-place KV caches have no engine, returns one that copies them."""
-        options = self.options
-        if options.has_source and not variant.in_place:
-            return self._open_program(variant)
-        may_build = options.on_new_shape in ("build", "background") or options.profiles
-        if options.has_source and (may_build or not options.build):
-            with suppress(CacheMiss):
-                return self._open_program(variant)
-        log.warning("The key-value cache is copied at each run, since no engine for its length may be built.")
-        plain = variant._replace(in_place=())
-        self._substitutes[variant] = self.programs.get(plain) or self._open_program(plain)
-        return self._substitutes[variant]
+        """Opens a variant's program. If its in-place KV caches get no engine, returns one that copies them."""
+        with self._opening:
+            reason = self._obstacle_to(variant)
+            if reason is None:
+                if self._compiled:  # The file's engines for a growing cache would hold the same weights for nothing.
+                    self.program.unload_if_unused()
+                try:
+                    return self.open_program(variant)
+                except CacheMiss:
+                    if not variant.in_place:
+                        raise
+                    reason = _NOT_BUILT
+            if len(self._substitutes) >= _MAX_SUBSTITUTES:
+                self._substitutes.clear()
+            self._substitutes[variant] = self._copying(variant, reason)
+            return self._substitutes[variant]
 
-    def _open_program(self, variant: Variant) -> Program:
+    def _obstacle_to(self, variant: Variant) -> str | None:
+        """Returns why a variant's KV caches cannot be updated in place, or None if they may be."""
+        options = self.options
+        if self._compiled:
+            return None if variant in self._compiled.variants else _NOT_COMPILED
+        if not variant.in_place or not options.build or variant in self.programs:
+            return None
+        if options.on_new_shape not in ("build", "background") and not options.profiles:
+            return _NOT_BUILT
+        fixed = {each.in_place for each in self.fixed_cache_lengths()}
+        others = {each.in_place for each in self.programs} - fixed - {()}
+        is_welcome = variant.in_place in fixed | others or len(others) < cache_lengths.MAX_LENGTHS
+        return None if is_welcome else _TOO_MANY_LENGTHS
+
+    def _copying(self, variant: Variant, reason: str) -> Program:
+        """Returns the program that serves a variant by copying its KV caches. It warns once for each reason."""
+        if reason not in self._reasons_for_copying:
+            self._reasons_for_copying.add(reason)
+            log.warning("The key-value cache is copied at each run, since %s.", reason)
+        plain = variant._replace(in_place=())
+        return self.programs.get(plain) or self.open_program(plain)
+
+    def fixed_cache_lengths(self) -> list[Variant]:
+        """Returns the variant for each length of the KV caches that a profile fixes."""
+        return cache_lengths.fixed_by_profiles(self.program.partitioning, self.program.user_profiles)
+
+    def open_program(self, variant: Variant, for_output: bool = False) -> Program:
+        """Returns a variant's own program. `for_output` puts it in the compiled file, if the session writes one."""
         with self._opening, forks.blocked():
             if variant in self.programs:
                 return self.programs[variant]
             shared = (self.trace, self.builds, self._builds_cancelled)
-            if self.gpu and not self.options.has_source:
-                program = compiled.program_of(self.file, self.options, self.gpu, *shared)
+            options = self.options if for_output else dataclasses.replace(self.options, output=None)
+            if self._compiled:
+                program = self._compiled.program(variant, *shared)
             else:
-                program = Program(Source(self.file, variant, self.options), self.options, self.gpu, *shared)
+                program = Program(Source(self.file, variant, options), options, self.gpu, *shared)
             try:
                 self._being_opened = program
                 if self._builds_cancelled.is_set():

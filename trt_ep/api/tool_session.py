@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from trt_ep.api.compiled_output import write_compiled
+from trt_ep.api.in_place_builds import build_in_place, warm
 from trt_ep.api.ort_value import OrtValue
 from trt_ep.api.session import Feed, InferenceSession
 from trt_ep.errors import InvalidArgument, suggest
@@ -67,6 +69,10 @@ class ToolSession(InferenceSession):
     def dump(self, folder: Path) -> list[Path]:
         """Writes one ONNX file for each engine, as TensorRT gets it but with the model's own names."""
         return self._state.program.dump(folder)
+
+    def warm_in_place(self, feeds: Sequence[Feed]) -> None:
+        """Builds for each length of the KV caches that a profile fixes, and runs there the feeds that fit."""
+        build_in_place(self._state, partial(warm, self._state, feeds))
 
     def compile(self) -> list[Bytes]:
         """Writes the `output` that it was opened with, and returns the compiled file's bytes."""

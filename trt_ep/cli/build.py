@@ -98,6 +98,7 @@ def _build(
     errors: dict[str, float] = {}
     # Without --verify nothing is checked, since this machine need not be the one that runs the engines.
     with opener.open(model, output=output, verify=bool(opener.verify)) as session:
+        feeds = []
         if files or shapes or opener.verify:
             feeds = load_feeds(session, files, shapes)
             with advising_on_samples(session, feeds[0], [*files, *shapes]):
@@ -107,6 +108,7 @@ def _build(
                 errors = worst_errors_if_possible(model, feeds, runs, [arg.name for arg in session.get_outputs()])
         elif opener.profiles and unbuilt_engines(session.explain()):
             _run_samples(session)
+        session.warm_in_place(feeds)
         if output:
             try:
                 session.compile()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import logging
 import threading
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from trt_ep.compiler.source import AbsentSource, Source
@@ -21,47 +22,47 @@ from trt_ep.store.compiled import reader
 from trt_ep.store.compiled.artifacts import CompiledArtifacts
 
 if TYPE_CHECKING:
-    from trt_ep.store.compiled.writer import CompiledFile
+    from trt_ep.store.compiled.writer import Built, CompiledFile
 
 log = logging.getLogger("trt_ep")
 
 
-def program_of(
-    file: ModelFile,
-    options: Options,
-    gpu: SessionResources,
-    trace: Trace | None,
-    builds: BuildQueue,
-    cancelled: threading.Event,
-) -> Program:
-    """Returns a program that runs a compiled file, and is yet to be opened."""
-    device = gpu.cuda.device
-    device.load_plugins(options.engine.plugins)
+class CompiledModel:
+    """A compiled file that has been read. It has the plain model, and perhaps variants with KV caches in place."""
 
-    def source_for(options: Options) -> Source:
-        if device.source is None:
-            return AbsentSource(file, Variant(), options)
-        return Source(ModelFile(device.source), Variant(), options)
+    def __init__(self, file: ModelFile, options: Options, gpu: SessionResources) -> None:
+        self._file = file
+        self._gpu = gpu
+        device = gpu.cuda.device
+        device.load_plugins(options.engine.plugins)
+        contents = reader.read(file, device)
+        if contents is None:
+            from trt_ep.compiler import foreign
 
-    contents = reader.read(file, device)
-    if contents is None:
-        from trt_ep.compiler import foreign
+            with gpu.cuda.current():
+                contents = foreign.read(file, device, self._source(Variant(), options))
+        self._options = _as_compiled(options, contents, file.label)
+        self.variants = {Variant(): contents, **contents.variants}
 
-        with gpu.cuda.current():
-            contents = foreign.read(file, device, source_for(options))
-    options = _as_compiled(options, contents, file.label)
-    return Program(
-        source_for(options), options, gpu, trace, builds, cancelled, CompiledArtifacts(file, contents, options, device)
-    )
+    def program(self, variant: Variant, trace: Trace | None, builds: BuildQueue, cancelled: threading.Event) -> Program:
+        """Returns the program of one of the `variants`, which is yet to be opened."""
+        options = self._options
+        artifacts = CompiledArtifacts(self._file, variant, self.variants[variant], options, self._gpu.cuda.device)
+        return Program(self._source(variant, options), options, self._gpu, trace, builds, cancelled, artifacts)
+
+    def _source(self, variant: Variant, options: Options) -> Source:
+        model = self._gpu.cuda.device.source
+        if model is None:
+            return AbsentSource(self._file, variant, options)
+        return Source(ModelFile(model), variant, options)
 
 
 @forks.blocked()
-def lay_out(program: Program, output: Output) -> CompiledFile:
-    """Builds the engines that are still missing, and makes the compiled file's bytes. No run may be under way."""
-    from trt_ep.store.compiled.writer import CompiledFile
+def plans_of(program: Program) -> Built:
+    """Builds the engines that are still missing, and takes all the plans. No run may be under way."""
+    from trt_ep.store.compiled.writer import Built
 
-    assert program.compiler
-    file = program.source.file
+    label = program.source.file.label
     program.build_with_samples()
     plans = {}
     for at, step in enumerate(program.executor.steps):
@@ -69,14 +70,23 @@ def lay_out(program: Program, output: Output) -> CompiledFile:
             stored = step.take_plan()
             if stored is None:
                 raise OptionError(
-                    f"An engine of {file.label} needs ranges for {', '.join(step.inputs)}, and sample inputs do not "
+                    f"An engine of {label} needs ranges for {', '.join(step.inputs)}, and sample inputs do not "
                     "reach it. Give profiles, or real inputs with: trt-ep build --input"
                 )
             if not stored.record:
-                raise OptionError(f"{file.label} is cached under older rules. Compile it without build=False.")
+                raise OptionError(f"{label} is cached under older rules. Compile it without build=False.")
             plans[at] = stored
-    edition = program.compiler.artifacts.edition
-    layout = CompiledFile(program.executor.partitioning, plans, program.options, output, file.path, edition)
+    return Built(program.partitioning, plans)
+
+
+@forks.blocked()
+def lay_out(program: Program, plain: Built, variants: Mapping[Variant, Built], output: Output) -> CompiledFile:
+    """Makes the bytes of a compiled file for the plain model's program, and writes them if `output` has a path."""
+    from trt_ep.store.compiled.writer import CompiledFile
+
+    assert program.compiler
+    file = program.source.file
+    layout = CompiledFile(plain, variants, program.options, output, file.path, program.compiler.artifacts.edition)
     file.check_unchanged()
     if output.path:
         layout.write(output.path)

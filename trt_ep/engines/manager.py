@@ -32,7 +32,7 @@ from trt_ep.runtime.run import DEVICE, HOST, Run, Task, Values
 from trt_ep.shapes.ranges import Ranges
 from trt_ep.shapes.user_profiles import InputRanges, UserProfile
 from trt_ep.spec.dtypes import Array
-from trt_ep.spec.options import Options, Variant
+from trt_ep.spec.options import Options
 from trt_ep.spec.partitioning import OVERFLOW_FLAG, RULES, Partition, Partitioning
 from trt_ep.spec.profiles import Profiles, Shapes, Ties, describe, exactly, keeps_ties, nearest, summarize
 from trt_ep.spec.records import Refusals, VerificationResult
@@ -88,7 +88,7 @@ class EngineManager:
         self._has_present_rules = partitioning.rules == RULES
 
         self._unloaded_plan: StoredPlan | None = None  # A plan that did not load is kept, so it is not built again.
-        self._is_for_compiled_file = options.output is not None and source.variant == Variant()
+        self._is_for_compiled_file = options.output is not None
         self._plan_for_compiled_file: StoredPlan | None = None
         self._refusals = Refusals()
         self._builds = 0

@@ -6,6 +6,7 @@ import copy
 import logging
 import re
 import threading
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
@@ -14,6 +15,7 @@ from typing import Any
 from trt_ep.compiler.compiler import Compiler
 from trt_ep.compiler.source import PartitionSource, Source
 from trt_ep.engines.build_queue import Build, BuildQueue
+from trt_ep.engines.cache_lengths import Reloads
 from trt_ep.engines.first_partitioning import first_partitioning
 from trt_ep.engines.manager import EngineManager
 from trt_ep.engines.requests import BuildRequest, Request
@@ -62,6 +64,8 @@ class Program:
         if gpu and not options.without_tensorrt:
             artifacts = artifacts or Artifacts(source.file, source.variant, options, gpu.cuda.device)
             self.compiler = Compiler(source, artifacts, options, gpu.cuda.device, cancelled)
+        self.is_thrashing = False  # This is set once its engines have had to be loaded again too often.
+        self._reloads: defaultdict[EngineManager, Reloads] = defaultdict(Reloads)
         self._gpu = gpu
         self._trace = trace
         self._builds = builds
@@ -153,6 +157,14 @@ class Program:
                 inputs, outputs = partition.boundary
                 dump(PartitionSource(self.source, partitioning, partition).as_built(), [*inputs, *outputs], paths[-1])
         return paths
+
+    def unload_if_unused(self) -> None:
+        """Frees the engines unless one has run. A run that needs them loads them again."""
+        holders = [manager.runner.profile_manager for manager in self.managers]
+        if self._gpu and not any(holder.runs for holder in holders):
+            with self._gpu.loading, self._gpu.cuda.current():
+                for holder in holders:
+                    holder.drain()
 
     def trim(self) -> None:
         """Gives back the memory that only an unusually large run has needed."""
@@ -276,6 +288,9 @@ class Program:
             self.compiler.progress.is_awaited = True
 
     def _build(self, manager: EngineManager, sample: Sample | None) -> None:
+        loaded = manager.runner.profile_manager
+        if self.source.variant.in_place and manager.engine and not loaded.engine:
+            self.is_thrashing |= self._reloads[manager].is_thrashing(loaded.runs)
         laps = Laps(self._trace) if self._trace else None
         try:
             partitioning = manager.build(sample, self.partitioning)

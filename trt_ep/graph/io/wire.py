@@ -37,7 +37,7 @@ OPSET_DOMAIN = 1
 KEY = 1
 VALUE = 2
 # TensorProto
-_RAW_DATA = 9
+RAW_DATA = 9
 
 # A field's tag holds its number, and in its three lowest bits one of these wire types.
 _VARINT = 0
@@ -110,7 +110,7 @@ def split_weights(model: memoryview) -> tuple[bytes, dict[int, memoryview]]:
 
     def strip_tensor(tensor: memoryview) -> bytes:
         nonlocal count
-        stripped = rewrite(tensor, _RAW_DATA, keep_if_small)
+        stripped = rewrite(tensor, RAW_DATA, keep_if_small)
         count += 1
         return stripped
 

@@ -18,8 +18,8 @@ from trt_ep.store.compiled.reader import ADVICE, Contents
 class CompiledArtifacts(Artifacts):
     """The partitioning and the plans are the file's. The cache keeps only the kernels that this GPU compiles."""
 
-    def __init__(self, file: ModelFile, contents: Contents, options: Options, device: Device) -> None:
-        super().__init__(file, Variant(), options, device)
+    def __init__(self, file: ModelFile, variant: Variant, contents: Contents, options: Options, device: Device) -> None:
+        super().__init__(file, variant, options, device)
         self._contents = contents
 
     def load_partitioning(self) -> Partitioning:

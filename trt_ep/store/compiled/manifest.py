@@ -57,6 +57,9 @@ class Manifest:
     data_file: str = ""
     data_digest: str = ""
     fixed_sizes: FixedSizes = ()
+    # Each variant with KV caches in place is a compiled file of its own, held by an initializer. These are its caches'
+    # sizes, as `Variant.in_place` has them, and that initializer's position.
+    in_place: tuple[tuple[tuple[tuple[str, tuple[int, ...]], ...], int], ...] = ()
 
     def to_json(self) -> str:
         """Returns the manifest as it is stored. The user's profiles may hold NumPy's integers."""
@@ -95,5 +98,6 @@ MANIFEST = Record(
         "data_file": ("data_file", TEXT),
         "data_digest": ("data_digest", TEXT),
         "fixed_sizes": ("fixed_sizes", Many(Row(TEXT, INTEGER, INTEGER))),
+        "in_place": ("in_place", Many(Row(Many(Row(TEXT, Many(INTEGER))), INTEGER))),
     },
 )

@@ -15,7 +15,7 @@ from trt_ep.graph.io import wire
 from trt_ep.graph.io.model_file import ModelFile
 from trt_ep.graph.io.wire import Message
 from trt_ep.spec.digest import Bytes, digest
-from trt_ep.spec.options import BuildOptions, FixedSizes
+from trt_ep.spec.options import BuildOptions, FixedSizes, Variant
 from trt_ep.spec.partitioning import BuildRecord, Partitioning, Subgraph
 from trt_ep.spec.profiles import Profiles
 from trt_ep.store.compiled import manifest as file_format
@@ -34,6 +34,7 @@ class Contents:
     options: BuildOptions = dataclasses.field(default_factory=BuildOptions)
     profiles: tuple[Mapping[str, object], ...] = ()
     fixed_sizes: FixedSizes = ()
+    variants: Mapping[Variant, Contents] = dataclasses.field(default_factory=dict)
 
 
 def is_compiled(file: ModelFile) -> bool:
@@ -122,7 +123,16 @@ class _Reader:
                 raise damaged(self._file, f"the weights in {manifest.data_file!r} fail their checksum")
         partitioning = dataclasses.replace(manifest.partitioning, fallbacks=fallbacks)
         check_partitioning(partitioning)
-        return Contents(partitioning, plans, manifest.options, manifest.profiles, manifest.fixed_sizes)
+        variants = {Variant(in_place=caches): self._variant(at) for caches, at in manifest.in_place}
+        return Contents(partitioning, plans, manifest.options, manifest.profiles, manifest.fixed_sizes, variants)
+
+    def _variant(self, position: int) -> Contents:
+        """Reads the compiled file in an initializer. The outer file's checksum covers it."""
+        model = Message(Message(self._graph.all(wire.INITIALIZERS)[position]).last(wire.RAW_DATA))
+        manifest = Manifest.from_json(bytes(_metadata(model)[file_format.MANIFEST_KEY.encode()]))
+        if manifest.in_place:
+            raise ValueError("a variant has no variants")
+        return _Reader(self._file, self._device, model.message(wire.GRAPH), manifest, self._is_intact).contents()
 
     def _plan(self, part: Part, attributes: Mapping[str, Message]) -> Bytes:
         self._check_device(attributes["ep_sdk_version"].text(wire.STRING))

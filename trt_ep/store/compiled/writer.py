@@ -8,6 +8,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import onnx
 from onnx import helper
@@ -17,7 +18,7 @@ from trt_ep.graph.io.serialize import PROTOBUF_LIMIT
 from trt_ep.graph.types import value_info
 from trt_ep.host import system
 from trt_ep.spec.digest import Bytes, digest
-from trt_ep.spec.options import Options, Output
+from trt_ep.spec.options import Options, Output, Variant
 from trt_ep.spec.partitioning import Partition, Partitioning, Subgraph, TensorSpec
 from trt_ep.store.artifacts import StoredPlan
 from trt_ep.store.cache.folder import replacing
@@ -30,19 +31,28 @@ _OPSET = 17  # A file's Ifs need an opset even if it has no other standard node.
 _UNVERSIONED = 2**63 - 1
 
 
+class Built(NamedTuple):
+    """One variant of the model, ready to be written."""
+
+    partitioning: Partitioning
+    plans: Mapping[int, StoredPlan]  # Each engine's plan is under its partition's position.
+
+
 class CompiledFile:
     """The bytes of a compiled file, in `chunks`, and those of the files beside it, in `beside`."""
 
     def __init__(
         self,
-        partitioning: Partitioning,
-        plans: Mapping[int, StoredPlan],
+        plain: Built,
+        variants: Mapping[Variant, Built],
         options: Options,
         output: Output,
         source: Path | None,
         edition: str,
+        splits_weights: bool = False,
     ) -> None:
-        """`plans` has each engine's plan, by its partition's position."""
+        """`variants` have their KV caches in place. `splits_weights` puts the fallback's weights beside the model."""
+        partitioning, plans = plain
         self.beside: dict[str, list[Bytes]] = {}
         self._partitioning = partitioning
         self._plans = plans
@@ -57,9 +67,10 @@ class CompiledFile:
         }
 
         # What would take the model past protobuf's limit goes beside it.
-        fallback_bytes = sum(map(_size_of, partitioning.fallbacks.values()))
-        self._splits_weights = bool(output.data_file) or fallback_bytes > PROTOBUF_LIMIT
-        embedded_bytes = sum(len(stored.plan) for stored in plans.values())
+        everything = (plain, *variants.values())
+        fallback_bytes = sum(sum(map(_size_of, each.partitioning.fallbacks.values())) for each in everything)
+        self._splits_weights = splits_weights or bool(output.data_file) or fallback_bytes > PROTOBUF_LIMIT
+        embedded_bytes = sum(len(stored.plan) for each in everything for stored in each.plans.values())
         if not self._splits_weights:
             embedded_bytes += fallback_bytes
         self._embeds_plans = output.embed and embedded_bytes <= PROTOBUF_LIMIT
@@ -72,6 +83,11 @@ class CompiledFile:
         self._parts: list[Part] = []
         self._add_partitions(self._model.graph, (), 0)
         data_file, data_digest = self._finish_data()
+        in_place = []
+        inner_output = dataclasses.replace(output, embed=self._embeds_plans, data_file="")
+        for variant, built in variants.items():
+            inner = CompiledFile(built, {}, options, inner_output, source, edition, self._splits_weights)
+            in_place.append((variant.in_place, self._add_file(inner)))
 
         signature = dataclasses.replace(partitioning.signature, overridable=())  # The plans have their values built in.
         plugin_names = tuple(Path(path).name for path in options.engine.plugins)
@@ -84,6 +100,7 @@ class CompiledFile:
             data_file=data_file,
             data_digest=data_digest,
             fixed_sizes=options.fixed_sizes,
+            in_place=tuple(in_place),
         )
         self._describe(manifest)
         body = memoryview(self._model.SerializeToString())[: -file_format.CHECKSUM_BYTES]
@@ -184,6 +201,15 @@ class CompiledFile:
             constants.append(self._constants[tensor.name])
         text = base64.b64encode(frame.SerializeToString()).decode()
         return Part((), 0, 0, frame=text, constants=tuple(constants), weights=weights)
+
+    def _add_file(self, inner: CompiledFile) -> int:
+        """Adds another compiled file as an initializer that no node reads, and returns its position."""
+        initializers = self._model.graph.initializer
+        data = b"".join(inner.chunks)
+        name = f"{self._output.node_prefix}trt_ep_in_place_{len(initializers)}"
+        initializers.add(name=name, data_type=onnx.TensorProto.UINT8, dims=[len(data)], raw_data=data)
+        self.beside |= inner.beside
+        return len(initializers) - 1
 
     def _add_weight(self, stub: onnx.TensorProto, data: Bytes) -> tuple[int, int]:
         self._model.graph.initializer.append(stub)
