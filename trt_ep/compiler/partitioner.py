@@ -19,7 +19,7 @@ from trt_ep.errors import BuildError
 from trt_ep.graph.context import ModelContext
 from trt_ep.graph.known_bugs import UNKNOWN_RANK, why_cannot_cross
 from trt_ep.graph.lowerings.attention.exported import lacks_shapes
-from trt_ep.graph.nodes import label, op_of, walk
+from trt_ep.graph.nodes import all_nodes, label, op_of, walk
 from trt_ep.graph.partition import cost, kept_nodes
 from trt_ep.graph.partition.branches import branches_need_other_shapes, is_decided_on_host
 from trt_ep.graph.partition.causes import find_causes
@@ -141,7 +141,7 @@ class Partitioner:
             return False
         if self._ifs_to_open() or self._excluded():
             return True
-        if any(lacks_shapes(node, self._fp16) for node in self.prepared.model.graph.all_nodes()):
+        if any(lacks_shapes(node, self._fp16) for node in all_nodes(self.prepared.model.graph)):
             return True
         return self._trial(nodes) is not None
 

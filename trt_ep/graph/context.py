@@ -24,7 +24,7 @@ class MetaView:
     """The base of the typed views. A lowering may derive a private one, for facts that only it reads."""
 
     def __init__(self, owner: ir.Model | ir.Node | ir.Value) -> None:
-        self.meta = owner.meta
+        self.meta = owner.meta.data  # The plain dict is several times as fast as onnx_ir's wrapper.
 
 
 class Fact(Generic[_Contents]):

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from trt_ep.graph.context import NodeContext
 from trt_ep.graph.nodes import attribute, constant, made_by, op_of, operands
-from trt_ep.graph.types import spec_of, static_sizes
+from trt_ep.graph.types import spec_of, static_sizes, type_text
 from trt_ep.spec import dtypes
 from trt_ep.spec.partitioning import Target
 
@@ -46,12 +46,15 @@ def why_cannot_cross(value: ir.Value, entering: bool) -> str | None:
 
 
 def _types(node: ir.Node) -> str | None:
-    for spec in (spec_of(value) for value in (*node.inputs, *node.outputs) if value is not None):
-        if spec.type == "tensor(double)":
+    for value in (*node.inputs, *node.outputs):
+        if value is None:
+            continue
+        name = type_text(value)
+        if name == "tensor(double)":
             return "TensorRT would compute float64 as float32; export the model in float32 if that is enough"
-        if spec.type and spec.type not in _INNER_TYPES and not dtypes.tensorrt_name(spec.type):
-            return f"TensorRT has no type for {spec.type}"
-        if len(spec.shape or ()) > _MAX_RANK:
+        if name and name not in _INNER_TYPES and not dtypes.tensorrt_name(name):
+            return f"TensorRT has no type for {name}"
+        if isinstance(value.type, ir.TensorType) and len(value.shape or ()) > _MAX_RANK:
             return f"TensorRT allows at most {_MAX_RANK} dimensions"
     return None
 

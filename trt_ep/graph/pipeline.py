@@ -35,7 +35,7 @@ from trt_ep.graph.lowerings import (
     vectors,
 )
 from trt_ep.graph.lowerings.attention import exported, group_query_attention, multi_head_attention, standard
-from trt_ep.graph.nodes import op_of
+from trt_ep.graph.nodes import all_nodes, op_of
 from trt_ep.graph.passes import expand, float64, float_sizes, fold, fp16, opset, overflow_flag, widen
 from trt_ep.graph.rewrite import Rules
 
@@ -54,7 +54,7 @@ class Pass:
         context = ModelContext(model)
         if isinstance(self.run, Rules):
             if context.operators is None:
-                context.operators = frozenset(map(op_of, model.graph.all_nodes()))
+                context.operators = frozenset(map(op_of, all_nodes(model.graph)))
             if not self.run.concerns(context.operators):
                 return
         self.run(model)

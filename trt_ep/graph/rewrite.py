@@ -22,7 +22,7 @@ import onnx
 import onnx_ir as ir
 
 from trt_ep.graph.context import ModelContext, NodeContext
-from trt_ep.graph.nodes import add_constant, bodies, is_used, label, op_of, prune, walk
+from trt_ep.graph.nodes import add_constant, all_nodes, bodies, is_used, label, op_of, prune, walk
 from trt_ep.graph.shapes.infer import infer_node
 from trt_ep.spec.partitioning import Target
 
@@ -186,7 +186,7 @@ class Rules:
         if model.opset_imports.get("", OPSET) < _OLDEST_OPSET:
             return
         has_tried = False
-        for node in list(model.graph.all_nodes()):
+        for node in all_nodes(model.graph):
             for rule in self._by_op.get(op_of(node)) or self._by_op.get("*", []):
                 has_tried = True
                 if NodeContext(node).unsupported_reason is not None or _apply(rule, model, node):

@@ -11,6 +11,8 @@ import onnx_ir as ir
 from trt_ep.graph.context import ValueContext
 from trt_ep.spec.partitioning import Dim, TensorSpec
 
+_TENSOR_TYPES = {dtype: f"tensor({dtype.name.lower()})" for dtype in ir.DataType}
+
 
 def type_name(proto: onnx.TypeProto) -> str:
     """Returns the type as ONNX Runtime writes it, or an empty string if any part of it is unknown."""
@@ -62,15 +64,21 @@ def set_type(value: ir.Value, proto: onnx.TypeProto) -> None:
         value.shape = ir.serde.deserialize_type_proto_for_shape(proto)
 
 
+def type_text(value: ir.Value) -> str:
+    """Returns the value's type as ONNX Runtime writes it, or an empty string if it is unknown."""
+    if isinstance(value.type, ir.TensorType):
+        return _TENSOR_TYPES[value.type.dtype]
+    return type_name(type_proto(value))
+
+
 def spec_of(value: ir.Value) -> TensorSpec:
     """Returns what is known of the value, as plain data."""
     if not isinstance(value.type, ir.TensorType):
-        return TensorSpec(value.name or "", type_name(type_proto(value)))
+        return TensorSpec(value.name or "", type_text(value))
     shape = None
     if value.shape is not None:
         shape = tuple(size if isinstance(size, int) else size.value for size in value.shape)
-    name = f"tensor({value.type.dtype.name.lower()})"
-    return TensorSpec(value.name or "", name, shape, ValueContext(value).element_formulas)
+    return TensorSpec(value.name or "", type_text(value), shape, ValueContext(value).element_formulas)
 
 
 def declared_spec(info: onnx.ValueInfoProto) -> TensorSpec:

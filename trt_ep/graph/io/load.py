@@ -22,10 +22,13 @@ from trt_ep.graph.io.serialize import graphs_in, tensor_from_bytes
 from trt_ep.graph.io.validity import blaming_model, check_graph, check_inputs, escape_bad_text
 from trt_ep.graph.io.wire import split_weights
 from trt_ep.graph.nodes import (
+    all_graphs,
+    all_nodes,
     all_values,
     attribute,
     bodies,
     constant,
+    has_body,
     is_used,
     op_of,
     operands,
@@ -65,7 +68,8 @@ def load(file: ModelFile, overridden: Collection[str], fixed: FixedSizes = ()) -
         for name in overridden:
             model.graph.initializers.pop(name).const_value = None
         passes.RemoveInitializersFromInputsPass()(model)
-        passes.TopologicalSortPass()(model)
+        if model.functions or not _is_flat_and_sorted(model.graph):
+            passes.TopologicalSortPass()(model)
         if model.functions:
             passes.InlinePass()(model)
         _name_uniquely(model.graph)
@@ -75,7 +79,7 @@ def load(file: ModelFile, overridden: Collection[str], fixed: FixedSizes = ()) -
         prune(model.graph)
         efficient_nms.normalize_nodes(model)
         _restate_unbinds(model.graph)
-        for node in model.graph.all_nodes():
+        for node in all_nodes(model.graph):
             node.version = model.opset_imports.get(node.domain)
         check_graph(model.graph)
     return model, signature
@@ -218,12 +222,22 @@ def _drop_repeated_constants(graph: onnx.GraphProto) -> None:
         del graph.node[position]
 
 
+def _is_flat_and_sorted(graph: ir.Graph) -> bool:
+    """Returns whether no node has a body, and each comes after those that it reads. This is quicker than sorting."""
+    earlier: set[ir.Node | None] = {None}
+    for node in graph:
+        if has_body(node) or not earlier.issuperset(value.producer() for value in node.inputs if value is not None):
+            return False
+        earlier.add(node)
+    return True
+
+
 def _name_uniquely(graph: ir.Graph) -> None:
     """Gives each value and node a name that is unique across all bodies. A nameless node takes its first output's.
 
     onnx_ir's NameFixPass lets two branches use the same name, which would clash once an If is opened.
     """
-    for node in graph.all_nodes():
+    for node in all_nodes(graph):
         invented_by_onnx_ir = rf"node_{re.escape(node.op_type)}_\d+"
         if not node.name or re.fullmatch(invented_by_onnx_ir, node.name):
             node.name = next((value.name for value in node.outputs if value.name), node.op_type)
@@ -231,7 +245,7 @@ def _name_uniquely(graph: ir.Graph) -> None:
             for value in (*body.inputs, *body.outputs):
                 ValueContext(value).name_for_operator = value.name
     _rename_repeats(list(all_values(graph)))  # The main graph's values come first, and so keep the user's names.
-    _rename_repeats(list(graph.all_nodes()))
+    _rename_repeats(all_nodes(graph))
 
 
 def _rename_repeats(named: Sequence[ir.Value | ir.Node]) -> None:
@@ -249,10 +263,10 @@ def _rename_repeats(named: Sequence[ir.Value | ir.Node]) -> None:
 
 def _check_inner_tensors(main: ir.Graph, file: ModelFile) -> None:
     """Checks and reads the tensors in attributes and in the initializers of bodies."""
-    for body in main.subgraphs():
+    for body in all_graphs(main)[1:]:
         for value in body.initializers.values():
             value.const_value = _checked(value.const_value, file)
-    for node in main.all_nodes():
+    for node in all_nodes(main):
         for name, each in list(node.attributes.items()):
             if each.type == ir.AttributeType.TENSOR:
                 node.attributes[name] = ir.AttrTensor(name, _checked(each.value, file))
@@ -260,7 +274,7 @@ def _check_inner_tensors(main: ir.Graph, file: ModelFile) -> None:
 
 def _give_bodies_own_outputs(main: ir.Graph) -> None:
     """Adds an Identity for each output of a body that is an initializer or a repeat, since each needs its own node."""
-    for body in main.subgraphs():
+    for body in all_graphs(main)[1:]:
         for position, value in enumerate(list(body.outputs)):
             if value.is_initializer() or value in body.outputs[:position]:
                 copy = ir.node("Identity", [value], name=f"{value.name}/output_{position}")
@@ -277,7 +291,7 @@ def _lift_constants(model: ir.Model) -> None:
     passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     main.outputs.extend(main.initializers.get(value.name or "", value) for value in outputs)
     passes.LiftSubgraphInitializersToMainGraphPass()(model)
-    for node in main.all_nodes():
+    for node in all_nodes(main):
         if op_of(node) == "Constant" and len(node.attributes) != 1:
             raise ValueError(f"the Constant {node.name!r} must have exactly one value")
     for value in main.initializers.values():
@@ -289,7 +303,7 @@ def _restate_unbinds(graph: ir.Graph) -> None:
 
     ONNX Runtime drops the axis in that form and ONNX's inference keeps it. Without a length, both drop it.
     """
-    for node in (node for node in graph.all_nodes() if op_of(node) == "SplitToSequence"):
+    for node in (node for node in all_nodes(graph) if op_of(node) == "SplitToSequence"):
         length = constant(operands(node, 2)[1])
         if length is not None and length.shape == () and length == 1 and not attribute(node, "keepdims", 1):
             node.resize_inputs(1)

@@ -98,6 +98,8 @@ def _stages(prepared: Prepared, nodes: Nodes, reasons: Mapping[ir.Node, str], la
 
     Each node runs as late as it can, so that few tensors cross a cut. Stages are numbered from the last, which is 0.
     """
+    if not reasons:
+        return [Group(True, nodes)]
 
     def is_engine(stage: int) -> bool:
         return (stage % 2 == 0) == last_on_tensorrt

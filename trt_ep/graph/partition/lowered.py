@@ -15,7 +15,7 @@ from trt_ep.graph.context import ModelContext, NodeContext
 from trt_ep.graph.extract import copy_of
 from trt_ep.graph.io.serialize import is_weight, raw_bytes, to_proto
 from trt_ep.graph.known_bugs import unsupported_reason
-from trt_ep.graph.nodes import all_values, is_quantizer, label, operands, walk
+from trt_ep.graph.nodes import all_graphs, all_nodes, all_values, is_quantizer, label, operands, walk
 from trt_ep.graph.partition.prepared import Nodes, Prepared
 from trt_ep.graph.passes.positions import PRODUCTS
 from trt_ep.graph.passes.widen import can_widen
@@ -54,11 +54,11 @@ class Lowered:
             self._note_nodes_left_in_fp32()
         self._rename()
 
-    @property
+    @cached_property
     def unsupported_reasons(self) -> dict[ir.Node, str]:
         """The partition's nodes that TensorRT must not get, each with the reason."""
         reasons = {}
-        for node in reversed(list(self.model.graph.all_nodes())):  # In reverse, so that a node's first reason wins.
+        for node in reversed(all_nodes(self.model.graph)):  # In reverse, so that a node's first reason wins.
             reason = unsupported_reason(node, self._context.target)
             if reason:
                 reasons[self._original(node)] = reason
@@ -67,12 +67,12 @@ class Lowered:
     @property
     def converted(self) -> set[ir.Node]:
         """The partition's nodes that are at least partly in fp16 here, and not in the model."""
-        return {self._original(node) for node in self.model.graph.all_nodes() if NodeContext(node).is_converted}
+        return {self._original(node) for node in all_nodes(self.model.graph) if NodeContext(node).is_converted}
 
     @property
     def expansion_depth(self) -> int:
         """How many levels of function bodies have been written out."""
-        return max((NodeContext(node).expansion_level for node in self.model.graph.all_nodes()), default=0)
+        return max((NodeContext(node).expansion_level for node in all_nodes(self.model.graph)), default=0)
 
     @property
     def why_not_in_fp16(self) -> str | None:
@@ -134,7 +134,7 @@ class Lowered:
     @cached_property
     def _serialized(self) -> tuple[bytes, dict[str, ir.TensorProtocol]]:
         # A query carries no weights, but the parser checks scales and zero points, so those stay in the message.
-        quantizers = filter(is_quantizer, self.model.graph.all_nodes())
+        quantizers = filter(is_quantizer, all_nodes(self.model.graph))
         checked = {value for node in quantizers for value in node.inputs[1:]}
         proto, weights = to_proto(self.model, lambda value: is_weight(value) and value not in checked)
         return proto.SerializeToString(deterministic=True), weights
@@ -160,9 +160,7 @@ class Lowered:
 
     def _note_nodes_left_in_fp32(self) -> None:
         """Says why, for each node that computes floats, may be in fp16, and yet has no part that is."""
-        converted = {
-            NodeContext(node).origin for node in self.model.graph.all_nodes() if NodeContext(node).is_converted
-        }
+        converted = {NodeContext(node).origin for node in all_nodes(self.model.graph) if NodeContext(node).is_converted}
         for node in self.model.graph if converted else ():
             context = NodeContext(node)
             is_left = context.wants_fp16 and context.origin not in converted
@@ -179,7 +177,7 @@ class Lowered:
         names |= {value: f"input_{count}" for count, value in enumerate(graph.inputs)}
         names |= {value: f"output_{count}" for count, value in enumerate(graph.outputs)}
         ir.convenience.rename_values(list(names), list(names.values()))
-        for each in (graph, *graph.subgraphs()):
+        for each in all_graphs(graph):
             each.name = "body"
             each.doc_string = None
             for value in (*each.inputs, *each.outputs):
@@ -187,7 +185,7 @@ class Lowered:
                 value.shape = None if sizes is None else ir.Shape(sizes)
                 value.metadata_props.clear()
         counts = Counter[int]()
-        for node in graph.all_nodes():
+        for node in all_nodes(graph):
             context = NodeContext(node)
             node.name = f"node_{context.origin}_{counts[context.origin]}"
             counts[context.origin] += 1

@@ -18,7 +18,7 @@ from trt_ep.graph.nodes import attribute, reads
 from trt_ep.graph.partition.kv_caches import fix_head_dimensions
 from trt_ep.graph.passes.fold import fold_constants
 from trt_ep.graph.passes.positions import position_nodes
-from trt_ep.graph.shapes.infer import infer, infer_again, refine
+from trt_ep.graph.shapes.infer import infer, infer_again, needs_refining, refine
 from trt_ep.graph.shapes.learned import apply_learned
 from trt_ep.graph.types import spec_of
 from trt_ep.spec import dtypes
@@ -74,6 +74,8 @@ class Prepared:
     @cached_property
     def refined(self) -> Prepared:
         """The same model with symbolic shapes."""
+        if not needs_refining(self.model):
+            return self
         model = self.copy()
         refine(model, self.symbols)
         return Prepared(model, self.signature, self.symbols)

@@ -15,7 +15,7 @@ import onnx_ir as ir
 
 from trt_ep.graph.context import NodeContext
 from trt_ep.graph.known_bugs import ignored_input
-from trt_ep.graph.nodes import attribute, constant, made_by, walk
+from trt_ep.graph.nodes import all_nodes, attribute, constant, made_by, walk
 from trt_ep.graph.passes.fold import Folder
 from trt_ep.graph.rewrite import Results, Rules, Unsupported, Writer
 from trt_ep.graph.types import element_count, static_sizes, type_proto
@@ -33,7 +33,7 @@ _Values = Sequence[ir.Value | None]
 def expand_functions(model: ir.Model) -> None:
     """Replaces each node that has `levels_to_expand` with its body, and so on for that many levels."""
     deepest = 0
-    for node in model.graph.all_nodes():
+    for node in all_nodes(model.graph):
         context = NodeContext(node)
         if ignored_input(node):
             context.levels_to_expand = max(context.levels_to_expand, 1)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from trt_ep.graph.context import NodeContext
-from trt_ep.graph.nodes import reads
+from trt_ep.graph.nodes import all_nodes, reads
 from trt_ep.graph.types import element_count
 
 _LONGEST_SHAPE_TENSOR = 64
@@ -32,7 +32,7 @@ def keep_on_host(model: ir.Model) -> None:
     if not from_floats:
         return
     pending: list[ir.Value] = []
-    for node in model.graph.all_nodes():
+    for node in all_nodes(model.graph):
         sizing = node.inputs[_SIZING_OPERANDS.get(node.op_type, slice(0))]
         pending += [value for value in sizing if value and not _is_float(value)]
     while pending:

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from trt_ep.fallback.ort_model import one_off
 from trt_ep.graph.extract import copy_of
 from trt_ep.graph.io.serialize import for_onnxruntime, is_weight
-from trt_ep.graph.nodes import add_constant, bodies, is_used, op_of, prune
+from trt_ep.graph.nodes import add_constant, all_nodes, bodies, is_used, op_of, prune
 from trt_ep.graph.shapes.infer import infer_node
 from trt_ep.graph.types import element_count
 from trt_ep.spec import dtypes
@@ -37,7 +37,7 @@ def fold_constants(model: ir.Model, outputs_too: bool = False) -> None:
     """
     folder = Folder(model)
     added_bytes = 0
-    for node in list(model.graph.all_nodes()):
+    for node in all_nodes(model.graph):
         may_fold_outputs = outputs_too and node.graph is model.graph
         gives_output = any(value.is_graph_output() for value in node.outputs)
         if (gives_output and not may_fold_outputs) or added_bytes >= _MAX_ADDED_BYTES:

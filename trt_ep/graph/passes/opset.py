@@ -8,7 +8,7 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from trt_ep.graph.nodes import attribute, is_used, operands
+from trt_ep.graph.nodes import all_nodes, attribute, is_used, operands
 from trt_ep.graph.rewrite import OPSET, Results, Rules, Unsupported, Writer
 
 _REDUCTIONS = ("Mean", "Max", "Min", "Prod", "L1", "L2", "LogSum", "LogSumExp", "SumSquare")
@@ -31,7 +31,7 @@ _rules = Rules()
 
 def raise_opset(model: ir.Model, always: bool = False) -> None:
     """Brings all nodes to one opset. Unless `always`, it does nothing to a model that no rule has touched."""
-    versions = {node.version or 0 for node in model.graph.all_nodes() if not node.domain}
+    versions = {node.version or 0 for node in all_nodes(model.graph) if not node.domain}
     if always or versions - {model.opset_imports.get("", 0)}:
         _rules(model)
         model.opset_imports[""] = max(OPSET, model.opset_imports.get("", 0), *versions)

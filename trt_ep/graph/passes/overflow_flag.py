@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from trt_ep.graph import efficient_nms
 from trt_ep.graph.context import ModelContext, NodeContext
-from trt_ep.graph.nodes import op_of, reads, walk
+from trt_ep.graph.nodes import all_nodes, op_of, reads, walk
 
 _PRODUCTS = {"Conv", "ConvTranspose", "MatMul", "Gemm", "Einsum", "LSTM", "GRU", "RNN", "Attention"}
 _CAN_OVERFLOW = {*_PRODUCTS, "Add", "Sub", "Mul", "Div", "Sum", "Pow", "Exp", "CumSum", "ReduceSum", "ReduceProd"}
@@ -27,6 +27,8 @@ _SELECTING = {"Gather", "GatherElements", "GatherND", "Slice", "Split", "Shape",
 def add_overflow_flag(model: ir.Model) -> None:
     """Appends the flag to the outputs, and says so in the model's context, unless nothing can overflow."""
     graph = model.graph
+    if not any(node.outputs[0].dtype == ir.DataType.FLOAT16 for node in all_nodes(graph)):
+        return
     at_risk: set[ir.Value] = set()
     learned: set[ir.Value] = set()  # These follow a product. A mask does not, and may be infinite on purpose.
     watched: dict[ir.Value, ir.Node] = {}

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from trt_ep.graph.nodes import attribute, bodies, op_of, reads
+from trt_ep.graph.nodes import all_nodes, attribute, bodies, op_of, reads
 from trt_ep.graph.types import static_sizes
 
 PRODUCTS = ("MatMul", "Gemm", "Einsum")
@@ -40,7 +40,7 @@ def position_nodes(graph: ir.Graph) -> set[ir.Node]:
 
     Returns them as far back as the learned features begin.
     """
-    nodes = list(graph.all_nodes())
+    nodes = all_nodes(graph)
     features = _features(nodes)
     found = _products_of_positions(nodes, features)
     wanted = [value for node in found for value in node.inputs]

@@ -19,7 +19,7 @@ from trt_ep.graph import efficient_nms
 from trt_ep.graph.context import ModelContext, ValueContext
 from trt_ep.graph.extract import copy_of
 from trt_ep.graph.io.serialize import for_onnxruntime, graphs_in, is_weight, to_proto
-from trt_ep.graph.nodes import all_values, bodies
+from trt_ep.graph.nodes import all_graphs, all_nodes, all_values, bodies
 from trt_ep.graph.shapes.bounds import Formulas
 from trt_ep.graph.shapes.contrib import has_shape_rule, infer_contrib
 from trt_ep.graph.types import element_count, set_type, type_proto
@@ -59,11 +59,18 @@ def infer_again(model: ir.Model, symbols: Collection[str]) -> None:
     _infer_past_contrib_nodes(model, symbols)
 
 
+def needs_refining(model: ir.Model) -> bool:
+    """Returns whether `refine` could add anything: a size, or the elements of a tensor that is computed from sizes."""
+    if all(value.shape is not None and value.shape.is_static() for value in all_values(model.graph)):
+        return False
+    if any(node.op_type in ("Shape", "Size") or node.domain for node in all_nodes(model.graph)):
+        return True
+    return any(value.shape is None or any(map(_is_unknown, value.shape)) for value in all_values(model.graph))
+
+
 def refine(model: ir.Model, symbols: Collection[str]) -> None:
     """Adds the ranks and formulas that cuts need. It is slow, so a model that stays whole skips it."""
     values = {value.name: value for value in all_values(model.graph)}
-    if all(value.shape is not None and value.shape.is_static() for value in values.values()):
-        return
     import onnx_shape_inference
 
     from trt_ep.graph.shapes.corrections import correct_rules, restore_domains
@@ -122,7 +129,7 @@ def _outline(model: ir.Model) -> onnx.ModelProto:
     """Returns the model without its weights, and with all that is known of its values."""
     proto, _ = to_proto(model)
     proto.graph.ClearField("output")
-    for graph, target in zip((model.graph, *model.graph.subgraphs()), graphs_in(proto.graph), strict=True):
+    for graph, target in zip(all_graphs(model.graph), graphs_in(proto.graph), strict=True):
         for value in (value for node in graph for value in node.outputs if value.type is not None):
             target.value_info.add(name=value.name, type=type_proto(value))
     return proto
@@ -159,7 +166,7 @@ def _inferred_infos(proto: onnx.ModelProto) -> Iterator[onnx.ValueInfoProto]:
 def _infer_past_contrib_nodes(model: ir.Model, symbols: Collection[str]) -> None:
     """Infers contrib nodes and what follows them one by one, since ONNX's inference stops at each contrib node."""
     reached: set[ir.Value] = set()
-    for node in model.graph.all_nodes():
+    for node in all_nodes(model.graph):
         if has_shape_rule(node):
             infer_contrib(node)
         elif reached.isdisjoint(node.inputs) or node.domain or any(bodies(node)):
