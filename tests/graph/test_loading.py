@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 import psutil
 import pytest
+from internals import state_of
 from support import (
     HEAVY,
     ONE_ENGINE,
@@ -257,3 +258,19 @@ def test_a_model_over_2_gb(open_session, tmp_path):
     session, feed = open_session(tmp_path / "model.onnx"), {"ids": np.array([0, size - 1])}
     assert_same(session.run(None, feed), reference(tmp_path / "model.onnx").run(None, feed))
     assert session.stats().engine_runs == 1
+
+
+def test_a_large_models_graph_is_freed_after_its_builds_and_loaded_again_for_the_next(
+    open_session, growing, monkeypatch
+):
+    monkeypatch.setattr("trt_ep.compiler.source._MIN_BYTES_TO_RELEASE", 0)
+    monkeypatch.setattr("trt_ep.api.session_state._tick", lambda *arguments: None)
+    session = open_session(WIDE)
+    state = state_of(session)
+    state.maintain(trim=False)
+    assert state.program.source.is_loaded
+    assert_runs_right(session, WIDE, rows(2))
+    state.maintain(trim=False)
+    assert not state.program.source.is_loaded
+    assert_runs_right(session, WIDE, rows(500))
+    assert (session.stats().engine_builds, session.stats().fallback_runs) == (2, 0)

@@ -106,8 +106,10 @@ def _stages(prepared: Prepared, nodes: Nodes, reasons: Mapping[ir.Node, str], la
 
     stage_of: dict[ir.Node, int] = {}
     for node in reversed(nodes):
-        readers = (reader for value in node.outputs for reader in prepared.readers.get(value, ()))
-        stage = max((stage_of.get(reader, 0) for reader in readers), default=0)
+        stage = 0
+        for value in node.outputs:
+            for reader in prepared.readers.get(value, ()):
+                stage = max(stage, stage_of.get(reader, 0))
         if is_engine(stage) == (node in reasons):  # That stage has the wrong backend, so the node runs one earlier.
             stage += 1
         stage_of[node] = stage
