@@ -170,7 +170,9 @@ def mamba() -> Architecture:
 
 def swin() -> Architecture:
     """It attends within shifted windows."""
-    config = transformers.SwinConfig(image_size=32, embed_dim=32, depths=[2], num_heads=[2], window_size=4)
+    config = transformers.SwinConfig(
+        image_size=32, embed_dim=32, depths=[2], num_heads=[2], window_size=4, attn_implementation="eager"
+    )
     return Architecture(
         transformers.SwinModel(config),
         lambda model, pixels: model(pixels).pooler_output,
@@ -268,22 +270,25 @@ def dlrm() -> Architecture:
     return Architecture(layers, call, samples, {"dense": {0: "batch"}, "ids": {0: "count"}, "offsets": {0: "batch"}})
 
 
-def graph_attention() -> Architecture:
-    """It is a graph network, whose softmax over each node's edges is made of scatters with reductions."""
-    layers = torch.nn.ModuleDict({"project": torch.nn.Linear(16, 32), "score": torch.nn.Linear(64, 1)})
+def llava() -> Architecture:
+    """It puts an image's features in the place of its tokens with `masked_scatter`."""
+    config = transformers.LlavaConfig(
+        vision_config=transformers.CLIPVisionConfig(image_size=16, patch_size=8, **_encoder_sizes()),
+        text_config=transformers.LlamaConfig(vocab_size=VOCABULARY, **_encoder_sizes()),
+    )
+    samples, free_axes = _tokens()
+    samples["input_ids"][:, 1:5] = 0
+    samples["pixel_values"] = torch.randn(2, 3, 16, 16)
+    free_axes["pixel_values"] = {0: "batch"}
 
-    def call(model: Any, nodes: Any, edges: Any) -> Any:
-        sources, targets = edges
-        hidden = model.project(nodes)
-        scores = torch.nn.functional.leaky_relu(model.score(torch.cat([hidden[sources], hidden[targets]], dim=1)))
-        zeros = torch.zeros_like(hidden[:, :1])
-        peaks = zeros.scatter_reduce(0, targets[:, None], scores, "amax")
-        weights = (scores - peaks[targets]).exp()
-        totals = zeros.scatter_add(0, targets[:, None], weights)
-        return hidden.index_add(0, targets, hidden[sources] * weights / totals[targets])
+    def call(model: Any, ids: Any, mask: Any, pixels: Any) -> Any:
+        # The model's own `forward` counts the image tokens in a way that the exporter cannot trace.
+        features = model.multi_modal_projector(model.vision_tower(pixels).last_hidden_state[:, 1:])
+        embeddings = model.get_input_embeddings()(ids)
+        merged = embeddings.masked_scatter((ids == 0)[..., None].expand_as(embeddings), features)
+        return model.language_model(inputs_embeds=merged, attention_mask=mask, use_cache=False).last_hidden_state
 
-    samples = {"nodes": torch.randn(6, 16), "edges": torch.randint(6, (2, 11))}
-    return Architecture(layers, call, samples, {"nodes": {0: "nodes"}, "edges": {1: "edges"}})
+    return Architecture(transformers.LlavaModel(config), call, samples, free_axes)
 
 
 def crnn() -> Architecture:

@@ -26,7 +26,12 @@ from filelock import FileLock
 # Read at import, since the tests clear TRT_EP_ variables.
 ROOT = Path(os.environ.get("TRT_EP_TEST_MODELS") or Path(__file__).resolve().parents[1] / ".models").resolve()
 MODEL_FILE = "model.onnx"
-ARCHITECTURES = ("resnet", "bart", "dinov2", "qwen3", "detr", "unet")  # architectures.py defines them.
+# architectures.py defines these.
+ARCHITECTURES = ("resnet", "bart", "dinov2", "qwen3", "detr", "unet")
+SMALL_ARCHITECTURES = (
+    *("bloom", "crnn", "deberta", "dlrm", "flux", "hifigan"),
+    *("llava", "mamba", "mixtral", "segformer", "swin", "wav2vec2"),
+)
 
 # "+cpu" keeps pip from taking a CUDA build of several gigabytes.
 SHARED_PACKAGES = ["torch==2.13.0+cpu", "numpy==2.4.6", "onnx==1.24.0", "onnx-ir==1.2.0", "onnxruntime==1.32.0"]
@@ -134,12 +139,18 @@ def _export_t5_encoder(folder: Path) -> None:
     )
 
 
-def _export_architecture(name: str, dynamo: bool, folder: Path) -> None:
+def _export_architecture(name: str, dynamo: bool, folder: Path, file: str = MODEL_FILE) -> None:
     import torch
 
     architectures = runpy.run_path(str(Path(__file__).with_name("architectures.py")))
     torch.manual_seed(0)
-    architectures["export"](architectures[name](), folder / MODEL_FILE, dynamo)
+    architectures["export"](architectures[name](), folder / file, dynamo)
+
+
+def _export_small_architectures(folder: Path) -> None:
+    """They share one process, since importing the exporter takes longer than exporting one of them."""
+    for name in SMALL_ARCHITECTURES:
+        _export_architecture(name, True, folder, f"{name}.onnx")
 
 
 class _Recipe(NamedTuple):
@@ -159,13 +170,14 @@ _RECIPES = {
     "whisper-tiny": _Recipe(_export_whisper, "optimum", result="."),
     "t5-small-encoder": _Recipe(_export_t5_encoder, "optimum"),
     **{name: _Recipe(partial(_export_architecture, name, True), "genai") for name in ARCHITECTURES},
+    "small-architectures": _Recipe(_export_small_architectures, "genai", result="."),
     **{f"{name}-traced": _Recipe(partial(_export_architecture, name, False), "genai") for name in ("bart", "qwen3")},
 }
 NAMES = tuple(_RECIPES)
 
 
 def exported(name: str) -> Path:
-    """The model's .onnx file, or Whisper's folder, made on first use. Tokenizers and configs lie beside the model."""
+    """The model's .onnx file, or a folder of several, made on first use. Tokenizers and configs lie beside it."""
     if name not in _RECIPES:
         raise ValueError(f"No model is called {name!r}. Choose from: {', '.join(NAMES)}")
     recipe = _RECIPES[name]

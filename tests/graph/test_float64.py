@@ -35,6 +35,13 @@ def test_rotary_tables_join_the_engine_and_are_not_rounded_to_fp16():
     assert (types["Cos"], types["MatMul"]) == (ir.DataType.FLOAT, ir.DataType.FLOAT16)
 
 
+def test_positions_may_be_counted_in_float64():
+    line = """shape = Shape(x) size = Gather(shape, zero) count = Cast<to=11>(size) places = Range(start, count, step)
+        sines = Sin(places) y@ = Cast<to=1>(sines)"""
+    model = side_by_side("float[T] x", [line], zero=0, start=0.0, step=1.0)
+    assert_one_engine(model, {"x": floats(5)}, precision="fp16")
+
+
 @pytest.mark.parametrize("options", [{}, {"precision": "fp16", "keep_fp32": ["Cos"]}])
 def test_float64_stays_without_fp16_and_where_a_node_is_kept(open_session, options):
     assert "Cos" in ops_on(open_session(ROTARY, **options), "fallback")

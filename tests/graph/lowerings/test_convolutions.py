@@ -6,6 +6,8 @@ from hypothesis import strategies as st
 from lowering_checks import assert_left_on_fallback, assert_one_engine, assert_refused_alike, examples, side_by_side
 from support import floats, lower, make_model
 
+import trt_ep
+
 
 def written(settings):
     return ", ".join(f"{name}={value!r}".replace("'", '"') for name, value in settings.items())
@@ -111,6 +113,13 @@ def test_a_free_kernel_in_fp16_says_how_it_runs():
 def test_a_kernel_that_does_not_fit_is_refused(settings, shape, message):
     model = make_model(f"{FREE} {{ y = Conv{settings}(x, k) }}")
     assert_refused_alike(model, USUAL, [{"k": floats(*shape)}], message)
+
+
+def test_a_computed_kernel_that_is_too_large_gives_no_empty_result(open_session):
+    session = open_session(make_model(f"{FREE} {{ twice = Concat<axis=2>(k, k) y = Conv<strides=[2,2]>(x, twice) }}"))
+    session.run(None, USUAL)
+    with pytest.raises(trt_ep.errors.TrtEpError):
+        session.run(None, USUAL | {"x": floats(1, 2, 5, 6)})
 
 
 def test_a_size_that_the_node_states_needs_no_loop():

@@ -84,6 +84,22 @@ def test_a_wrong_number_of_updates_is_refused(form, counts):
     assert_refused_alike(assigning(form), USUAL, bad, "an update for each true entry")
 
 
+@examples(2)
+@given(st.lists(arrays(bool, st.tuples(st.integers(1, 3), st.integers(1, 5))), min_size=6, max_size=6))
+def test_a_selection_that_is_reduced(masks):
+    lines = [
+        f"{ROWS} s = GatherND(x, rows) y@ = ReduceSum(s, first)",
+        "y@ = ReduceMax<keepdims=0>(s, first)",
+        "y@ = ReduceMin(s)",
+        "y@ = ReduceMean(s, first)",
+        "square = Mul(s, s) y@ = ReduceMean<keepdims=0>(square)",
+    ]
+    feeds = [USUAL, *map(feed, [*masks, [[0, 0]]])]
+    for each in feeds:
+        each["x"] = np.where(each["mask"][..., None], each["x"], np.float32(np.nan))
+    assert_one_engine(side_by_side(INPUTS, lines, 18, **CONSTANTS), *feeds)
+
+
 def test_a_selection_that_is_not_put_back_stays_on_the_fallback():
     model = side_by_side(INPUTS, [f"{POSITIONS} y@ = GatherND(x, rows)"], 18, **CONSTANTS)
     assert_left_on_fallback(model, USUAL, "not implemented")

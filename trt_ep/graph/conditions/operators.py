@@ -13,7 +13,7 @@ from trt_ep.graph.conditions import bags, selections
 from trt_ep.graph.conditions.requirements import AtMost, Requirements
 from trt_ep.graph.context import ValueContext
 from trt_ep.graph.lowerings.heads import fixed_size
-from trt_ep.graph.lowerings.masked_assignment import mask_of
+from trt_ep.graph.lowerings.selections import mask_of
 from trt_ep.graph.nodes import attribute, label, made_by, op_of, operands, scalar
 from trt_ep.graph.types import element_count
 from trt_ep.spec.conditions import Condition, Sum

@@ -63,7 +63,9 @@ def _tap_by_tap(op: Writer, node: ir.Node, x: ir.Value, weight: ir.Value, bias: 
     reach = op.Mul(op.Sub(kernel, 1), dilations)
     padded = _padded(op, node, x, reach, strides)
     padded_sizes = op.Shape(padded, start=2)
-    result_sizes = op.Div(op.Add(op.Sub(op.Sub(padded_sizes, reach), 1), strides), strides)
+    slack = op.Sub(op.Sub(padded_sizes, reach), 1)
+    # A kernel that does not fit gets a size of -2 or less, which TensorRT refuses. The result would otherwise be empty.
+    result_sizes = op.Add(op.Min(op.Div(slack, strides), op.Mul(slack, 3)), 1)
     windows = _flat_positions(op, result_sizes, strides, padded_sizes)
     taps = _flat_positions(op, kernel, dilations, padded_sizes)
 

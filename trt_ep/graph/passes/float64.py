@@ -11,15 +11,15 @@ import numpy as np
 import onnx_ir as ir
 
 from trt_ep.graph.context import ModelContext, NodeContext
-from trt_ep.graph.nodes import add_constant, bodies, op_of, prune
+from trt_ep.graph.nodes import add_constant, bodies, made_by, op_of, prune, scalar
 
 _DOUBLE = ir.DataType.DOUBLE
 _SINGLE = ir.DataType.FLOAT
 _LARGEST = float(np.finfo(np.float32).max)
 _SMALLEST = float(np.finfo(np.float32).smallest_normal)
 _NOTE = 'computed in float32, not float64, since precision="fp16" was asked for'
-# The last bit of an operand can change these results by a whole step. Range's length is such a result.
-_EXACT = ("Floor", "Ceil", "Round", "Mod", "Equal", "Range", "NonZero", "Unique", "BitCast")
+# The last bit of an operand can change these results by a whole step.
+_EXACT = ("Floor", "Ceil", "Round", "Mod", "Equal", "NonZero", "Unique", "BitCast")
 
 
 def to_float32(model: ir.Model) -> None:
@@ -62,6 +62,8 @@ def _may_convert(node: ir.Node) -> bool:
         return False
     if any(value.name and not isinstance(value.type, ir.TensorType) for value in node.outputs):
         return False
+    if op_of(node) == "Range" and not all(map(_is_whole, node.inputs)):  # Its length might change.
+        return False
     result_type = node.outputs[0].dtype
     if op_of(node) in ("Cast", "CastLike") and result_type is not None and not result_type.is_floating_point():
         return False
@@ -70,6 +72,14 @@ def _may_convert(node: ir.Node) -> bool:
     tensors = [value.const_value for value in _doubles(node) if value.const_value is not None]
     tensors += [each.value for each in node.attributes.values() if each.type == ir.AttributeType.TENSOR]
     return all(map(_is_in_range, tensors))
+
+
+def _is_whole(value: ir.Value | None) -> bool:
+    """Returns whether a scalar is a whole number, as a constant or by a cast from an integer."""
+    cast = made_by(value, "Cast", "CastLike")
+    source_type = cast.inputs[0].dtype if cast and cast.inputs[0] else None
+    number = scalar(value)
+    return (number is not None and number.is_integer()) or (source_type is not None and source_type.is_integer())
 
 
 def _is_in_range(tensor: ir.TensorProtocol) -> bool:
