@@ -58,7 +58,7 @@ def test_snippets_run(name, tmp_path, on_gpu):
 @pytest.mark.parametrize("name", PAGES)
 def test_links_lead_somewhere(name):
     for file, anchor in re.findall(r"\]\(([^:#)]*)#?([^:)]*)\)", PAGES[name].read_text()):
-        text = (PAGES[name].parent / file if file else PAGES[name]).read_text()
+        text = (PAGES[name].parent / file if file else PAGES[name]).read_text(errors="replace")
         headings = [re.sub(r"[^\w -]", "", line).strip().lower() for line in text.splitlines() if line.startswith("#")]
         assert not anchor or anchor in [heading.replace(" ", "-") for heading in headings], (file, anchor)
 

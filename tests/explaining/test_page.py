@@ -4,6 +4,7 @@ import html
 import json
 from html.parser import HTMLParser
 
+import numpy as np
 import onnx
 import pytest
 from click.testing import CliRunner
@@ -172,3 +173,15 @@ def test_the_command_writes_it_and_spares_the_model(tmp_path, monkeypatch):
     assert "Cannot write" in explain("--html absent/page.html").stderr
     assert explain("--html one.onnx").exit_code == 2
     assert onnx.load("one.onnx") == ONE_ENGINE
+
+
+def test_a_product_of_symmetric_int8_operands_is_said_to_be_in_int8(open_emulated):
+    model = make_model(
+        """(float[32,64] x) => (y) { q = QuantizeLinear(x, s, z)  d = DequantizeLinear(q, s, z)
+        w = DequantizeLinear(codes, s, z)  y = MatMul(d, w) }""",
+        s=np.float32(0.05),
+        z=np.int8(0),
+        codes=(floats(64, 64) * 20).astype(np.int8),
+    )
+    (engine,) = open_emulated(model).explain().partitions
+    assert {module.name: module.precisions for module in engine.modules}["MatMul"] == ("int8",)

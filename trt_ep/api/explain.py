@@ -170,10 +170,8 @@ def _step_report(
     moved_bytes: int,
 ) -> PartitionReport:
     manager = step if isinstance(step, EngineManager) else None
-    notes = []
-    if partition.guard:
-        conditions = (f"{name} is {str(value).lower()}" for name, value in partition.guard)
-        notes.append(f"runs only if {' and '.join(conditions)}")
+    condition = " and ".join(f"{name} is {str(value).lower()}" for name, value in partition.guard)
+    notes = [f"runs only if {condition}"] if condition else []
     if manager:
         notes += _engine_notes(manager, options)
     elif options.engine.precision:
@@ -197,6 +195,7 @@ def _step_report(
         verification=_verification(manager, options) if manager and options.verify else None,
         scratch_bytes=[each.scratch_bytes for each in memory],
         allocates_at_run_time=[each.allocates_at_run_time for each in memory],
+        condition=condition,
         engine_runs=engine_runs,
         fallback_runs=fallback_runs,
         moved_bytes=moved_bytes,

@@ -29,6 +29,7 @@ from trt_ep.runtime.run import Run
 from trt_ep.runtime.slot import Slot
 from trt_ep.runtime.trace import Laps, Trace
 from trt_ep.shapes.user_profiles import InputRanges, UserProfile, user_profiles
+from trt_ep.spec.findings import is_consequence
 from trt_ep.spec.options import Options
 from trt_ep.spec.partitioning import Partitioning
 from trt_ep.spec.wording import some
@@ -363,8 +364,7 @@ class Program:
 def _warn_of_no_engine(partitioning: Partitioning, model: str) -> None:
     reasons = [(why, nodes) for each in partitioning.partitions for why, nodes in each.reasons.items()]
     if reasons:
-        # An engine that is dropped for being small is an effect of some other reason.
-        why, nodes = min(reasons, key=lambda pair: ("min_engine_nodes" in pair[0], -len(pair[1])))
+        why, nodes = min(reasons, key=lambda pair: (is_consequence(pair[0]), -len(pair[1])))
         log.warning("%s runs wholly on the fallback, with no engine. %s: %s. See explain().", model, nodes[0], why)
 
 
@@ -373,6 +373,7 @@ def _check_demands(partitioning: Partitioning, options: Options) -> None:
     partitions = partitioning.partitions
     reasons = [item for each in partitions if each.backend == "fallback" for item in each.reasons.items()]
     if options.strict and reasons:
+        reasons.sort(key=lambda pair: is_consequence(pair[0]))
         lines = (f"  {some(nodes, 8)}: {why}" for why, nodes in reasons[:40])
         raise StrictError("strict=True, and these nodes cannot run on TensorRT:", *lines)
     if options.expects_int8 and not any(_QUANTIZED.search(op) for each in partitions for op in each.op_types):

@@ -37,7 +37,7 @@ _BY_REASON = (
     (r"needs the kernel's size", "export it with a kernel of a fixed size"),
     (r"[Aa]ntialias", "export it with antialias off, or resize before the run"),
     (r"training_mode", "export the model in evaluation mode"),
-    (r"its branches|it whole", "export each branch as a model of its own, if this cut is too slow"),
+    (r"its branches|it whole", "nothing: each branch is partitioned by itself"),
     (r"in one engine with what comes before", "nothing: both parts are on TensorRT"),
 )
 

@@ -34,7 +34,9 @@ def caveats(report: Report) -> list[str]:
         )
     unbuilt = unbuilt_engines(report)
     if unbuilt:
-        lines.append(f"Not built yet: {counted(len(unbuilt), 'engine')}. Only a build proves that TensorRT takes it.")
+        lines.append(
+            f"Not built yet: {counted(len(unbuilt), 'engine')}. Only a build proves that TensorRT takes a step."
+        )
     return lines
 
 
@@ -45,6 +47,8 @@ def unbuilt_engines(report: Report) -> list[PartitionReport]:
 
 def crossing(report: Report) -> str:
     """Returns the sentence on the bytes that move at all the cuts."""
+    if not report.crossing_bytes:
+        return "Nothing crosses between TensorRT and the fallback."
     basis = f"if every free dimension is {TYPICAL_SIZE}" if report.are_bytes_assumed else "at its usual shapes"
     size = format_size(report.crossing_bytes)
     return f"About {size} cross between TensorRT and the fallback in each run, {basis}."
@@ -58,11 +62,15 @@ def subject(cause: CauseReport) -> str:
 def place(cause: CauseReport) -> str:
     """Returns the steps that a cause is in, and the module of its first node."""
     steps = f"{'step' if len(cause.steps) == 1 else 'steps'} {some(map(str, cause.steps))}"
-    return f"{steps}, in {cause.module}" if cause.module else steps
+    if not cause.module:
+        return steps
+    return f"{steps}, {'in' if len(cause.nodes) == 1 else 'the first in'} {cause.module}"
 
 
 def cost(cause: CauseReport) -> str:
     """Returns the bytes that a cause moves, and the arithmetic that it leaves behind."""
+    if not (cause.moved_bytes or cause.flop_share or cause.uncounted or cause.followers):
+        return "no bytes moved, and no arithmetic left on the fallback"
     share = f"an unknown share (perhaps {percent(cause.flop_share)})" if cause.uncounted else percent(cause.flop_share)
     text = f"{format_size(cause.moved_bytes)} moved in each run, and {share} of the arithmetic left on the fallback"
     followers = sum(map(len, cause.followers.values()))

@@ -24,7 +24,7 @@ _NO_SCOPE = "_empty_nn_module_stack_from_metadata_hook"
 _PRODUCTS = (*PRODUCTS, "Conv", "ConvTranspose", "Attention")
 _MAX_PARTS = 16
 _MAX_MODULES = 200
-_FLOATS = {
+_FLOATS: dict[ir.DataType | None, str] = {
     ir.DataType.FLOAT: "fp32",
     ir.DataType.FLOAT16: "fp16",
     ir.DataType.BFLOAT16: "bf16",
@@ -55,11 +55,15 @@ def modules_of(lowered: Lowered, work: Mapping[ir.Node, Work]) -> tuple[Module, 
 
     A node that is in no module counts as one that is named after its operator.
     """
-    precisions = _precisions(lowered)
-    attentions = _attentions(lowered)
+    given = list(lowered.model.graph.all_nodes())
+    precisions = _precisions(given)
+    attentions = _attentions(lowered, given)
+    paths = list(map(module_path, lowered.nodes))
+    loose_operators = {node.op_type for node, path in zip(lowered.nodes, paths, strict=True) if not path}
+    around_loose = ("other nodes",) if any(paths) and len(loose_operators) > 1 else ()
     members = []
     for origin, node in enumerate(lowered.nodes):
-        path = module_path(node) or (node.op_type,)
+        path = paths[origin] or (*around_loose, node.op_type)
         members.append(_Member(path, work[node].flops, precisions.get(origin), attentions.get(origin)))
     modules = _parts(members, level=0, depth=MAX_MODULE_DEPTH)
     for depth in range(MAX_MODULE_DEPTH - 1, 0, -1):
@@ -68,15 +72,16 @@ def modules_of(lowered: Lowered, work: Mapping[ir.Node, Work]) -> tuple[Module, 
     return modules
 
 
-def _precisions(lowered: Lowered) -> dict[int, str]:
+def _precisions(nodes: Sequence[ir.Node]) -> dict[int, str]:
     """Returns the type that each of the user's nodes computes in. Of several, that of a product counts."""
     found = {}
-    for node in lowered.model.graph.all_nodes():
-        precision = _FLOATS.get(node.outputs[0].dtype) if node.outputs and node.outputs[0].dtype else None
-        if not precision or node.op_type in NO_ARITHMETIC or node.op_type.endswith("Linear"):
+    for node in nodes:
+        op = node.op_type
+        precision = _FLOATS.get(node.outputs[0].dtype) if node.outputs else None
+        if not precision or op in NO_ARITHMETIC or op == "Constant" or op.endswith("Linear"):
             continue
         context = NodeContext(node)
-        if node.op_type in _PRODUCTS:
+        if op in _PRODUCTS:
             found[context.origin] = _quantized_type(node) or precision
         elif not context.sums_for_flag:
             found.setdefault(context.origin, precision)
@@ -91,12 +96,12 @@ def _quantized_type(product: ir.Node) -> str | None:
     return dtype.name.lower() if dtype and not types else None
 
 
-def _attentions(lowered: Lowered) -> dict[int, bool]:
+def _attentions(lowered: Lowered, nodes: Sequence[ir.Node]) -> dict[int, bool]:
     """Returns whether each attention is fused, by the position of the user's node that ends it."""
-    nodes = lowered.model.graph.all_nodes()
-    found = {
-        NodeContext(node).origin: True for node in nodes if NodeContext(node).is_fused or node.op_type == "Attention"
-    }
+    found = {}
+    for node in nodes:
+        if node.op_type == "Attention" or (node.op_type == "MatMul" and NodeContext(node).is_fused):
+            found[NodeContext(node).origin] = True
     for note, origins in ModelContext(lowered.model).notes.items():
         if NOT_FUSED in note:
             found |= dict.fromkeys(origins, False)

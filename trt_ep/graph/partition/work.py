@@ -66,7 +66,7 @@ def _dimensions(prepared: Prepared) -> list[list[str]]:
 
 def _work(node: ir.Node, shapes: TypicalShapes) -> Work:
     shapes.visit(node)
-    if any(True for _ in bodies(node)):
+    if node.attributes and list(bodies(node)):
         return _work_in_bodies(node, shapes)
     total = node_flops(node, shapes)
     is_guess = total > 0 and not shapes.guessed.isdisjoint(node.inputs)
