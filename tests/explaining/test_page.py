@@ -65,7 +65,7 @@ def test_it_has_the_cuts_the_ranges_and_the_checks(open_emulated):
         session.run(None, rows(count))
     text = Page(session.explain().to_html()).text
     for expected in (
-        "Emulated: ",
+        "Emulated, with no GPU",
         "d (Det) step 2 Why TensorRT refuses it",
         "↓ 48 B to the fallback",
         "↓ 12 B to TensorRT",

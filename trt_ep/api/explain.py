@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import heapq
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from operator import attrgetter
 from typing import TypeVar
 
 from trt_ep.api.explanation import Explanation
@@ -54,6 +56,7 @@ def explain(state: SessionState) -> Explanation:
         reports.append(report)
         if isinstance(step, EngineManager) and step.fallback_reason and report.fallback_runs:
             stand_ins.append(_stand_in(position + 1, report, step.fallback_reason))
+    stand_ins.sort(key=attrgetter("flop_share"), reverse=True)
     causes = _advised_for(program.options, cause_reports(partitioning, crossing))
 
     has_engine = any(partition.backend == "tensorrt" for partition in partitions)
@@ -66,7 +69,7 @@ def explain(state: SessionState) -> Explanation:
         flop_share=_share_on_tensorrt(partitions, reports, [report.flop_share for report in reports]),
         crossing_bytes=moved.total(),
         seen_profiles=[seen] if seen else [],
-        causes=sorted(stand_ins, key=lambda cause: cause.flop_share, reverse=True) + causes,
+        causes=list(heapq.merge(stand_ins, causes, key=attrgetter("flop_share"), reverse=True)),
         is_flop_share_a_guess=has_engine and bool(causes) and is_uncounted,
         are_bytes_assumed=any(tensor.is_assumed for tensor in crossing.values()),
         model_name=state.file.label,

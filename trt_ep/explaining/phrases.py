@@ -56,7 +56,7 @@ def crossing(report: Report) -> str:
 
 def subject(cause: CauseReport) -> str:
     """Returns the nodes of a cause by name, or the engine that the fallback has answered for."""
-    return some(cause.nodes, 3) or f"The engine of step {cause.steps[0]}"
+    return some(cause.nodes, 3) or "A whole engine"
 
 
 def place(cause: CauseReport) -> str:
@@ -71,7 +71,9 @@ def cost(cause: CauseReport) -> str:
     """Returns the bytes that a cause moves, and the arithmetic that it leaves behind."""
     if not (cause.moved_bytes or cause.flop_share or cause.uncounted or cause.followers):
         return "no bytes moved, and no arithmetic left on the fallback"
-    share = f"an unknown share (perhaps {percent(cause.flop_share)})" if cause.uncounted else percent(cause.flop_share)
+    share = percent(cause.flop_share)
+    if cause.uncounted and cause.flop_share < 1:
+        share = f"an unknown share (perhaps {share})"
     text = f"{format_size(cause.moved_bytes)} moved in each run, and {share} of the arithmetic left on the fallback"
     followers = sum(map(len, cause.followers.values()))
     return f"{text}, with {counted(followers, 'node')} that followed" if followers else text
