@@ -18,7 +18,7 @@ import trt_ep
 
 def generate(folder: Path, prompt: list[int], most_tokens: int) -> Iterator[int]:
     """Greedy decoding. Only the ids, the mask and the logits cross to or from the GPU."""
-    config = json.loads((folder / "genai_config.json").read_text())["model"]
+    config = json.loads((folder / "genai_config.json").read_text("utf-8"))["model"]
     decoder = config["decoder"]
     session = trt_ep.InferenceSession(folder / decoder["filename"], cuda_graph=True)
     types = {arg.name: arg.type for arg in session.get_inputs()}
@@ -61,7 +61,7 @@ def main() -> None:
 
     text, template = arguments.question, arguments.folder / "chat_template.jinja"
     if template.exists():
-        renderer = SandboxedEnvironment(trim_blocks=True, lstrip_blocks=True).from_string(template.read_text())
+        renderer = SandboxedEnvironment(trim_blocks=True, lstrip_blocks=True).from_string(template.read_text("utf-8"))
         text = renderer.render(messages=[{"role": "user", "content": text}], add_generation_prompt=True)
     tokenizer = Tokenizer.from_file(str(arguments.folder / "tokenizer.json")).compile()
     reply, shown = [], 0

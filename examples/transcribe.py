@@ -44,8 +44,8 @@ class Whisper:
     def __init__(self, folder: Path) -> None:
         self.encoder = trt_ep.InferenceSession(folder / "encoder_model.onnx")
         self.decoder = trt_ep.InferenceSession(folder / "decoder_model_merged.onnx")
-        self.config = json.loads((folder / "generation_config.json").read_text())
-        self.bands = json.loads((folder / "preprocessor_config.json").read_text())["feature_size"]
+        self.config = json.loads((folder / "generation_config.json").read_text("utf-8"))
+        self.bands = json.loads((folder / "preprocessor_config.json").read_text("utf-8"))["feature_size"]
 
     def transcribe(self, audio: np.ndarray) -> list[int]:
         """The tokens of up to 30 seconds."""

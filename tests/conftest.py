@@ -1,11 +1,13 @@
 import inspect
 import logging
 import os
+import shlex
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # ONNX Runtime reads it once, as it is imported.
 
 import pytest
 from hypothesis import HealthCheck, settings
+from systems import IS_WINDOWS
 
 import trt_ep
 from trt_ep.compiler.builder.worker import Worker
@@ -33,6 +35,14 @@ def isolated(request, tmp_path, monkeypatch):
     monkeypatch.delenv("NVIDIA_TF32_OVERRIDE", raising=False)
     if request.config.getoption("--device") == "cuda":  # A GPU can then be held to float32's tolerances.
         monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
+
+
+@pytest.fixture(autouse=True)
+def paths_in_command_lines(monkeypatch):
+    """Tests give command lines as strings, in which the backslashes of a Windows path are not escapes."""
+    if IS_WINDOWS:
+        split = shlex.split
+        monkeypatch.setattr(shlex, "split", lambda line: split(line.replace("\\", "\\\\")))
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -12,6 +12,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import psutil
+from systems import OWN_CONSOLE, without_wines_noise
 
 from trt_ep.compiler.builder.worker import Worker
 from trt_ep.graph.io.model_file import ModelFile
@@ -211,7 +212,7 @@ def start_python(code, *arguments, **environment):
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
-        creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),  # A Ctrl-C for its console then spares the tests.
+        **OWN_CONSOLE,
     )
 
 
@@ -221,7 +222,7 @@ def finish(process, status=0):
     finally:
         process.kill()
     assert process.returncode == status, err
-    return out, err
+    return out, without_wines_noise(err)
 
 
 def run_python(code, *arguments, **environment):

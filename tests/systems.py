@@ -33,6 +33,11 @@ def windows_only(subject):
     return pytest.mark.skipif(not IS_WINDOWS, reason=f"only Windows has {subject}")
 
 
+def without_wines_noise(stderr):
+    """ONNX Runtime prints this line as it is imported under Wine, which has no display."""
+    return stderr.replace("Failed to create DXGI factory.\n", "")
+
+
 def press_ctrl_c(process):
     """The process must have been started with OWN_CONSOLE."""
     if IS_WINDOWS:

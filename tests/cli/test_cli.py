@@ -142,7 +142,7 @@ def test_doctor_says_what_to_do(no_gpu):
     assert findings["driver"]["status"] != "none" or "driver" in findings["driver"]["advice"]
     assert "CUDA finds no GPU" in findings["gpu"]["status"]
     assert [findings[name]["advice"] for name in ("self-test", "cache")] == [None, None]
-    assert "cannot be written" in cli("doctor --cache-dir /proc/absent").stdout
+    assert "cannot be written" in cli("doctor --cache-dir static.onnx/absent").stdout
 
 
 def test_bench_labels_every_emulated_line():

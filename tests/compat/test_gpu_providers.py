@@ -10,6 +10,7 @@ import onnx
 import onnxruntime
 import pytest
 from support import ONE_ENGINE, STATIC, TWO_ENGINES, assert_runs_right, finish, rows, start_python
+from systems import without_wines_noise
 
 from trt_ep.compat import gpu_providers
 from trt_ep.emulator.facade import EmulatedDevice
@@ -40,14 +41,14 @@ def test_by_default_a_broken_cuda_provider_is_left_out_in_silence(like_a_gpu, op
     assert (capfd.readouterr(), recwarn.list) == (("", ""), [])
 
 
-@pytest.mark.parametrize("library", ["libmissing.so", "onnxruntime_pybind11_state.*.so"], ids=["load", "start"])
+@pytest.mark.parametrize("library", ["libmissing.so", "onnxruntime_pybind11_state.*"], ids=["load", "start"])
 def test_a_session_that_lists_a_broken_cuda_provider_is_told_the_cause(like_a_gpu, open_emulated, monkeypatch, library):
     """In the second case another library loads in its place, so that only the trial can find the fault."""
     folder = Path(onnxruntime.__file__).parent / "capi"
     found = next(folder.glob(library), None)
     monkeypatch.setitem(gpu_providers._LIBRARIES, CUDA, found or library)
     monkeypatch.setattr(system, "CUDNN", str(found))
-    cause = "ONNX Runtime does not start it|CUDA failure 35" if found else "libmissing.so: cannot open"
+    cause = "ONNX Runtime does not start it|CUDA failure 35" if found else "libmissing.so(: cannot open|, or a DLL)"
     with pytest.warns(UserWarning, match=f"{CUDA} does not load, and is left out: .*({cause})") as caught:
         session = open_emulated(ONE_ENGINE, providers=[TENSORRT, CUDA])
     assert [warning.filename.endswith("conftest.py") for warning in caught] == [True]
@@ -63,10 +64,10 @@ def test_the_cuda_provider_is_reported_once_it_has_run_a_node(like_a_gpu, open_e
 
 def test_the_cuda_provider_is_available_only_if_it_loads_and_asking_prints_nothing():
     code = f"""
-        import trt_ep
+        import psutil, trt_ep
         listed = {CUDA!r} in trt_ep.get_available_providers()
-        mapped = open("/proc/self/maps").read()
-        assert listed == ("libonnxruntime_providers_cuda" in mapped and "libcudnn" in mapped)
+        mapped = " ".join(each.path for each in psutil.Process().memory_maps())
+        assert listed == ("onnxruntime_providers_cuda" in mapped and "cudnn" in mapped)
     """
     assert finish(start_python(code)) == ("", "")
 
@@ -75,7 +76,7 @@ def test_bench_and_doctor_say_why_the_cuda_provider_is_left_out(tmp_path):
     def command(*words):
         line = [sys.executable, "-m", "trt_ep", *words, "--json"]
         done = subprocess.run(line, capture_output=True, text=True, check=True)
-        return json.loads(done.stdout), done.stderr
+        return json.loads(done.stdout), without_wines_noise(done.stderr)
 
     onnx.save(STATIC, tmp_path / "model.onnx")
     measured, said = command("bench", tmp_path / "model.onnx", "--threads", "1", "--seconds", "0")

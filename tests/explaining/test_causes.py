@@ -137,7 +137,7 @@ def test_the_manual_shows_real_output(tmp_path, monkeypatch):
     make_detector = runpy.run_path(str(ROOT / "examples/detector.py"))["make_detector"]
     monkeypatch.chdir(tmp_path)
     (tmp_path / "detector.onnx").write_bytes(make_detector())
-    page = (ROOT / "docs/partitioning.md").read_text()
+    page = (ROOT / "docs/partitioning.md").read_text("utf-8")
     command = re.search(r"^trt-ep (explain .*)", page, re.M)[1]
     shown = re.search(r"^```text\n(.*?)^\.\.\.\n```", page, re.M | re.S)[1]
     printed = CliRunner().invoke(main, f"{command} --device emulator", catch_exceptions=False).stdout
