@@ -94,7 +94,7 @@ def test_the_architecture_names_every_folder_and_lock():
 
 
 def test_each_assumption_about_hardware_has_its_test():
-    module = ast.parse((ROOT / "tests/gpu/test_hardware.py").read_text())
+    module = ast.parse((ROOT / "tests/gpu/test_hardware.py").read_text("utf-8"))
     tests = [node.name for node in module.body if isinstance(node, ast.FunctionDef) and node.name.startswith("test_")]
     tests.remove("test_of_doctor")
     rows = re.findall(r"\| `(\w+)` \|( yes | )\|$", PAGES["hardware"].read_text("utf-8"), re.MULTILINE)

@@ -51,7 +51,7 @@ def plot_of(page):
 def test_the_page_has_a_point_for_each_row_and_says_that_it_is_emulated():
     onnx.save(STATIC, "a&b.onnx")
     rows = json.loads(bench("a&b.onnx --threads 2,1 --seconds 0 --json --html page.html").stdout)
-    page = Path("page.html").read_text()
+    page = Path("page.html").read_text("utf-8")
     lines = [[title.text for title in line.iter("title")] for line in plot_of(page).iter("g")]
     assert [line[0].partition(":")[0] for line in lines][:3] == [
         "trt_ep shared",
@@ -83,7 +83,7 @@ def test_points_lie_where_the_axes_labels_say(values):
 def test_decoding_is_plotted_by_the_token():
     onnx.save(decoder(ATTENTION, 1), "decoder.onnx")
     bench("decoder.onnx --decode 2 --shape new=4 --html page.html")
-    plot = plot_of(Path("page.html").read_text())
+    plot = plot_of(Path("page.html").read_text("utf-8"))
     assert "Throughput, in tokens per second" in plot.itertext()
     assert len(list(plot.iter("circle"))) >= 3
 

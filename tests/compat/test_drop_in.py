@@ -255,7 +255,7 @@ def test_the_docs_show_the_table_of_options():
     lines = [
         f"| {names(o.names)} | {names(o.variables)} | {o.verdict} | {o.meaning} |" for o in provider_options.OPTIONS
     ]
-    assert "\n".join(lines) in (ROOT / "docs/onnxruntime.md").read_text()
+    assert "\n".join(lines) in (ROOT / "docs/onnxruntime.md").read_text("utf-8")
 
 
 def test_custom_operators_come_through_session_options(open_session):

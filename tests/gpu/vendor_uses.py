@@ -63,7 +63,7 @@ class Use(NamedTuple):
 
 def _attributes():
     for path in sorted((ROOT / "trt_ep").rglob("*.py")):
-        nodes = list(ast.walk(ast.parse(path.read_text())))
+        nodes = list(ast.walk(ast.parse(path.read_text("utf-8"))))
         calls = {node.func: node for node in nodes if isinstance(node, ast.Call)}
         for node in nodes:
             if isinstance(node, ast.Attribute):

@@ -24,7 +24,7 @@ from support import (
     run_python,
     save_with_external_data,
 )
-from systems import link
+from systems import link, linux_only
 
 import trt_ep
 from trt_ep.graph.io import limits
@@ -128,6 +128,7 @@ def test_external_data_that_is_truncated_and_then_deleted_is_an_error(open_sessi
         session.run(None, rows(2))
 
 
+@linux_only("limit on open files that a model could reach")
 def test_data_files_take_no_descriptors(open_session, tmp_path):
     weights = {f"w{index}": floats(8, seed=index) for index in range(200)}
     model = make_model(f"(float[N,8] x) => (float[N,8] y) {{ y = Sum(x, {', '.join(weights)}) }}", **weights)
@@ -138,7 +139,13 @@ def test_data_files_take_no_descriptors(open_session, tmp_path):
     assert_runs_right(session, model, rows(2))
 
 
-@pytest.mark.parametrize("name", ["权重".encode(), b"caf\xe9\xe9\xe9", rb"a\xe9b"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "权重".encode(),
+        *(pytest.param(name, marks=linux_only("such names")) for name in (b"caf\xe9\xe9\xe9", rb"a\xe9b")),
+    ],
+)
 def test_a_data_file_may_have_any_name_in_any_locale(tmp_path, name):
     path = save_with_external_data(WIDE, tmp_path / "model")
     path.write_bytes(path.read_bytes().replace(b"weights", name + b"s"))
