@@ -9,7 +9,6 @@ from __future__ import annotations
 import io
 import json
 import os
-import resource
 import subprocess
 import sys
 import tarfile
@@ -41,6 +40,8 @@ def cpu_seconds() -> float:
 
 def measure(nodes: int) -> tuple[float, float]:
     """Returns the seconds to open the chain, and the MB that this adds to the peak."""
+    import resource  # Windows lacks it, and the tests import this file there.
+
     import trt_ep
 
     trt_ep.InferenceSession(chain(200), device="emulator", cache=False).close()  # For the imports.

@@ -119,6 +119,7 @@ def test_a_session_keeps_a_large_model_that_is_overwritten(open_session, tmp_pat
     assert_runs_right(session, HEAVY, {"x": floats(2, 512)}, tolerance=1e-3)
 
 
+@linux_only("way to truncate a mapped file")
 def test_external_data_that_is_truncated_and_then_deleted_is_an_error(open_session, tmp_path):
     path = save_with_external_data(WIDE, tmp_path / "model")
     session = open_session(path)
