@@ -103,6 +103,7 @@ def options_from(settings: Settings, session_options: onnxruntime.SessionOptions
         placement=_placement_options(settings),
         profiles=tuple(dict(profile) for profile in settings.get("profiles", ())),
         profiles_name_inner_tensors=settings.get("profiles_name_inner_tensors", False),
+        may_run_as_written=settings.get("may_run_as_written", True),
         targets=settings.get("targets", ()),
         contexts=_context_count(settings),
         per_thread=settings.get("contexts") == "per_thread",

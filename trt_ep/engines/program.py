@@ -237,7 +237,7 @@ class Program:
 
     def _install_as_written(self, error: TrtEpError) -> bool:
         """Puts the user's own file on the fallback, if that avoids the error. Returns whether it does."""
-        if not self.options.has_source or hasattr(self, "executor"):
+        if not (self.options.has_source and self.options.may_run_as_written) or hasattr(self, "executor"):
             return False
         from trt_ep.compiler.as_written import as_written
 

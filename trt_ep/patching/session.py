@@ -200,13 +200,14 @@ class PatchedSession(InferenceSession, onnxruntime.InferenceSession):  # type: i
         if not hasattr(self, "_state"):  # As in ONNX Runtime, an unknown name is an error only in `set_providers`.
             requested = without_unknown(requested)
         listed, from_cuda = for_trt_ep(requested, keywords, self._patch.provider_options)
+        added = {**from_cuda, "may_run_as_written": False}  # ONNX Runtime's own session serves such a model better.
         try:
-            super()._open(file, listed, None, {**keywords, **from_cuda})
+            super()._open(file, listed, None, {**keywords, **added})
         except OptionError as error:
             # A program may have several models, and the patch's profiles may be meant for another.
             if not self._keywords.pop("profiles", None):
                 raise
-            super()._open(file, listed, None, {**self._keywords, **from_cuda})
+            super()._open(file, listed, None, {**self._keywords, **added})
             warn(f"{file.label} is opened without the patch's profiles: {error}", RuntimeWarning)
         self._provider_options = as_reported(requested, self._provider_options, self._state.gpu)
         self._real_session = None

@@ -95,6 +95,7 @@ class Options:
     user_stream: int | None = None
     verbose_builds: bool = False
     dump_subgraphs: bool = False
+    may_run_as_written: bool = True  # Whether a file that only ONNX Runtime can read goes to the fallback.
     fallback_providers: tuple[Provider, ...] = (("CPUExecutionProvider", {}),)
     disabled_optimizers: tuple[str, ...] = ()  # These optimizers of ONNX Runtime's are turned off on the fallback.
     session_options: SessionOptions = field(default=None, compare=False)

@@ -66,7 +66,11 @@ def _corrected(
     for start, axis, step in zip(starts, axes or range(len(starts)), steps or [1] * len(starts), strict=False):
         whole = data.shape[axis]
         most = sizes[axis]
-        if isinstance(whole, ir.SymbolicDim) and isinstance(most, int) and most > 0:
+        if not isinstance(whole, ir.SymbolicDim) or not isinstance(most, int) or most == 0:
+            continue
+        if str(whole.value).isdigit():  # The library leaves a formula that has come out as a number symbolic.
+            sizes[axis] = min(most, len(range(start, int(str(whole.value)), step)))
+        else:
             left = f"Max(0, floor((({whole.value}) - {start - step + 1}) / {step}))"
             sizes[axis] = ir.SymbolicDim(f"Min({most}, {whole.value if (start, step) == (0, 1) else left})")
     return sizes
