@@ -39,7 +39,7 @@ def test_a_breach_that_onnxruntime_tolerates_runs_with_one_warning(open_session,
         assert_runs_right(session, model, rows(2))
         [warning] = caplog.messages
         assert "wholly on the fallback" in warning
-        assert "not a valid model" in str(session.explain())
+        assert "not a valid model" in " ".join(str(session.explain()).split())
         assert [(each.name, each.shape) for each in session.get_inputs()] == [("x", ["N", 8])]
     assert len(run_as_written) == 1
 
