@@ -6,6 +6,7 @@ import sys
 import textwrap
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -231,10 +232,11 @@ def run_python(code, *arguments, **environment):
 
 def builder_processes(parent=None):
     found = []
-    for process in psutil.process_iter(["cmdline"]):
-        words = process.info["cmdline"] or ()
-        if "trt_ep.compiler.builder.child" in words and words[-1] == str(parent or os.getpid()):
-            found.append(process.pid)
+    for pid in psutil.pids():
+        with suppress(psutil.Error, OSError):  # The process may be ending, or another user's.
+            words = psutil.Process(pid).cmdline()
+            if "trt_ep.compiler.builder.child" in words and words[-1] == str(parent or os.getpid()):
+                found.append(pid)
     return found
 
 
