@@ -6,6 +6,8 @@ from exports import SMALL_ARCHITECTURES, exported
 from lowering_checks import assert_near
 from support import floats, reference
 
+import trt_ep
+
 pytestmark = [pytest.mark.models, pytest.mark.timeout(1800)]
 
 
@@ -72,3 +74,12 @@ def test_it_is_one_engine_that_builds_at_once_and_is_right(open_session, name, p
     assert [partition.backend for partition in session.explain().partitions] == ["tensorrt"]
     stats = session.stats()
     assert (stats.engine_builds, stats.failed_builds, stats.fallback_runs) == (1, 0, 0)
+
+
+def test_an_image_token_without_features_is_refused(open_session):
+    session = open_session(exported("small-architectures") / "llava.onnx")
+    feed = text_with_images(2)
+    session.run(None, feed)
+    feed["input_ids"][0, -1] = 0
+    with pytest.raises(trt_ep.errors.InvalidArgument, match="an update for each true entry"):
+        session.run(None, feed)

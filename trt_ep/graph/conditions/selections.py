@@ -9,11 +9,17 @@ import onnx_ir as ir
 from trt_ep.graph.conditions.requirements import Requirements
 from trt_ep.graph.lowerings.heads import fixed_size
 from trt_ep.graph.lowerings.masked_assignment import flattened, shortened
+from trt_ep.graph.lowerings.selections import mask_of
 from trt_ep.graph.nodes import made_by, operands
 from trt_ep.graph.rewrite import Writer, sketch
 from trt_ep.spec.conditions import Sum
 
 _INT64 = ir.DataType.INT64
+
+
+def needs_symbolic_sizes(node: ir.Node) -> bool:
+    """Returns whether the node assigns through a mask. ONNX's own inference loses the number of its updates."""
+    return node.op_type == "ScatterND" and mask_of(operands(node, 2)[1]) is not None
 
 
 def state_conditions(need: Requirements, node: ir.Node, mask: ir.Value) -> None:

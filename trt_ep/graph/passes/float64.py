@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from trt_ep.graph.context import ModelContext, NodeContext
-from trt_ep.graph.nodes import add_constant, bodies, made_by, op_of, prune, scalar
+from trt_ep.graph.nodes import add_constant, all_nodes, bodies, made_by, op_of, prune, scalar
 
 _DOUBLE = ir.DataType.DOUBLE
 _SINGLE = ir.DataType.FLOAT
@@ -43,7 +43,7 @@ def _doubles(node: ir.Node) -> list[ir.Value]:
 def _regions(graph: ir.Graph) -> Iterator[list[ir.Node]]:
     """Yields each set of nodes that computed float64 values join."""
     seen: set[ir.Node] = set()
-    for first in graph.all_nodes():
+    for first in all_nodes(graph):
         if first in seen or not _doubles(first):
             continue
         seen.add(first)
