@@ -26,16 +26,19 @@ from support import (
     make_model,
     rows,
     run_python,
+    save_with_external_data,
 )
 from systems import environment_of, freeze, kill, linux_only
 
 import trt_ep
+from trt_ep.compiler.builder import worker as worker_module
 from trt_ep.compiler.builder.sharing import Launch
 from trt_ep.compiler.builder.worker import Worker
 from trt_ep.errors import BuildError, DeviceError, SessionClosed
 from trt_ep.host import finalizers
 from trt_ep.spec.options import Options, PlacementOptions
 from trt_ep.spec.profiles import exactly
+from trt_ep.verify.comparison import Comparison
 
 # Each constant is too small to be a weight, so the job itself is larger than a socket's buffer.
 BULKY = make_model(
@@ -150,6 +153,36 @@ def test_a_forked_child_neither_uses_nor_ends_its_parents_builder():
     print(other.stats().engine_builds, builder_processes() == before)
     """
     assert run_python(code).split() == ["1", "1", "1", "True"]
+
+
+@pytest.mark.parametrize("fate", ["kept", "deleted", "replaced"])
+def test_the_builder_maps_weights_from_their_file_while_that_is_the_same(open_session, tmp_path, monkeypatch, fate):
+    graph = "(float[N,64] x) => (float[N,64] y) { p = MatMul(x, w)  y = MatMul(p, v) }"
+    model = make_model(graph, w=floats(64, 64), v=floats(64, 64, seed=1))
+    path = save_with_external_data(model, tmp_path / "model")
+    session = open_session(path)
+    (data,) = set(path.parent.iterdir()) - {path}
+    size = data.stat().st_size
+    if fate != "kept":
+        data.unlink()
+    if fate == "replaced":
+        data.write_bytes(bytes(size))
+    sent, send = [], worker_module.send_block
+    monkeypatch.setattr(worker_module, "send_block", lambda to, block: sent.append(len(block)) or send(to, block))
+    assert_runs_right(session, model, {"x": floats(2, 64)})
+    assert (sum(sent), session.stats().failed_builds) == (0 if fate == "kept" else 2 * 64 * 64 * 4, 0)
+
+
+def test_a_large_models_reference_has_finished_when_its_build_begins(open_session, monkeypatch):
+    monkeypatch.setattr("trt_ep.engines.manager._LARGEST_MODEL_CHECKED_BESIDE_BUILD", 0)
+    session = open_session(ONE_ENGINE)
+    with ThreadPoolExecutor(1) as pool:
+        with Gate(monkeypatch, Worker, "build") as build, Gate(monkeypatch, Comparison, "wait_for_reference") as wait:
+            run = pool.submit(assert_runs_right, session, ONE_ENGINE, rows(2))
+            wait.await_arrivals()
+            assert not build.arrivals.acquire(blocking=False)
+        run.result(PATIENCE)
+    assert session.explain().partitions[0].verification.startswith("verified")
 
 
 def test_a_default_socket_timeout_is_ignored(open_session):

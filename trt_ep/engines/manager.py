@@ -45,6 +45,8 @@ log = logging.getLogger("trt_ep")
 _MAX_HOPELESS_SHAPES = 1024
 _MAX_BUILDS_FOR_A_RUN = 8
 _SUSPICIOUS_BUILDS = 4
+# The reference and the builder each hold the weights more than once, so for a larger model they take turns.
+_LARGEST_MODEL_CHECKED_BESIDE_BUILD = 512 << 20
 
 
 class EngineManager:
@@ -368,6 +370,8 @@ class EngineManager:
                     return None
                 if self._verification and sample and sample.inputs is not None:
                     self._verification.start_early(sample.inputs)
+                    if self._model.file.size > _LARGEST_MODEL_CHECKED_BESIDE_BUILD:
+                        self._verification.wait_for_early(self._compiler.check_open)
                 stored = self._build_plan(shapes)
         except BuildError as error:
             return self._split(error, sample, partitioning)

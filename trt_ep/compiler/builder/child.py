@@ -10,9 +10,10 @@ import traceback
 from multiprocessing.connection import Connection
 
 from trt_ep.compiler.builder.jobs import Toolchain
-from trt_ep.compiler.builder.messages import Job, PhaseStarted, receive_block, send_block
+from trt_ep.compiler.builder.messages import Job, Outcome, PhaseStarted, receive_block, send_block
 from trt_ep.gpu.edition import Edition, load_edition
 from trt_ep.host import system
+from trt_ep.host.mapped_files import map_places
 
 _IDLE_SECONDS = 30  # After this long without a job the process ends, to give back the builder's host and GPU memory.
 _STACK_BYTES = 1 << 30  # The builder recurses along the graph, and overflows a usual stack on a long one.
@@ -35,15 +36,28 @@ def serve(connection: Connection, edition: Edition, gpu: int) -> None:
 
 def _answer_one_job(connection: Connection, toolchain: Toolchain) -> None:
     job: Job = connection.recv()
-    if job.profiles:
-        weights = {name: receive_block(connection, size) for name, size in job.weight_sizes.items()}
-    else:  # A query gets zeros, which the parser does not touch and which therefore take no memory.
-        weights = {name: system.allocate(size) for name, size in job.weight_sizes.items()}
+    weights = _weights_of(job, connection)
+    if weights is None:
+        connection.send(Outcome(lacks_files=True))
+        return
     outcome, plan = toolchain.perform(job, weights)
     del weights  # The session is about to take as much memory again for the plan.
     outcome.plan_size = len(plan)
     connection.send(outcome)
     send_block(connection, plan)
+
+
+def _weights_of(job: Job, connection: Connection) -> dict[str, memoryview] | None:
+    """Returns a job's weights in their order, or None if a file that has some of them cannot be mapped."""
+    sizes = job.weight_sizes
+    if not job.profiles:  # A query gets zeros, which the parser does not touch and which therefore take no memory.
+        return {name: system.allocate(size) for name, size in sizes.items()}
+    weights = {name: receive_block(connection, size) for name, size in sizes.items() if name not in job.places}
+    try:
+        weights |= map_places(job.places)
+    except OSError:
+        return None
+    return {name: weights[name] for name in sizes}
 
 
 def _select_gpu(ordinal: int) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import logging
 import re
 from collections.abc import Callable, Mapping
@@ -22,6 +21,7 @@ from trt_ep.gpu.vendor_types import (
     ITimingCache,
     OnnxParser,
 )
+from trt_ep.host.mapped_files import address_of
 from trt_ep.spec.digest import Bytes, digest
 from trt_ep.spec.growth import generous_limits
 from trt_ep.spec.options import BuildOptions
@@ -222,10 +222,7 @@ def _attach_timing_cache(config: IBuilderConfig, saved: bytes) -> ITimingCache:
 def _parse(parser: OnnxParser, model: bytes, weights: Mapping[str, memoryview]) -> None:
     parsed = (
         parser.load_model_proto(model)
-        and all(
-            parser.load_initializer(name, ctypes.addressof(ctypes.c_char.from_buffer(data)), len(data))
-            for name, data in weights.items()
-        )
+        and all(parser.load_initializer(name, address_of(data), len(data)) for name, data in weights.items())
         and parser.parse_model_proto()
     )
     if parsed:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 
 from trt_ep.host import system
+from trt_ep.host.mapped_files import Place
 from trt_ep.spec.digest import Bytes
 from trt_ep.spec.growth import Growth
 from trt_ep.spec.options import BuildOptions
@@ -21,7 +22,8 @@ _PIECE_BYTES = 1 << 16
 class Job:
     """A request to the builder.
 
-    A job with profiles is a build, and each weight's bytes follow it. One without is a query, which only parses.
+    A job with profiles is a build, and the bytes of each weight that has no place follow it. One without is a query,
+    which only parses.
     """
 
     model: bytes
@@ -32,6 +34,7 @@ class Job:
     timing_cache: bytes = b""
     verbose: bool = False
     ties: Ties = ()
+    places: Mapping[str, Place] = field(default_factory=dict)  # The builder maps these weights from the model's files.
     growth: Growth | None = None  # If this is given, a query looks for the largest shapes that a profile should have.
 
 
@@ -48,6 +51,7 @@ class Outcome:
 
     error: str | None = None
     bad_option: bool = False  # Whether the error is the fault of an option, and not of the model.
+    lacks_files: bool = False  # If so, nothing was done, and the job must come again with no places.
     network: Network = field(default_factory=Network)
     inner_shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     limits: Shapes | None = None

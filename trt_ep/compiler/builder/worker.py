@@ -22,6 +22,7 @@ from trt_ep.errors import BuildError, DeviceError, OptionError, SessionClosed
 from trt_ep.host import system
 from trt_ep.host.child_process import ChildProcess
 from trt_ep.host.locks import process_lock
+from trt_ep.host.mapped_files import places_of
 from trt_ep.host.threads import start_daemon
 from trt_ep.spec.digest import Bytes
 from trt_ep.spec.growth import Growth
@@ -94,7 +95,10 @@ class Worker:
         while not _one_build_at_a_time.acquire(timeout=POLL_SECONDS):
             self.check_open()
         try:
-            return self._perform(job, subgraph.weights.values())
+            places = places_of(subgraph.weights)
+            others = [data for name, data in subgraph.weights.items() if name not in places]
+            outcome = self._perform(dataclasses.replace(job, places=places), others)
+            return self._perform(job, subgraph.weights.values()) if outcome.lacks_files else outcome
         finally:
             _one_build_at_a_time.release()
 

@@ -16,6 +16,7 @@ from typing import Any
 from trt_ep.errors import Fail, InvalidProtobuf, NoSuchFile, OptionError
 from trt_ep.host import system
 from trt_ep.host.files import read_file
+from trt_ep.host.mapped_files import MappedFile, stamp_of
 from trt_ep.spec.digest import Bytes, digest
 
 _MIN_BYTES_ON_DISK = 1 << 20  # A smaller model is read into memory.
@@ -130,11 +131,11 @@ class _DataFile:
         if not system.long_path(path).is_file():
             raise NoSuchFile(f"{model_label} needs external data in {path}, which is missing")
         try:
-            with system.open_to_read(path) as file:
-                self._stamp = _stamp(os.fstat(file.fileno()))
-                self.view = system.map_file(file)
+            self._mapped = MappedFile(path)
         except OSError as error:
             raise NoSuchFile(f"{model_label} needs external data in {path}, which is unreadable: {error}") from None
+        self.view = self._mapped.view
+        self._stamp = self._mapped.stamp
         if bytes(self.view[: len(_LFS)]) == _LFS:
             raise InvalidProtobuf(f"{path} {_recognise_mistake(_LFS)}")
         self.digest = digest(self.view)
@@ -142,7 +143,7 @@ class _DataFile:
     def check_unchanged(self) -> None:
         # The mapping outlives a file that is deleted or replaced, but follows one that is written in place.
         try:
-            stamp = _stamp(system.long_path(self._path).stat())
+            stamp = stamp_of(system.long_path(self._path).stat())
         except OSError:
             stamp = ()
         if stamp != self._stamp and (system.is_truncated(self.view) or digest(self.view) != self.digest):
@@ -150,10 +151,6 @@ class _DataFile:
         is_same_file = stamp[:1] == self._stamp[:1]
         self.was_written |= is_same_file and stamp[1:3] != self._stamp[1:3]
         self._stamp = stamp
-
-
-def _stamp(status: os.stat_result) -> tuple[int, ...]:
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def _absolute(path: str | os.PathLike[str]) -> Path:
