@@ -142,3 +142,9 @@ def test_the_manual_shows_real_output(tmp_path, monkeypatch):
     shown = re.search(r"^```text\n(.*?)^\.\.\.\n```", page, re.M | re.S)[1]
     printed = CliRunner().invoke(main, f"{command} --device emulator", catch_exceptions=False).stdout
     assert printed[: len(shown)] == shown
+
+
+def test_operators_that_tensorrt_refuses_in_the_same_words_get_their_own_advice(open_emulated):
+    causes = open_emulated(make_model("(float[4,4] x) => (y, z) { y = Det(x)  z = NonZero(x) }")).explain().causes
+    assert causes[0].reason == causes[1].reason
+    assert {cause.nodes[0]: "mask" in cause.advice for cause in causes} == {"y (Det)": False, "z (NonZero)": True}

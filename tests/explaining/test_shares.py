@@ -115,3 +115,13 @@ def test_an_engine_that_is_not_built_is_said_to_be_unproven(open_emulated):
     assert str(session.explain()).splitlines()[1].startswith("Not built yet: 1 engine.")
     session.run(None, rows(2))
     assert "Not built" not in str(session.explain())
+
+
+def test_a_step_whose_sizes_the_data_decides_has_a_guess_for_its_share(open_emulated):
+    model = make_model(
+        "(float[4,64] x, int64[2] to) => (y) { t = Tanh(x)  r = Reshape(t, to)  y = MatMul(r, w) }", w=SQUARE
+    )
+    explanation = open_emulated(model, exclude_ops=["Reshape"]).explain()
+    assert [part.is_flop_share_a_guess for part in explanation.partitions] == [False, False, True]
+    assert "3. TensorRT: 1 node, perhaps 99." in str(explanation)
+    assert "A question mark means" in explanation.to_html()

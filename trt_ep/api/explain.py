@@ -16,7 +16,7 @@ from trt_ep.engines.program import Program
 from trt_ep.explaining.advice import advice_for_stand_in
 from trt_ep.explaining.causes import cause_reports
 from trt_ep.explaining.records import NOT_RUN, CauseReport, PartitionReport
-from trt_ep.explaining.tensors import crossings, free_axes, type_and_shape
+from trt_ep.explaining.tensors import crossings, free_axes, has_unknown_size, type_and_shape
 from trt_ep.runtime.engine_runner import EngineRunner
 from trt_ep.runtime.fallback_step import FallbackStep
 from trt_ep.runtime.io_layout import usual_shapes
@@ -198,6 +198,7 @@ def _step_report(
         verification=_verification(manager, options) if manager and options.verify else None,
         scratch_bytes=[each.scratch_bytes for each in memory],
         allocates_at_run_time=[each.allocates_at_run_time for each in memory],
+        is_flop_share_a_guess=flop_share < 1 and any(map(has_unknown_size, partition.inputs)),
         condition=condition,
         engine_runs=engine_runs,
         fallback_runs=fallback_runs,

@@ -82,7 +82,8 @@ def cost(cause: CauseReport) -> str:
 def title(part: PartitionReport) -> str:
     """Returns a step's side and size."""
     backend = "TensorRT" if part.backend == "tensorrt" else "Fallback"
-    return f"{backend}: {counted(part.nodes, 'node')}, {percent(part.flop_share)} of arithmetic"
+    perhaps = "perhaps " if part.is_flop_share_a_guess else ""
+    return f"{backend}: {counted(part.nodes, 'node')}, {perhaps}{percent(part.flop_share)} of arithmetic"
 
 
 def memory(part: PartitionReport) -> list[str]:

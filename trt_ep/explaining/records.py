@@ -56,6 +56,7 @@ class PartitionReport:
     # These two have an item for each profile, from the builder's report. Scratch memory is for the largest shapes.
     scratch_bytes: list[int] = field(default_factory=list)
     allocates_at_run_time: list[bool] = field(default_factory=list)
+    is_flop_share_a_guess: bool = False  # Whether it is one of several steps, and only a run can size its inputs.
     condition: str = ""  # A step in a branch runs only if this holds, as in "use_cache is true".
     engine_runs: int = 0
     fallback_runs: int = 0  # For an engine, these are the runs that the fallback answered in its place.

@@ -65,6 +65,11 @@ def free_axes(
     return axes
 
 
+def has_unknown_size(tensor: TensorSpec) -> bool:
+    """Returns whether some size of the tensor follows from no size of the model's inputs."""
+    return tensor.shape is None or None in tensor.shape
+
+
 def type_and_shape(tensor: TensorSpec) -> str:
     """Returns a text such as `float[N,8]`."""
     element = tensor.type

@@ -20,15 +20,18 @@ def find_causes(
 ) -> tuple[Cause, ...]:
     """Returns a cause for each reason that is a node's own. Every node on the fallback is in exactly one."""
     leaders = _leaders(prepared, reasons)
-    members: dict[str, list[ir.Node]] = {}
+    members: dict[tuple[str, str], list[ir.Node]] = {}
     for node in prepared.nodes:
         if node in leaders:
-            members.setdefault(reasons[leaders[node]], []).append(node)
+            reason = reasons[leaders[node]]
+            # TensorRT gives the same words for different operators, and each needs its own advice.
+            operator = leaders[node].op_type if reason.startswith(("TensorRT refuses", "TensorRT fails")) else ""
+            members.setdefault((reason, operator), []).append(node)
     edges = (prepared.boundary(group.nodes) for group in groups if group.on_tensorrt and members)
     edge_names = {prepared.name_of(value) for inputs, outputs in edges for value in (*inputs, *outputs)}
 
     causes = []
-    for reason, nodes in members.items():
+    for (reason, _), nodes in members.items():
         own = [node for node in nodes if leaders[node] is node]
         followers: dict[str, list[str]] = {}
         for node in nodes:
