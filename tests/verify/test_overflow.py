@@ -104,6 +104,7 @@ def test_with_no_room_for_a_check_the_fallback_answers_an_overflow(open_session,
         for x in (TAME, WILD, WILD, WILD, WILD, TAME):
             assert_right(session.run(None, {"x": x})[0], FLOATS, x)
         assert session.stats().fallback_runs == 4
+        assert session.explain().flop_share == pytest.approx(2 / 6)
     later = open_session(FLOATS, precision="fp16")
     assert_right(later.run(None, {"x": WILD})[0], FLOATS, WILD)
     assert later.stats().fallback_runs == 0
