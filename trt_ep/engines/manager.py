@@ -76,7 +76,7 @@ class EngineManager:
         self.engine: Engine | None = None
         """The latest engine. It still tells its ranges after it has been freed to make room."""
         self.cache_hits = 0
-        self.discarded_runs = 0  # The engine made these runs, and the fallback then answered them again.
+        self.discarded_runs = 0  # The engine made these runs, but they overflowed and were answered again.
         self.fallback_reason: str | None = None  # Why the fallback last answered in the engine's place.
 
         self._model = source
@@ -134,6 +134,7 @@ class EngineManager:
         if isinstance(outcome, Unserved):
             return self._on_unserved(outcome, values, task, run)
         if watch and self._has_overflowed(watch, values) and verification:
+            self.discarded_runs += 1
             return self._run_and_verify(verification, values, task, run, has_overflowed=True)
         if verification and outcome is not verification.settled:
             # The engine was replaced while the run waited for a slot, or its outputs have so far been empty.
