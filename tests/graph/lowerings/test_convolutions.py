@@ -28,9 +28,10 @@ def transposed(draw, sizes, are_fixed):
         settings["output_padding"] = [draw(st.integers(0, stride - 1)) for stride in strides]
     if padding == "pads":
         settings["pads"] = each(0, 2) + each(0, 2)
-    elif padding == "shape":
+    elif padding == "shape":  # ONNX infers a wrong rank for a result that is smaller than the input.
         settings["output_shape"] = [
-            (size - 1) * stride - draw(st.integers(0, 2)) for size, stride in zip(sizes, strides, strict=True)
+            max(size, (size - 1) * stride - draw(st.integers(0, 2)))
+            for size, stride in zip(sizes, strides, strict=True)
         ]
     else:
         settings["auto_pad"] = padding
