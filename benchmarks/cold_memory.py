@@ -1,4 +1,4 @@
-"""The host memory of a cold start over all its processes, as multiples of the weights. It needs Linux, and 16 GB free.
+"""The host memory of a cold start over all its processes, as multiples of the weights. It needs Linux, and 9 GB free.
 
 The builds are real. Each peak is taken until the engine is loaded, since the emulator then keeps on the host what a GPU
 would hold. Mapped pages of files count once, though two processes may share them, and the system can take them back.
@@ -68,10 +68,11 @@ def cold_start(model: str, case: str) -> None:
         trt_ep.InferenceSession(model, device="emulator", cache_dir=cache, **keywords) as session,
         mock.patch.object(Slot, "compute", side_effect=InterruptedError),
         mock.patch.object(Reference, "run", autospec=True, side_effect=Reference.run) as reference,
+        mock.patch("trt_ep.verify.comparison.free_bytes", return_value=1 << 40),  # Else it may put the reference off.
         suppress(InterruptedError),
     ):
         session.run(None, {"x0": np.ones((2, WIDTH), np.float32)})
-    assert reference.called == (case == "default"), "verify has put off its reference for lack of free memory"
+    assert reference.called == (case == "default")
 
 
 def memory_of(pid: int | str) -> tuple[int, int]:
