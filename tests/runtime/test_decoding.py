@@ -8,8 +8,9 @@ import onnxruntime
 import pytest
 from click.testing import CliRunner
 from decoders import ATTENTION, LENGTH, SCATTER, Decoding, decoder
+from internals import state_of
 from lowering_checks import is_older
-from support import assert_same, floats, make_model
+from support import assert_same, floats, make_model, reference
 
 import trt_ep
 from trt_ep.cli import main
@@ -56,6 +57,47 @@ def test_a_token_makes_the_same_few_calls_at_any_depth(copied, open_emulated, em
     assert counts[0] == counts[1]
     assert sum(counts[0].values()) <= 20
     assert not {"cudaMalloc", "cudaHostAlloc", "cudaFree"} & counts[0].keys()
+
+
+def fused_layer(heads, kind="float16"):
+    graph = f"""({kind}[B,S,{heads * 64}] q, {kind}[B,S,128] k, {kind}[B,S,128] v, {kind}[B,2,P,64] past_k,
+        {kind}[B,2,P,64] past_v, int32[B] last, int64[B,T] mask)
+        => ({kind}[B,S,{heads * 64}] y, {kind}[B,2,?,64] present_k, {kind}[B,2,?,64] present_v) {{
+        width = Shape<start=1>(mask)  total = Cast<to=6>(width)
+        y, present_k, present_v = com.microsoft.GroupQueryAttention<num_heads={heads}, kv_num_heads=2>
+            (q, k, v, past_k, past_v, last, total) }}"""
+    return make_model(graph, 21, ', "com.microsoft": 1')
+
+
+def test_fused_attention_ignores_what_lies_beyond_each_rows_length(open_emulated, emulator):
+    feed = {"q": floats(2, 1, 256), "k": floats(2, 1, 128, seed=1), "v": floats(2, 1, 128, seed=2)}
+    feed |= {"past_k": floats(2, 2, 16, 64, seed=3), "past_v": floats(2, 2, 16, 64, seed=4)}
+    lengths = {"last": np.array([5, 2], np.int32), "mask": np.ones((2, 6), np.int64)}
+    (expected,) = reference(fused_layer(4, "float")).run(["y"], feed | lengths)
+
+    session = open_emulated(fused_layer(4), strict=True)
+    binding = session.io_binding()
+    binding.bind_output("y")
+    for name, array in (lengths | {name: array.astype(np.float16) for name, array in feed.items()}).items():
+        if name.startswith("past"):
+            array[0, :, 5:] = array[1, :, 2:] = np.nan
+            array = trt_ep.OrtValue.ortvalue_from_numpy(array, emulator)
+            binding.bind_ortvalue_output(name.replace("past", "present"), array)
+        binding.bind_ortvalue_input(name, array)
+    session.run_with_iobinding(binding)
+    assert_same(binding.get_outputs()[0].numpy().astype(np.float32), expected, 1e-2)
+    assert session.stats().fallback_runs == 0
+
+
+@pytest.mark.parametrize("heads", [2, 8])
+def test_fused_attention_copies_no_more_of_a_cache_than_the_mask_is_long(open_emulated, heads):
+    """The scratch memory that TensorRT's builder asks for shows what its plan copies."""
+    capacity = 1 << 16
+    profiles = [{"B": (1, 1, 1), "S": (1, 1, 4), "T": (1, 8, 256), "P": (capacity,) * 3}]
+    state = state_of(open_emulated(fused_layer(heads), profiles=profiles))
+    (manager,) = state.open_program(*state.fixed_cache_lengths()).managers
+    assert len(manager.partition.network.aliases) == 2
+    assert manager.engine.memory[0].scratch_bytes < 2 * capacity * 64 * 2 / 10
 
 
 def test_a_mask_that_grows_is_laid_out_anew_only_when_it_outgrows_its_room(open_emulated, emulator, monkeypatch):

@@ -104,7 +104,7 @@ class _Layer:
             query = self._rotate(query, head_size, self._query)
             key = self._rotate(key, head_size, self._key)
         product = self._dot_product(query, head_size)
-        self._slots = self._count_slots(product.is_fused)
+        self._slots = self._count_slots()
 
         key_scale, value_scale = (self._spread(scale, head_size) for scale in self._scales)
         keys = self._append(self._past_key, kv_cache.encode(op, key, key_scale), head_size)
@@ -151,6 +151,8 @@ class _Layer:
         lengths = None
         if self._in_place and self._skips_unused_slots(product.is_fused):
             (lengths,) = self._once("row lengths", self._row_lengths)
+            keys = self._used_slots(keys)
+            values = self._used_slots(values)
         elif self._in_place:
             keys = self._filled_part(keys)
             values = self._filled_part(values)
@@ -197,7 +199,7 @@ class _Layer:
     def _total_length(self) -> ir.Value:
         return self._op.Reshape(self._op.Cast(self._total, to=_INT64), [1])
 
-    def _count_slots(self, is_fused: bool) -> ir.Value:
+    def _count_slots(self) -> ir.Value:
         """Returns how many keys each query is compared with, hidden ones included."""
         op = self._op
         if self._past_key is None:
@@ -208,24 +210,25 @@ class _Layer:
         if not self._in_place:
             return op.Max(capacity, self._total_length())
         # A total that is an input would become a shape tensor, and so end the replay of CUDA graphs.
-        if self._skips_unused_slots(is_fused) or not _follows_from_shapes(self._total):
+        if not _follows_from_shapes(self._total):
             return capacity
         return op.Min(capacity, self._total_length())
 
     def _skips_unused_slots(self, is_fused: bool) -> bool:
-        """Returns whether the kernel stops at each row's length, so that the unused capacity costs no time."""
+        """Returns whether the kernel stops at each row's length, so that what lies beyond need not be cleared."""
         return is_fused and self._op.target.has_key_value_lengths
 
     def _row_lengths(self) -> list[ir.Value]:
-        assert self._past_key is not None
         op = self._op
-        capacity = op.Cast(size_of(op, self._past_key, 2), to=_INT32)
-        return [op.Min(op.Squeeze(self._lengths.after, [1, 2, 3]), capacity)]
+        return [op.Min(op.Squeeze(self._lengths.after, [1, 2, 3]), op.Cast(self._slots, to=_INT32))]
+
+    def _used_slots(self, cache: ir.Value) -> ir.Value:
+        """Returns the slots that the longest row can have filled. TensorRT copies all that its attention is given."""
+        return self._op.Slice(cache, [0], self._slots, [2])
 
     def _filled_part(self, cache: ir.Value) -> ir.Value:
-        """Returns the slots that the longest row can have filled, with zeros after each row's own length."""
-        op = self._op
-        return kv_cache.cleared_from(op, op.Slice(cache, [0], self._slots, [2]), self._lengths.after)
+        """Returns the used slots, with zeros after each row's own length."""
+        return kv_cache.cleared_from(self._op, self._used_slots(cache), self._lengths.after)
 
     def _count_tokens(self) -> _Lengths:
         op = self._op
