@@ -1,6 +1,7 @@
 """The trt-ep command, and the examples."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -97,7 +98,7 @@ def test_check_looks_inside_a_sequence():
         ("run one.onnx --input z=wrong.npy", 1, "no input 'z'"),
         ("run one.onnx --shape M=2", 1, "'M'"),
         ("run one.onnx --shape N=99999999999999", 1, "too large"),
-        ("run one.onnx --output nowhere/out.npz", 1, "nowhere/out.npz"),
+        ("run one.onnx --output nowhere/out.npz", 1, os.path.join("nowhere", "out.npz")),
         ("run one.onnx --input x", 2, "NAME=FILE.npy"),
         ("run one.onnx --threads 0", 2, "--threads"),
         ("build one.onnx --profile N=1:2", 2, "min:opt:max"),

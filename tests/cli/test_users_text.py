@@ -19,6 +19,7 @@ from trt_ep.errors import OptionError
 from trt_ep.spec.shape_text import named_ranges, named_shapes
 
 NASTY = '\x1b]0;title\x07\x9b2J\r\nforged\u202e"&#27;'
+NASTY_FILE = "\x9b2J\u202e&#27;" if IS_WINDOWS else NASTY  # Windows allows the rest in no file's name.
 
 
 @pytest.fixture(autouse=True)
@@ -30,7 +31,7 @@ def folder(tmp_path, monkeypatch):
 def cli(*words, status=0):
     result = CliRunner().invoke(main, words, catch_exceptions=False, color=True)
     assert result.exit_code == status, result.output
-    assert_plain(result.stdout_bytes.decode() + result.stderr_bytes.decode())
+    assert_plain((result.stdout_bytes + result.stderr_bytes).decode().replace(os.linesep, "\n"))
     return result
 
 
@@ -52,12 +53,12 @@ def nasty_model():
 
 
 def test_no_command_passes_on_a_models_control_characters():
-    onnx.save(nasty_model(), name := f"model{NASTY}.onnx")
+    onnx.save(nasty_model(), name := f"model{NASTY_FILE}.onnx")
     assert r"x\x1b]0;title\x07" in cli("run", name, "--check", "--min-engine-nodes", "1").stdout
     assert "&#" not in cli("explain", name, "--dot", "--dump", "dumped", "--min-engine-nodes", "1").stdout
     assert len(cli("run", name, "--strict", status=1).stderr.splitlines()) > 2
     cli("build", name, "--min-engine-nodes", "1", "--cache-dir", "empty", status=1)
-    cli("build", name, "--shape", "2x8", "--min-engine-nodes", "1", "--output", f"compiled{NASTY}.onnx")
+    cli("build", name, "--shape", "2x8", "--min-engine-nodes", "1", "--output", f"compiled{NASTY_FILE}.onnx")
     cli("cache", "list")
     entries = json.loads(cli("cache", "list", "--json").stdout)
     for entry in entries:

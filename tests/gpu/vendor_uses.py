@@ -67,7 +67,7 @@ def _attributes():
         calls = {node.func: node for node in nodes if isinstance(node, ast.Call)}
         for node in nodes:
             if isinstance(node, ast.Attribute):
-                yield str(path.relative_to(ROOT / "trt_ep")), node, calls.get(node)
+                yield path.relative_to(ROOT / "trt_ep").as_posix(), node, calls.get(node)
 
 
 def _count(arguments):
