@@ -1,5 +1,6 @@
 """What the tests do in one way on Linux and in another on Windows."""
 
+import ctypes
 import os
 import signal
 import subprocess
@@ -9,8 +10,8 @@ import psutil
 import pytest
 
 IS_WINDOWS = sys.platform == "win32"
+IS_WINE = IS_WINDOWS and hasattr(ctypes.windll.ntdll, "wine_get_version")
 CTRL_C_STATUS = 0xC000013A if IS_WINDOWS else -signal.SIGINT
-CRASH = "access violation" if IS_WINDOWS else "SIGSEGV"
 # On Windows, Ctrl-C goes to every process on a console. So a process that is to get it needs a console of its own.
 OWN_CONSOLE = {"creationflags": subprocess.CREATE_NO_WINDOW} if IS_WINDOWS else {}
 
@@ -31,6 +32,9 @@ def linux_only(subject):
 
 def windows_only(subject):
     return pytest.mark.skipif(not IS_WINDOWS, reason=f"only Windows has {subject}")
+
+
+crashes_under_wine = pytest.mark.xfail(IS_WINE, reason="under Wine, TensorRT crashes as it refuses this", strict=True)
 
 
 def without_wines_noise(stderr):

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import TWO_ENGINES, assert_runs_right, assert_same, engines, floats, make_model, ops_on, reference, rows
-from systems import IS_WINDOWS
+from systems import crashes_under_wine
 
 import trt_ep
 from trt_ep.emulator import Emulator
@@ -269,12 +269,12 @@ def test_matches_onnxruntime(open_session, model, feeds, tensorrt, fallback):
         ),
     ],
 )
+@crashes_under_wine
 def test_a_reason_is_free_of_tensorrts_noise(open_emulated, body, reason):
     session = open_emulated(
         make_model(f"(float[1,1,2,2,2,2] x, float depth) => (y) {{ {body} }}", values=np.float32([0, 1]))
     )
-    crashed = ["TensorRT crashed (access violation)"] if IS_WINDOWS else []  # Under Wine the parser crashes on both.
-    assert session.explain().partitions[-1].reason in [f"TensorRT refuses it: {each}" for each in (reason, *crashed)]
+    assert session.explain().partitions[-1].reason == f"TensorRT refuses it: {reason}"
 
 
 def test_a_wrong_inner_shape_in_the_file_does_not_bind_the_engine(open_session):

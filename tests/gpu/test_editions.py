@@ -3,6 +3,7 @@
 import sys
 from types import SimpleNamespace
 
+from systems import crashes_under_wine
 import pytest
 from support import run_python
 
@@ -48,6 +49,7 @@ def test_it_is_asked_for_neither_a_kernel_cache_nor_its_own_graphs():
     assert FULL.use_own_cuda_graphs(object(), wanted=True) is False
 
 
+@crashes_under_wine
 def test_timings_come_back_from_a_build_and_damaged_ones_cost_nothing():
     """TensorRT-RTX still has the calls, so its builder can take the full edition's path."""
     code = """
