@@ -3,9 +3,9 @@
 import sys
 from types import SimpleNamespace
 
-from systems import crashes_under_wine
 import pytest
 from support import run_python
+from systems import crashes_under_wine
 
 from trt_ep.api.device_choice import unsupported_by_edition
 from trt_ep.gpu import edition as editions
