@@ -85,7 +85,7 @@ def test_the_architecture_names_every_folder_and_lock():
     assert [path for path in package.glob("*/**/__init__.py") if f"{path.parent.name}/" not in page] == []
     locks = re.compile(r"threading\.(R?Lock|Condition|\w*Semaphore)\(|FileLock\(|process_lock\(")
     holders = {
-        str(path.relative_to(package)) for path in package.rglob("*.py") if locks.search(path.read_text("utf-8"))
+        path.relative_to(package).as_posix() for path in package.rglob("*.py") if locks.search(path.read_text("utf-8"))
     }
     listed = set(re.findall(r"`(\S+\.py)`", page.split("## Locks")[1].split("\n## ")[0]))
     assert listed == {name for name in holders if not name.startswith(("emulator/", "host/locks.py"))}

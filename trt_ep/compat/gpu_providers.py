@@ -47,7 +47,7 @@ def why_not_loaded(provider: str) -> str | None:
             _preload_nvidia_packages()
         try:
             _load(provider)
-            system.load_library(system.CUDNN)  # Newer providers load without it, and fail at their first convolution.
+            system.open_library(system.CUDNN)  # Newer providers load without it, and fail at their first convolution.
         except OSError as error:
             return str(error)
     return None
@@ -79,7 +79,7 @@ def _preload_nvidia_packages() -> None:
 
 def _load(provider: str) -> ctypes.CDLL:
     """Loads a provider's library. That is safe only after `import onnxruntime`, whose code the library calls."""
-    return system.load_library(str(Path(onnxruntime.__file__).parent / "capi" / _LIBRARIES[provider]))
+    return system.open_library(str(Path(onnxruntime.__file__).parent / "capi" / _LIBRARIES[provider]))
 
 
 def _try_driver() -> str | None:

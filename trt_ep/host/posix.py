@@ -157,7 +157,7 @@ def library_name(stem: str) -> str:
     return f"lib{stem}.so"
 
 
-def load_library(name: str) -> ctypes.CDLL:
+def open_library(name: str) -> ctypes.CDLL:
     """Loads a library by its path or its name, as ONNX Runtime would. Raises OSError."""
     return ctypes.CDLL(name)
 

@@ -7,6 +7,7 @@ import sys
 assert sys.platform == "win32"
 
 import ctypes
+import os
 from ctypes.wintypes import BOOL, DWORD, HANDLE, LPCWSTR, LPVOID
 from pathlib import Path
 
@@ -47,8 +48,8 @@ def open_shared(path: Path, access: int, disposition: int) -> int:
         raise ValueError("embedded null character")
     handle: int = _kernel.CreateFileW(str(path), access, _SHARE_READ_WRITE_DELETE, None, disposition, 0, None)
     if handle == _INVALID_HANDLE:
-        code = ctypes.get_last_error()
-        raise OSError(None, ctypes.FormatError(code).rstrip("."), str(path), code)
+        number = ctypes.WinError(ctypes.get_last_error()).errno or 0
+        raise OSError(number, os.strerror(number), str(path))  # Python's own `open` words it so.
     return handle
 
 

@@ -177,7 +177,7 @@ def library_name(stem: str) -> str:
     return f"{stem}.dll"
 
 
-def load_library(name: str) -> ctypes.CDLL:
+def open_library(name: str) -> ctypes.CDLL:
     """Loads a library as ONNX Runtime does. Unlike ctypes, that searches PATH, where CUDA's installer puts its own."""
     try:
         return ctypes.CDLL(name, winmode=win32.LOAD_WITH_ALTERED_SEARCH_PATH if os.path.isabs(name) else 0)
