@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from trt_ep.cli.flags import session_flags
-from trt_ep.cli.inputs import Files, NamedShapes, input_options, only_feed
+from trt_ep.cli.inputs import Files, NamedShapes, advised_feed, input_options, only_feed
 from trt_ep.cli.opener import Opener
 from trt_ep.cli.output import FilePath, echo
 from trt_ep.errors import TrtEpError
@@ -48,7 +48,8 @@ def command(
         raise click.UsageError("--html names the model itself, which would be lost")
     with Opener(**options).open(model) as session:
         if files or shapes or options["verify"]:
-            session.warmup(only_feed(session, files, shapes))
+            with advised_feed(session, files, shapes) as feed:
+                session.warmup(feed)
         elif unbuilt_engines(session.explain()) or (page and not session.is_compiled):
             try:
                 session.warmup(only_feed(session, files, shapes))
