@@ -7,6 +7,7 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # ONNX Runtime reads it once, as it i
 
 import pytest
 from hypothesis import HealthCheck, settings
+from internals import program_of
 from systems import IS_WINDOWS
 
 import trt_ep
@@ -137,30 +138,39 @@ def emulator():
     assert device.allocated_bytes == 0
 
 
-def _opener(device):
-    sessions = []
+def _opener(request, device):
+    sessions, must_keep_engines = [], []
+    defaults = {"device": device}
+    if request.node.get_closest_marker("small_engines"):
+        defaults["min_engine_nodes"] = 1
 
     def opener(model, *arguments, **keywords):
-        sessions.append(
-            trt_ep.InferenceSession(model, *arguments, **{"device": device, "min_engine_nodes": 1} | keywords)
-        )
-        return sessions[-1]
+        session = trt_ep.InferenceSession(model, *arguments, **defaults | keywords)
+        sessions.append(session)
+        if "min_engine_nodes" not in keywords:
+            must_keep_engines.append(program_of(session))
+        return session
 
     yield opener
+    # A comparison with ONNX Runtime shows nothing once the engine has been dropped as too small to pay.
+    partitions = [each for program in must_keep_engines for each in program.partitioning.partitions]
+    has_dropped_engine = any("min_engine_nodes=1 keeps it" in why for each in partitions for why in each.reasons)
+    must_keep_engines.clear()
     while sessions:
         sessions.pop().close()
+    assert not has_dropped_engine, "Mark the test small_engines, or pass min_engine_nodes=None if it expects this."
 
 
 @pytest.fixture
-def open_session(device):
-    """Opens sessions on the device under test, with all that TensorRT can take on TensorRT, and closes them."""
-    yield from _opener(device)
+def open_session(request, device):
+    """Opens sessions with the default options on the device under test, and closes them."""
+    yield from _opener(request, device)
 
 
 @pytest.fixture
-def open_emulated(emulator):
+def open_emulated(request, emulator):
     """The same on the emulator, whatever --device says."""
-    yield from _opener(emulator)
+    yield from _opener(request, emulator)
 
 
 @pytest.fixture

@@ -58,6 +58,7 @@ def test_a_pipeline_bound_on_the_device_makes_no_copy_in_between(open_emulated, 
     assert_same(result.numpy(), expected)
 
 
+@pytest.mark.small_engines
 def test_tensors_stay_on_the_device_between_engines(open_emulated, copies):
     open_emulated(TWO_ENGINES, profiles=[{"N": (1, 2, 4)}], verify=False).run(["y"], rows(2))
     assert copies == ["HostToDevice", "DeviceToHost"] * 2  # x in, m out; d in, y out. Never `early`.
@@ -82,6 +83,7 @@ def test_an_output_may_be_bound_over_an_input(open_session, foreign):
     assert_same(x.read(), Y)
 
 
+@pytest.mark.small_engines
 def test_fallback_and_empty_outputs_reach_the_device_too(open_session):
     session = open_session(ONE_ENGINE, exclude_ops=["Tanh"])
     for count in (2, 0):
@@ -122,6 +124,7 @@ def test_an_output_lives_while_a_consumer_holds_it(open_emulated, emulator):
     assert emulator.allocated_bytes == 0
 
 
+@pytest.mark.small_engines
 def test_after_a_failed_run_a_bound_value_has_no_stale_copy(open_session, on_device):
     graph = "(float[2,8] x, int64[1] i) => (float[2,8] y, float[1,8] z) { y = Neg(x) z = Gather(y, i) }"
     session, y = open_session(make_model(graph), exclude_ops=["Gather"]), on_device(0 * X)
@@ -148,6 +151,7 @@ def test_other_python_threads_run_while_a_bound_run_waits(open_emulated, emulato
     assert_same(run_bound(session, X, "cpu").numpy(), Y)
 
 
+@pytest.mark.small_engines
 def test_tensors_cross_to_a_cuda_fallback_without_the_host(open_emulated, emulator, copies, monkeypatch):
     """ONNX Runtime's CUDA provider needs a GPU, so its CPU session here works on the emulator's memory."""
 

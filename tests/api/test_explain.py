@@ -8,6 +8,7 @@ from support import TWO_ENGINES, assert_same, floats, make_model, reference, row
 from trt_ep.cli import main
 
 
+@pytest.mark.small_engines
 def test_it_opens_with_a_summary_and_stays_short_for_181_steps(open_emulated):
     lines = " ".join(f"a{i} = Tanh(t{i}) t{i + 1} = Hardmax(a{i})" for i in range(90))
     model = make_model(f"(float[N,8] t0) => (float[N,8] y) {{ {lines} y = Neg(t90) }}")

@@ -52,6 +52,7 @@ def test_importing_starts_nothing():
     assert run_python(code) == "[]"
 
 
+@pytest.mark.small_engines
 def test_close_waits_for_a_run_and_then_refuses_more(open_emulated, emulator, monkeypatch):
     session = open_emulated(TWO_ENGINES, profiles=[{"N": (1, 2, 4)}])
     with ThreadPoolExecutor(2) as pool, Gate(monkeypatch, Context, "enqueue") as gate:

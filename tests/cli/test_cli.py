@@ -153,6 +153,7 @@ def test_bench_labels_every_emulated_line():
     assert all("emulator" in line for line in lines)
 
 
+@pytest.mark.small_engines
 def test_built_exported_and_imported_engines_run_with_build_off(open_emulated):
     reports = cli_json("build one.onnx two.onnx --profile N=1:2:9 --target sm89 --min-engine-nodes 1 --cache-dir ci")
     assert [report["engine_builds"] for report in reports] == [1, 2]
@@ -260,7 +261,8 @@ def test_samples_suit_a_decoder_or_the_error_says_which_shapes_to_give():
 
 
 @pytest.mark.parametrize(
-    "command", ["run", "build --verify", "build --output out.onnx", "build --profile B=1,T=1:32:999", "bench"]
+    "command",
+    ["run", "build --verify", "build --output out.onnx", "build --profile B=1,T=1:32:999", "bench", "explain --verify"],
 )
 def test_a_sample_that_is_too_short_is_explained(command):
     onnx.save(make_model("(float[B,1,T] x) => (float[B,4,U] y) { y = Conv(x, w) }", w=floats(4, 1, 400)), "long.onnx")

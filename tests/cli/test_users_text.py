@@ -67,6 +67,7 @@ def test_no_command_passes_on_a_models_control_characters():
     assert list(json.loads(cli("explain", name, "--json").stdout)["partitions"][0]["inputs"]) == [f"x{NASTY}"]
 
 
+@pytest.mark.small_engines
 def test_no_error_or_log_passes_on_a_models_control_characters(open_session, caplog, capfd):
     caplog.set_level(logging.DEBUG, "trt_ep")
     unknown, dangling, wrong = nasty_model(), nasty_model(), nasty_model()

@@ -149,6 +149,7 @@ def test_inputs_that_onnxruntime_refuses_or_garbles(open_session):
 
 
 @pytest.mark.parametrize("excluded", [[], ["Identity"]])
+@pytest.mark.small_engines
 def test_bfloat16_goes_in_and_out(open_session, excluded):
     model = make_model("(bfloat16[2] x) => (bfloat16[2] y) { n = Neg(x) y = Identity(n) }")
     x = np.array([1.5, -3], ml_dtypes.bfloat16)
@@ -202,6 +203,7 @@ def test_a_list_without_tensorrt_uses_none_of_it(open_emulated, emulator):
         ({"providers": [(TENSORRT, {"device_id": 99})]}, "99"),
     ],
 )
+@pytest.mark.small_engines
 def test_a_bad_option_is_named(open_session, keywords, cause):
     with pytest.raises(trt_ep.TrtEpError, match=cause):
         open_session(STATIC, **keywords)
@@ -237,6 +239,7 @@ def test_profile_strings_with_several_profiles_spaces_colons_and_inner_tensors(o
     assert engines(session)[0].profiles == ["in:0[1:2:4,8]", "in:0[20:30:40,8]"]
 
 
+@pytest.mark.small_engines
 def test_the_environment_counts_only_without_provider_options(open_session, monkeypatch, tmp_path):
     monkeypatch.setenv("ORT_TENSORRT_OP_TYPES_TO_EXCLUDE", "Tanh")
     monkeypatch.setenv("ORT_TENSORRT_CACHE_PATH", str(tmp_path / "theirs"))
@@ -258,6 +261,7 @@ def test_the_docs_show_the_table_of_options():
     assert "\n".join(lines) in (ROOT / "docs/onnxruntime.md").read_text("utf-8")
 
 
+@pytest.mark.small_engines
 def test_custom_operators_come_through_session_options(open_session):
     extensions = pytest.importorskip("onnxruntime_extensions")
 
@@ -277,6 +281,7 @@ def test_custom_operators_come_through_session_options(open_session):
     assert (ops_on(session, "tensorrt"), ops_on(session, "fallback")) == ({"Abs", "Add"}, {"Triple"})
 
 
+@pytest.mark.small_engines
 def test_profiling_writes_one_trace_by_thread(open_session, tmp_path):
     options = trt_ep.SessionOptions()
     options.enable_profiling, options.profile_file_prefix = True, str(tmp_path / "trace")

@@ -32,6 +32,7 @@ def like_a_gpu(monkeypatch):
     monkeypatch.setattr(EmulatedDevice, "architecture", "sm89")
 
 
+@pytest.mark.small_engines
 def test_by_default_a_broken_cuda_provider_is_left_out_in_silence(like_a_gpu, open_emulated, capfd, caplog, recwarn):
     with caplog.at_level(logging.INFO, "trt_ep"):
         session = open_emulated(TWO_ENGINES)

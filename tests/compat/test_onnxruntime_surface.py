@@ -60,6 +60,7 @@ def test_no_public_name_is_missing(owner):
 
 
 @pytest.mark.parametrize(("kind", "name"), [(onnxruntime.SessionOptions, "N"), (trt_ep.SessionOptions, "data_batch")])
+@pytest.mark.small_engines
 def test_an_override_fixes_the_dimension_and_builds_at_once(open_session, kind, name):
     options = overriding(kind, **{name: 3})
     session, expected = open_session(DENOTED, options), reference(DENOTED, options)
@@ -73,6 +74,7 @@ def test_an_override_fixes_the_dimension_and_builds_at_once(open_session, kind, 
             each.run(None, rows(2))
 
 
+@pytest.mark.small_engines
 def test_overrides_are_in_the_cache_key_only_if_they_change_the_model(open_session, on_gpu, tmp_path):
     for size in (2, 3):
         assert_runs_right(open_session(ONE_ENGINE, overriding(N=size)), ONE_ENGINE, rows(size))
@@ -230,6 +232,7 @@ def test_options_from_the_model(open_session, monkeypatch, tmp_path):
         open_session(model)
 
 
+@pytest.mark.small_engines
 def test_the_optimized_model_is_written_whole(open_session, tmp_path):
     options = trt_ep.SessionOptions()
     options.optimized_model_filepath = str(tmp_path / "optimized.onnx")
@@ -244,6 +247,7 @@ def test_an_optimized_model_that_cannot_be_written_is_named(open_session, tmp_pa
 
 
 @pytest.mark.skipif(not HAS_MEMORY_INFO, reason="needs a later ONNX Runtime")
+@pytest.mark.small_engines
 def test_where_nodes_and_tensors_are(open_session):
     session = open_session(STATIC, exclude_ops=["Tanh"])
     steps = [
@@ -287,6 +291,7 @@ def test_onnxruntime_takes_our_host_values(open_session):
 
 @pytest.mark.parametrize("place", ["cpu", "cuda"])
 @pytest.mark.parametrize("name", ["float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"])
+@pytest.mark.small_engines
 def test_float8_bindings(open_session, device, on_gpu, name, place):
     dtype = np.dtype(getattr(ml_dtypes, name))
     code, kind = onnx.helper.np_dtype_to_tensor_dtype(dtype), name.replace("_", "")

@@ -120,6 +120,7 @@ def searching(operator, inputs):
         searching("Sampling", "eight, eight"),
     ],
 )
+@pytest.mark.small_engines
 def test_a_search_finds_its_decoders_inputs_by_name(open_session, model):
     feed = {"ids": np.int32([[3, 7, 9]])}
     session = open_session(model)

@@ -36,6 +36,7 @@ def compiled(model, profile):
     return trt_ep.InferenceSession(file.compile_to_bytes(), device=Emulator(source=model))
 
 
+@pytest.mark.small_engines
 def test_made_up_inputs_show_a_rank_as_the_session_opens(open_session, caplog):
     for builds in (2, 0):
         session = open_session(CROPPED)
@@ -53,6 +54,7 @@ def test_a_compiled_file_has_the_engines_after_a_lost_rank():
 
 
 @pytest.mark.parametrize("first", [1, 3])
+@pytest.mark.small_engines
 def test_runs_show_a_rank_that_varies_and_the_highest_is_kept(open_session, first):
     session = open_session(SQUEEZED)
     assert_runs_right(session, SQUEEZED, batch(first))
@@ -64,6 +66,7 @@ def test_runs_show_a_rank_that_varies_and_the_highest_is_kept(open_session, firs
     assert warm.stats().engine_runs == 1
 
 
+@pytest.mark.small_engines
 def test_a_compiled_file_takes_every_rank_whatever_the_cache_has_learned(open_emulated):
     assert_runs_right(open_emulated(SQUEEZED), SQUEEZED, batch(3))
     with compiled(SQUEEZED, {"N": (1, 2, 4)}) as session:
@@ -122,6 +125,7 @@ def test_a_compiled_file_takes_rows_on_both_sides_of_a_slices_end():
         assert "MatMul" in ops_on(session, "tensorrt")
 
 
+@pytest.mark.small_engines
 def test_a_run_corrects_any_size_that_inference_gets_wrong(open_session, monkeypatch, caplog):
     monkeypatch.setattr("trt_ep.graph.shapes.corrections.correct_rules", lambda outline: None)
     model = sliced(0, 12)

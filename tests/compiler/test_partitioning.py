@@ -241,6 +241,7 @@ CASES = [
 
 
 @pytest.mark.parametrize(("model", "feeds", "tensorrt", "fallback"), CASES)
+@pytest.mark.small_engines
 def test_matches_onnxruntime(open_session, model, feeds, tensorrt, fallback):
     session = open_session(model)
     assert_runs_right(session, model, *feeds)
@@ -277,6 +278,7 @@ def test_a_reason_is_free_of_tensorrts_noise(open_emulated, body, reason):
     assert session.explain().partitions[-1].reason == f"TensorRT refuses it: {reason}"
 
 
+@pytest.mark.small_engines
 def test_a_wrong_inner_shape_in_the_file_does_not_bind_the_engine(open_session):
     session, x = open_session(with_wrong_inner_shape()), floats(5, 3, 3)
     assert_same(session.run(None, {"x": x})[0], np.exp(np.linalg.det(np.tanh(x))))
@@ -300,6 +302,7 @@ def test_an_engine_that_does_not_pay_is_dropped_unless_it_is_the_whole_model(ope
     assert ops_on(open_session(heavy, min_engine_nodes=None), "tensorrt") == {"MatMul"}
 
 
+@pytest.mark.small_engines
 def test_exclude_ops_and_min_engine_nodes(open_session):
     assert (
         "exclude_ops lists MatMul" in open_session(TWO_ENGINES, exclude_ops=["MatMul"]).explain().partitions[0].reason

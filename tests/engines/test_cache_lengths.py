@@ -112,6 +112,7 @@ def test_a_compiled_file_keeps_in_place_the_lengths_that_its_profiles_fix(
 
 
 @pytest.mark.parametrize("output", [True, False], ids=["file", "cache"])
+@pytest.mark.small_engines
 def test_the_command_builds_and_verifies_a_fixed_length_ahead(open_emulated, tmp_path, monkeypatch, output):
     checked, check = [], Verification.check
     monkeypatch.setattr(

@@ -40,6 +40,7 @@ def test_nodes_that_fail_only_together_are_split_and_stay_on_tensorrt(open_sessi
 
 
 @pytest.mark.parametrize("transient", [False, True])
+@pytest.mark.small_engines
 def test_the_outcome_is_cached_unless_the_fault_was_transient(open_session, monkeypatch, transient):
     with monkeypatch.context() as patch:
         fail_builds(patch, lambda model, _: b"Tanh" in model, BuildError("no", transient=transient))
@@ -112,6 +113,7 @@ def test_a_context_that_cannot_be_compiled_is_answered_by_the_fallback(open_emul
     assert "cannot make a context" in caplog.text
 
 
+@pytest.mark.small_engines
 def test_an_fp8_model_on_a_gpu_without_fp8_fails_where_recovery_sees_it(open_emulated, monkeypatch):
     model = make_model(
         """(float[16,16] x) => (float[16,16] y) { q = QuantizeLinear(x, s, z) a = DequantizeLinear(q, s, z)

@@ -121,6 +121,7 @@ def test_an_assertions_condition_is_dropped_where_it_has_words(message, reason):
     assert why_refused((), message) == reason
 
 
+@pytest.mark.small_engines
 def test_a_compiled_file_is_advised_to_be_compiled_again(open_emulated, tmp_path):
     keywords = {"device": "emulator", "min_engine_nodes": 1, "profiles": [{"N": (1, 2, 4)}]}
     trt_ep.ModelCompiler(None, TWO_ENGINES.SerializeToString(), **keywords).compile_to_file(tmp_path / "ctx.onnx")

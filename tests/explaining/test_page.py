@@ -59,6 +59,7 @@ def named(model, names):
     return copy
 
 
+@pytest.mark.small_engines
 def test_it_has_the_cuts_the_ranges_and_the_checks(open_emulated):
     session = open_emulated(TWO_ENGINES, profiles=[{"N": (1, 2, 4)}], on_new_shape="fallback", verify=True)
     for count in (3, 3, 9):
@@ -103,6 +104,7 @@ def test_an_engines_modules_have_their_precision_and_attention(open_emulated, ex
     assert parts(precision="fp16", keep_fp32=[model.graph.node[3].name]) == cold  # This one is from the cache.
 
 
+@pytest.mark.small_engines
 def test_names_stay_text_and_nothing_is_fetched(open_emulated, tmp_path):
     def page_with(mark):
         model = named(TWO_ENGINES, [f"/{mark.replace('/', '')}{at % 2}/{mark}{at}" for at in range(7)])

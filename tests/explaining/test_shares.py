@@ -37,6 +37,7 @@ def test_an_engine_whose_outputs_were_wrong_has_answered_nothing(open_session):
     assert "verify found it wrong" in session.explain().causes[0].reason
 
 
+@pytest.mark.small_engines
 def test_only_the_branches_that_are_taken_count(open_emulated):
     model = make_model(
         """(bool c, float[64,64] x, float[64,64] z) => (float[64,64] y) { y = If(c) <
@@ -61,6 +62,7 @@ def test_the_variant_that_does_the_work_is_the_one_explained(open_emulated):
     assert session.explain().flop_share == 0
 
 
+@pytest.mark.small_engines
 def test_arithmetic_and_bytes_are_for_the_shapes_seen(open_emulated):
     model = make_model(
         "(float[64,64] fixed, float[N,8] x) => (y, z) { y = MatMul(fixed, w)  t = Tanh(x)  z = Hardmax(t) }", w=SQUARE
@@ -74,6 +76,7 @@ def test_arithmetic_and_bytes_are_for_the_shapes_seen(open_emulated):
     assert (session.explain().crossing_bytes, session.explain().are_bytes_assumed) == (400_000 * 4, False)
 
 
+@pytest.mark.small_engines
 def test_a_loop_on_the_fallback_counts_once_for_each_turn(open_emulated):
     graph = """({}float[64,64] x) => (y) {{ p = MatMul(x, w)  y = Loop(turns, "", p) <
         body = b (int64 i, bool go, float[64,64] a) => (bool on, float[64,64] c) {{
@@ -98,6 +101,7 @@ def test_convolutions_after_a_lost_rank_are_not_taken_as_free(open_emulated):
     assert (explanation.flop_share, explanation.is_flop_share_a_guess) == (pytest.approx(1 / 3), True)
 
 
+@pytest.mark.small_engines
 def test_an_operator_that_nothing_knows_is_said_to_be_uncounted(open_emulated):
     model = make_model(
         """(float[N,2] x) => (y) { t = Tanh(x)

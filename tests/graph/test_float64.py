@@ -43,6 +43,7 @@ def test_positions_may_be_counted_in_float64():
 
 
 @pytest.mark.parametrize("options", [{}, {"precision": "fp16", "keep_fp32": ["Cos"]}])
+@pytest.mark.small_engines
 def test_float64_stays_without_fp16_and_where_a_node_is_kept(open_session, options):
     assert "Cos" in ops_on(open_session(ROTARY, **options), "fallback")
 

@@ -128,6 +128,7 @@ def test_a_rule_sees_types_and_reaches_into_bodies(rules):
 
 
 @pytest.mark.parametrize("fault", ["declines", "is refused", "breaks"])
+@pytest.mark.small_engines
 def test_a_rule_is_an_offer_and_the_original_node_goes_to_the_fallback(open_emulated, rules, rule_errors, fault):
     @rules.on("Neg")
     def rule(op, node):

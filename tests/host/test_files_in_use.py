@@ -121,6 +121,7 @@ def test_a_compiled_file_can_be_written_again_under_a_session_that_uses_it(open_
 
 
 @pytest.mark.parametrize("form", ["cold", "warm", "compiled"])
+@pytest.mark.small_engines
 def test_a_closed_session_holds_none_of_its_files(open_emulated, tmp_path, form):
     graph = "(float[2,8] x, float[64,64] m) => (float[2,512] y, float d) { y = MatMul(x, w) s = Add(m, k) d = Det(s) }"
     folder = tmp_path / "model"

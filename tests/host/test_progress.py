@@ -48,6 +48,7 @@ def slow(monkeypatch):
     monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
 
 
+@pytest.mark.small_engines
 def test_a_terminal_shows_the_engine_the_phase_and_the_time_and_is_left_clean(slow, screen, open_emulated, monkeypatch):
     monkeypatch.setattr(sys, "stderr", screen.stream)
     build = Worker.build
@@ -74,6 +75,7 @@ def test_the_status_line_is_harmless_fits_and_gives_way_to_a_warning(screen, mon
     assert screen.read_all() == "\r\\x1b[2J?" + "x" * 71 + "\r" + " " * 79 + "\r"
 
 
+@pytest.mark.small_engines
 def test_without_a_terminal_one_line_is_logged(slow, open_emulated, caplog, capfd, monkeypatch):
     monkeypatch.setattr(progress, "_PAUSE_SECONDS", PATIENCE)
     open_emulated(TWO_ENGINES).run(None, rows(2))

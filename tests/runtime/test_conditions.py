@@ -214,6 +214,7 @@ def test_a_check_makes_no_huge_tensor():
     checks.check_values({"n": np.array(MAX_ELEMENTS + 1)})
 
 
+@pytest.mark.small_engines
 def test_a_warm_start_and_a_compiled_file_check_too(open_emulated):
     compiled = trt_ep.ModelCompiler(
         None, LOOKUP.SerializeToString(), device="emulator", min_engine_nodes=1
@@ -269,6 +270,7 @@ def test_the_builder_gives_a_fused_cache_its_lengths(open_emulated, emulator, ca
     assert "Input 4" in layer  # It comes after the queries, keys, values and mask.
 
 
+@pytest.mark.small_engines
 def test_a_seeded_node_gives_onnx_runtimes_numbers(open_session):
     model = make_model("(float[4,8] x) => (y) { t = Tanh(x) r = RandomUniformLike<seed=7.0>(t) y = Add(t, r) }")
     session, expected = open_session(model), unoptimized(model)

@@ -148,6 +148,7 @@ def test_a_step_whose_shapes_repeat_is_replayed(open_session, device, emulator, 
     assert on_gpu or (emulator.calls["cudaGraphLaunch"], emulator.calls["execute_async_v3"]) == (5, 0)
 
 
+@pytest.mark.small_engines
 def test_where_its_engine_may_not_be_built_the_cache_is_copied(open_emulated, emulator, caplog, tmp_path):
     model = decoder(ATTENTION, 1)
     trt_ep.ModelCompiler(None, model, device=emulator, min_engine_nodes=1).compile_to_file(tmp_path / "out.onnx")

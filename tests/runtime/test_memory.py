@@ -130,6 +130,7 @@ def test_a_tensor_that_grows_a_little_each_run_is_rarely_allocated_again(open_em
 
 
 @pytest.mark.parametrize("model", [NEGATE, TWO_ENGINES], ids=["one engine", "two engines"])
+@pytest.mark.small_engines
 def test_large_tensors_are_copied_outside_the_lock(open_emulated, emulator, monkeypatch, model):
     session, feed, held = open_emulated(model, profiles=[{"N": (1, 2, 200_000)}]), rows(150_001), []
     engine_count = len(program_of(session).managers)
@@ -147,6 +148,7 @@ def test_large_tensors_are_copied_outside_the_lock(open_emulated, emulator, monk
 
 
 @pytest.mark.parametrize("model", [NEGATE, TWO_ENGINES], ids=["one engine", "two engines"])
+@pytest.mark.small_engines
 def test_large_tensors_of_many_threads_do_not_mix(open_session, model):
     session = open_session(model, contexts=2, profiles=[{"N": (1, 2, 200_000)}])
     hammer(session, model, lengths=(150_001, 2, 40_000), threads=3)

@@ -66,6 +66,7 @@ def test_a_steady_run_makes_at_most_30_python_calls(open_emulated):
     assert 5 < len(ours) <= 30
 
 
+@pytest.mark.small_engines
 def test_a_steady_partitioned_run_allocates_and_sets_nothing(open_emulated, emulator):
     session = open_emulated(TWO_ENGINES)
     calls = steady_calls(emulator, lambda: session.run(None, rows(2)))
@@ -78,12 +79,14 @@ def test_a_steady_partitioned_run_allocates_and_sets_nothing(open_emulated, emul
     }
 
 
+@pytest.mark.small_engines
 def test_alternating_shapes_allocate_nothing_and_ask_for_no_shape(open_emulated, emulator):
     session = open_emulated(TWO_ENGINES)
     calls = steady_calls(emulator, lambda: [session.run(None, rows(count)) for count in (60, 2)])
     assert not {"cudaMalloc", "cudaHostAlloc", "get_tensor_shape"} & set(calls)
 
 
+@pytest.mark.small_engines
 def test_buffers_between_engines_are_reused_by_lifetime(open_emulated):
     steps = " ".join(
         f"a{i} = Tanh(t{i}) b{i} = Sin(a{i}) d{i} = Det(b{i}) t{i + 1} = Add(a{i}, d{i})" for i in range(8)
@@ -95,6 +98,7 @@ def test_buffers_between_engines_are_reused_by_lifetime(open_emulated):
     assert (len(engines(session)), sum(map(len, pool.idle.values()))) == (9, 2)
 
 
+@pytest.mark.small_engines
 def test_only_the_steps_that_the_outputs_need_are_run(open_session):
     session = open_session(TWO_ENGINES)
     session.run(["early"], rows(2))
@@ -118,6 +122,7 @@ def ours(request, monkeypatch):
     return request.param == "our capture"
 
 
+@pytest.mark.small_engines
 def test_cuda_graphs_with_new_arrays_changing_shapes_threads_and_partitions(open_session, emulator, on_gpu, ours):
     session = open_session(TWO_ENGINES, cuda_graph=True, contexts="per_thread")
     hammer(session, TWO_ENGINES, lengths=(2, 2, 2, 2, 30, 30, 30, 2, 2), threads=4)

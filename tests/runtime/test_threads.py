@@ -31,6 +31,7 @@ PROFILES = [{"N": (1, 4, 64)}]
 
 @pytest.mark.parametrize("policy", ["build", "background"])
 @pytest.mark.parametrize("contexts", ["shared", "per_thread", 3])
+@pytest.mark.small_engines
 def test_growing_shapes_rebuild_engines_under_running_threads(open_session, growing, contexts, policy):
     """The failure that made ONNX Runtime back out per-thread contexts."""
     session = open_session(TWO_ENGINES, contexts=contexts, on_new_shape=policy, profiles=[{"N": (1, 1, 1)}])
@@ -68,6 +69,7 @@ def test_it_fails_without_the_sync(monkeypatch):
     assert_the_emulator_objects(skip_syncs)
 
 
+@pytest.mark.small_engines
 def test_the_lock_is_per_engine(open_session, monkeypatch):
     session = open_session(TWO_ENGINES, profiles=PROFILES)
     enqueue, second = Context.enqueue, engine_of(session, 1)
@@ -139,6 +141,7 @@ def test_the_old_generation_drains_and_is_then_freed(open_emulated, emulator, mo
 
 
 @pytest.mark.parametrize("model", [ONE_ENGINE, TWO_ENGINES], ids=["one engine", "two engines"])
+@pytest.mark.small_engines
 def test_short_of_memory_callers_wait_for_a_slot(open_emulated, emulator, model):
     session = open_emulated(model, contexts="per_thread", profiles=PROFILES)
     in_threads(1, lambda _: session.run(None, rows(64)))
@@ -159,6 +162,7 @@ def test_a_run_too_large_by_itself_fails_and_holds_no_one_back(open_emulated, em
     assert session.stats().contexts == 4
 
 
+@pytest.mark.small_engines
 def test_outputs_belong_to_the_caller(open_session):
     session = open_session(TWO_ENGINES)
     first = session.run(["y", "y"], rows(2))

@@ -155,6 +155,7 @@ def test_an_empty_past_grows_its_mask_in_opt(open_session):
 
 
 @pytest.mark.parametrize("fault", ["shapes", "values"])
+@pytest.mark.small_engines
 def test_a_request_that_fails_changes_no_engine(open_session, fault):
     graph = "(float[N] a, float[M] b, int64[1] i) => (float[1] y) { s = Add(a, b) y = Gather(s, i) }"
     session = open_session(make_model(graph), exclude_ops=["Gather"], profiles=[{"N": (1, 2, 4), "M": (1, 2, 4)}])
@@ -165,6 +166,7 @@ def test_a_request_that_fails_changes_no_engine(open_session, fault):
 
 
 @pytest.mark.parametrize("excluded", [[], ["MatMul"]], ids=["read by an engine", "read by the fallback"])
+@pytest.mark.small_engines
 def test_explain_gives_the_shapes_so_far_as_profiles_to_paste(open_session, monkeypatch, excluded):
     monkeypatch.setattr("trt_ep.runtime.io_layout._MAX_REMEMBERED_SHAPES", 256)
     session = open_session(TWO_ENGINES, exclude_ops=excluded)
@@ -199,6 +201,7 @@ def test_axes_that_share_a_name_are_not_taken_to_be_equal(open_session):
     ],
     ids=["NonZero", "Compress", "Unique", "broadcast"],
 )
+@pytest.mark.small_engines
 def test_inner_ranges_are_sound_with_no_sample(open_emulated, lines, inner):
     model = make_model(f"(float[N] a, float[M] b) => (float[] y) {{ {lines} y = Tanh(u) }}")
     keywords = {"exclude_ops": ["Hardmax", "Cast"], "profiles": [{"N": (1, 4, 9), "M": (1, 4, 50)}]}
@@ -254,6 +257,7 @@ def test_both_branches_are_built_ahead_and_a_profile_need_not_cover_the_total(op
     assert "mask[1,1:10:58,1]" in engines(session)[1].profiles[0]
 
 
+@pytest.mark.small_engines
 def test_nested_branches_with_a_node_on_the_fallback(open_session):
     model = make_model(
         """(float[N,2,2] x, float[M] z, int64 mode) => (float[?] y, float[?] twice) {
@@ -301,6 +305,7 @@ def test_traffic_that_repeats_stops_building_though_it_needs_more_profiles_than_
     assert after_one_round[0] > len(engine_of(session).profiles)
 
 
+@pytest.mark.small_engines
 def test_an_inner_size_that_no_sample_shows_is_served_where_nothing_may_be_built(open_session):
     graph = """(float[N] x, float[1] count) => (float[?] y) { n = Cast<to=7>(count) r = Tile(x, n) t = Tanh(r)
         y = Neg(t) }"""

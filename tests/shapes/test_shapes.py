@@ -34,12 +34,14 @@ def test_on_the_full_edition_growing_lengths_cost_few_builds(open_session, growi
     assert session.stats().fallback_runs == 0
 
 
+@pytest.mark.small_engines
 def test_when_engines_are_built(open_session):
     assert open_session(STATIC).stats().engine_builds == 1
     assert open_session(ONE_ENGINE, cache=False).stats().engine_builds == 0
     assert open_session(TWO_ENGINES, profiles=[{"N": (1, 2, 9)}]).stats().engine_builds == 2
 
 
+@pytest.mark.small_engines
 def test_disjoint_profiles_alternate_with_no_rebuild(open_session):
     session = open_session(TWO_ENGINES, profiles=[{"N": (1, 2, 4)}, {"x": ((100, 8), (120, 8), (150, 8))}])
     assert_runs_right(session, TWO_ENGINES, *[rows(3), rows(130)] * 3)
@@ -54,6 +56,7 @@ def test_the_profile_with_the_nearest_opt_is_chosen(open_emulated, monkeypatch):
     assert chosen == [1, 0]  # Each profile keeps its context.
 
 
+@pytest.mark.small_engines
 def test_ranges_at_a_cut_follow_from_formulas(open_session):
     model = make_model(
         "(float[N,2,2] x) => (float[M] y) { c = Concat<axis=0>(x, x, x) d = Det(c) y = Tanh(d) }",
@@ -114,6 +117,7 @@ def test_on_new_shape_fallback_says_so(open_session, caplog):
     assert caplog.text.count("The fallback answered") == 1
 
 
+@pytest.mark.small_engines
 def test_an_inner_tensor_is_no_error_while_the_inputs_are_within_the_profiles(open_session):
     model = make_model("(float[N] x) => (float[K] y) { u = Unique(x) y = Tanh(u) }")
     session = open_session(model, on_new_shape="error", profiles=[{"N": (1, 4, 8)}])

@@ -127,6 +127,7 @@ def test_a_moved_and_renamed_model_is_a_hit(open_session, tmp_path):
     assert_runs_right(session, WIDE, rows(2))
 
 
+@pytest.mark.small_engines
 def test_new_weights_in_one_partition_rebuild_only_that_one(open_session):
     open_session(TWO_ENGINES, profiles=PROFILES)
     retrained = onnx.ModelProto.FromString(TWO_ENGINES.SerializeToString())
@@ -158,6 +159,7 @@ def test_keys_agree_across_processes_and_a_warm_start_needs_neither_onnx_nor_a_b
     assert run_python(OPEN, tmp_path / "m.onnx", TRT_EP_CACHE_DIR=str(tmp_path / "1")) == "0 False False"
 
 
+@pytest.mark.small_engines
 def test_a_restarted_session_is_ready_for_the_shapes_it_met(open_session):
     with open_session(TWO_ENGINES) as session:
         assert_runs_right(session, TWO_ENGINES, rows(2), rows(300))
@@ -252,6 +254,7 @@ def test_a_plan_that_tensorrt_refuses_is_built_again(open_emulated, emulator, ca
     assert "refuses the plan" in caplog.text
 
 
+@pytest.mark.small_engines
 def test_a_partitioning_whose_graph_comes_out_differently_is_replaced_when_it_must_build(open_session, monkeypatch):
     """As under another version of onnx."""
     open_session(TWO_ENGINES)

@@ -148,6 +148,7 @@ def test_opening_needs_no_onnx_builder_or_cache(folder):
     assert run_python(code, folder / "embedded.onnx") == "3 set()"
 
 
+@pytest.mark.small_engines
 def test_branches_become_ifs_again(open_compiled, open_session, tmp_path):
     path = compile_to(tmp_path / "out.onnx", BRANCHED, exclude_ops=["Neg"])
     onnx.checker.check_model(path)
@@ -181,6 +182,7 @@ def test_past_protobufs_limit_plans_and_weights_lie_beside(open_compiled, tmp_pa
 
 
 @pytest.mark.parametrize("route", ["entries", "options", "no GPU"])
+@pytest.mark.small_engines
 def test_a_session_writes_the_file_when_asked(open_session, open_compiled, tmp_path, route):
     source, options, providers = save_with_external_data(TWO_ENGINES, tmp_path / "in"), trt_ep.SessionOptions(), None
     if route == "options":

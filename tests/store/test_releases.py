@@ -137,6 +137,7 @@ def stored_by(tmp_path_factory):
 @pytest.mark.parametrize("path", CASES)
 @pytest.mark.parametrize("form", ["cache", "bundle"])
 @pytest.mark.parametrize("commit", RELEASES)
+@pytest.mark.small_engines
 def test_it_runs_with_build_off_and_is_made_anew_with_build_on(
     open_emulated, stored_by, tmp_path, caplog, commit, form, path
 ):

@@ -39,6 +39,7 @@ PROFILES = [{"N": (1, 2, 4)}]
 
 
 @pytest.mark.mismatch
+@pytest.mark.small_engines
 def test_a_wrong_kernel_is_caught_and_repaired(open_session, warnings):
     session = open_session(THREE, device=tampered(wrong("Atan")))
     assert_runs_right(session, THREE, rows(2), rows(3))
@@ -207,6 +208,7 @@ def test_a_compiled_file_is_not_verified_and_says_nothing(open_emulated, tmp_pat
 
 
 @pytest.mark.mismatch
+@pytest.mark.small_engines
 def test_one_tie_does_not_excuse_a_wrong_kernel_behind_argmax(open_session):
     weights = floats(8, 8)
     weights[:, 1] = weights[:, 0] * np.float32(1 + 1e-5)

@@ -94,6 +94,7 @@ def test_every_warmup_feed_counts_once(open_session, references):
 
 
 @pytest.mark.parametrize("size", [32, pytest.param(500, marks=pytest.mark.large)])
+@pytest.mark.small_engines
 def test_a_wrong_kernel_moves_only_its_node_in_a_logarithmic_number_of_builds(open_session, caplog, size):
     ops = [("Neg", "Identity")[at % 2] if at != size // 3 else "Atan" for at in range(size)]
     lines = " ".join(f"t{at + 1} = {op}(t{at})" for at, op in enumerate(ops))
@@ -106,6 +107,7 @@ def test_a_wrong_kernel_moves_only_its_node_in_a_logarithmic_number_of_builds(op
     assert "(Atan): verify faults it: its error is" in str(session.explain())
 
 
+@pytest.mark.small_engines
 def test_in_the_background_the_fallback_answers_while_it_is_repaired(open_session, monkeypatch):
     session = open_session(
         THREE, device=tampered(wrong("Atan")), verify=True, on_new_shape="background", profiles=[{"N": (1, 2, 4)}]

@@ -64,12 +64,14 @@ def test_a_run_that_waited_while_its_engine_was_replaced_is_checked(open_emulate
     assert_same(held.result(), reference(THREE).run(None, rows(2)))
 
 
+@pytest.mark.small_engines
 def test_an_engine_that_passed_once_and_was_then_wrong_is_checked_again_by_the_next_session(open_emulated):
     with pytest.raises(trt_ep.TrtEpError, match="disagrees"):
         open_emulated(THREE, verify=True, strict=True).warmup({"x": np.zeros((2, 8), np.float32)}, rows(2))
     assert_runs_right(open_emulated(THREE, verify=True), THREE, rows(2))
 
 
+@pytest.mark.small_engines
 def test_a_transient_fault_does_not_end_repairing_for_good(open_emulated, emulator, monkeypatch):
     session = open_emulated(THREE, verify=True)
     with ThreadPoolExecutor(1) as pool:
@@ -90,6 +92,7 @@ def test_repairing_needs_no_room_beside_the_engine_that_is_wrong(open_emulated, 
     assert (ops_on(session, "tensorrt"), ops_on(session, "fallback")) == ({"MatMul"}, {"Atan"})
 
 
+@pytest.mark.small_engines
 def test_repairing_with_exclusive_profiles(open_emulated):
     session = open_emulated(THREE, verify=True, contexts=2, exclusive_profiles=True)
     assert_runs_right(session, THREE, rows(2))
@@ -109,6 +112,7 @@ def test_first_runs_from_many_threads_share_one_reference(open_session, monkeypa
     assert (len(references), session.stats().engine_runs) == (1, 4)
 
 
+@pytest.mark.small_engines
 def test_a_run_that_needs_a_repair_does_not_get_the_error_of_anothers_build(open_emulated, monkeypatch):
     model = make_model("(float[N,8] x, float[K,8] z) => (float[N,8] y) { a = Add(x, z) y = Atan(a) }")
     session = open_emulated(model, verify=True, profiles=[{"N": (1, 2, 4), "K": (1, 2, 4)}])
@@ -122,6 +126,7 @@ def test_a_run_that_needs_a_repair_does_not_get_the_error_of_anothers_build(open
         assert isinstance(bad.exception(), trt_ep.TrtEpError)
 
 
+@pytest.mark.small_engines
 def test_a_verdict_outlasts_its_session(open_session):
     with open_session(THREE, verify=True, exclude_ops=["Atan"]) as session:
         session.run(None, rows(2))

@@ -81,6 +81,7 @@ def test_every_setting_and_layout(settings, class_axis, anchor_images, opset):
 @pytest.mark.parametrize(
     ("domain", "imported"), [("", True), ("TRT", True), ("trt", False), ("trt.plugins", True), ("mmdeploy", True)]
 )
+@pytest.mark.small_engines
 def test_without_the_plugin_only_that_node_is_on_the_fallback(open_emulated, domain, imported):
     session = open_emulated(detector(domain, imported=imported))
     for batch, boxes in ((2, 9), (1, 1), (1, 0), (0, 3))[: 4 if domain == "TRT" else 1]:
@@ -89,6 +90,7 @@ def test_without_the_plugin_only_that_node_is_on_the_fallback(open_emulated, dom
     assert ops_on(session, "fallback") == {"EfficientNMS_TRT"}
 
 
+@pytest.mark.small_engines
 def test_thresholds_are_inclusive_and_float16_stays_float16(open_emulated):
     feed = {"b": np.float16([[[0, 0, 2, 2], [0, 0, 2, 1], [5, 5, 6, 6]]]), "s": np.float16([[[0.9], [0.8], [0.25]]])}
     results = open_emulated(detector(name="float16")).run(None, feed)
@@ -96,6 +98,7 @@ def test_thresholds_are_inclusive_and_float16_stays_float16(open_emulated):
     assert results[2][0, :3].tolist() == [np.float16(0.9), 0.25, 0]
 
 
+@pytest.mark.small_engines
 def test_nodes_after_it_are_typed_and_on_tensorrt(open_emulated):
     model = make_model(
         """(float[1,9,4] b, float[1,9,2] s) => (y) { count, boxes, scores, classes =

@@ -134,6 +134,7 @@ def test_pooling_between_symmetric_pairs_stays_in_int8():
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.int8, np.int16])
+@pytest.mark.small_engines
 def test_a_cut_through_a_quantized_tensor(open_session, dtype):
     graph, parameters = Graph(), grid(np.random.default_rng(0), dtype)
     x = graph.add("QuantizeLinear", graph.add("Abs", graph.input(floats(2, 8), free=1)), *parameters)

@@ -1,6 +1,7 @@
 """Sequences whose elements can be traced to tensors."""
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from lowering_checks import assert_left_on_fallback, assert_one_engine, examples, side_by_side, widest
@@ -64,6 +65,7 @@ def test_chunks_of_a_computed_length():
     assert_one_engine(side_by_side("float[N,2] x", lines, **NUMBERS), *feeds, profiles=widest(x=(None, 2)))
 
 
+@pytest.mark.small_engines
 def test_a_sequence_that_is_an_output_stays_on_the_fallback(open_session):
     model = make_model(
         "(float[4,2] x) => (seq(float[1,2]) s, y) { s = SplitToSequence(x) a = SequenceAt(s, n1) y = Neg(a) }",
@@ -78,6 +80,7 @@ def test_a_position_that_the_data_decides_in_a_list_stays_on_the_fallback():
     assert_left_on_fallback(make_model(graph), {"x": floats(2), "z": floats(3), "i": np.array(1)}, "no type for seq")
 
 
+@pytest.mark.small_engines
 def test_a_cut_elsewhere_does_not_part_a_sequence_from_its_readers(open_session):
     model = make_model(
         """(float[2,3,3] x) => (float[3,3] y) { t = Tanh(x) s = SplitToSequence<keepdims=0>(t) a = SequenceAt(s, n0)

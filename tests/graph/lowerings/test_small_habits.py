@@ -110,6 +110,7 @@ def test_log_sum_exp_in_float16_neither_overflows_nor_rounds_to_zero():
     assert_one_engine(model, {"x": np.float16([[20, 19]])}, {"x": np.float16([[0, -9]])}, tolerance=2e-3)
 
 
+@pytest.mark.small_engines
 def test_only_the_arithmetic_of_a_size_stays_on_the_host(open_session):
     model = make_model(
         """(float[1,1,4,W] x, float zoom) => (float[1,1,?,?] y) { t = Tanh(x) s = Shape<start=2>(x) f = Cast<to=1>(s)
