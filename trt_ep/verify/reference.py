@@ -139,4 +139,5 @@ def _has_groups_and_packed_zeros(node: ir.Node) -> bool:
 
 def _disturb(array: Array, share: float, random: np.random.Generator) -> Array:
     factors = 1 + share * random.standard_normal(array.shape, np.float32)
-    return np.asarray(array * factors).astype(array.dtype)
+    with np.errstate(over="ignore"):  # A mask at the type's limit becomes infinite, which hides the same entries.
+        return np.asarray(array * factors).astype(array.dtype)
