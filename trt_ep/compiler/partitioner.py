@@ -30,6 +30,7 @@ from trt_ep.graph.partition.lowered import Lowered, named_in
 from trt_ep.graph.partition.modules import modules_of
 from trt_ep.graph.partition.prepared import Nodes, Prepared
 from trt_ep.graph.partition.work import Work, terms_of, work_of
+from trt_ep.host.collector import collector_paused
 from trt_ep.spec.options import Options
 from trt_ep.spec.partitioning import Constraints, Network, Partition, Partitioning, Target
 
@@ -309,6 +310,7 @@ def without_tensorrt(prepared: Prepared, reason: str) -> Partitioning:
     return describe(prepared, groups, reasons, {}, Constraints(), fp16=False, refined=False)
 
 
+@collector_paused()
 def describe(
     prepared: Prepared,
     groups: Sequence[Group],

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from trt_ep.graph.context import ValueContext
 from trt_ep.spec.partitioning import Dim, TensorSpec
 
+_ELEMENT_NAMES = {code: name.lower() for name, code in onnx.TensorProto.DataType.items() if code}
 _TENSOR_TYPES = {dtype: f"tensor({dtype.name.lower()})" for dtype in ir.DataType}
 
 
@@ -36,9 +37,7 @@ def _wrapped(opening: str, inner: str) -> str:
 
 def element_name(code: int) -> str:
     """Returns the name of an ONNX element type in lower case, or an empty string for an unknown number."""
-    if not code or code not in onnx.TensorProto.DataType.values():
-        return ""
-    return onnx.TensorProto.DataType.Name(code).lower()
+    return _ELEMENT_NAMES.get(code, "")
 
 
 def type_proto(value: ir.Value, with_shape: bool = True) -> onnx.TypeProto:

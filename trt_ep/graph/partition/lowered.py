@@ -21,6 +21,7 @@ from trt_ep.graph.passes.positions import PRODUCTS
 from trt_ep.graph.passes.widen import can_widen
 from trt_ep.graph.pipeline import run_passes
 from trt_ep.graph.types import spec_of, static_sizes
+from trt_ep.host.collector import collector_paused
 from trt_ep.spec import dtypes
 from trt_ep.spec.partitioning import Constraints, Network, Subgraph, Target, lengths_name
 
@@ -38,6 +39,7 @@ class Lowered:
     Each node of `model` has as its `origin` the position in `nodes` of the user's node that it stands for.
     """
 
+    @collector_paused()
     def __init__(self, prepared: Prepared, nodes: Nodes, constraints: Constraints, fp16: bool, target: Target) -> None:
         inputs, outputs = prepared.boundary(nodes)
         self.nodes = nodes

@@ -21,6 +21,7 @@ from trt_ep.graph.passes.positions import position_nodes
 from trt_ep.graph.shapes.infer import infer, infer_again, needs_refining, refine
 from trt_ep.graph.shapes.learned import apply_learned
 from trt_ep.graph.types import spec_of
+from trt_ep.host.collector import collector_paused
 from trt_ep.spec import dtypes
 from trt_ep.spec.options import FixedSizes, SessionOptions, Variant
 from trt_ep.spec.partitioning import Constraints, Guard, Signature, Subgraph, TensorSpec
@@ -56,6 +57,7 @@ class Prepared:
                 self.readers.setdefault(value, []).append(node)
 
     @classmethod
+    @collector_paused()
     def load(
         cls, file: ModelFile, variant: Variant, session_options: SessionOptions, analyse: bool, fixed: FixedSizes = ()
     ) -> Prepared:
@@ -72,6 +74,7 @@ class Prepared:
         return cls(model, dataclasses.replace(signature, outputs=outputs), symbols)
 
     @cached_property
+    @collector_paused()
     def refined(self) -> Prepared:
         """The same model with symbolic shapes."""
         if not needs_refining(self.model):

@@ -22,7 +22,7 @@ from trt_ep.graph.io.serialize import for_onnxruntime, graphs_in, is_weight, to_
 from trt_ep.graph.nodes import all_graphs, all_nodes, all_values, bodies
 from trt_ep.graph.shapes.bounds import Formulas
 from trt_ep.graph.shapes.contrib import has_shape_rule, infer_contrib
-from trt_ep.graph.types import element_count, set_type, type_proto
+from trt_ep.graph.types import element_count, element_name, set_type, type_proto
 from trt_ep.spec import dtypes
 from trt_ep.spec.options import SessionOptions
 
@@ -144,13 +144,24 @@ def _infer_with_onnx(model: ir.Model, symbols: Collection[str]) -> None:
             proto = onnx.shape_inference.infer_shapes(proto, data_prop=tracks_elements)
         except _INFERENCE_ERRORS as error:
             log.debug("ONNX's shape inference failed: %s", error)
+        typed_alike: dict[bytes, ir.Value] = {}  # Most values share a few types, and reading one is slow.
         for info in _inferred_infos(proto):
-            dims = info.type.tensor_type.shape.dim
+            tensor = info.type.tensor_type
+            dims = tensor.shape.dim
             for dim in dims:
                 if dim.dim_param not in symbols and not dim.HasField("dim_value"):
                     dim.Clear()  # An invented name would keep `refine` from finding the formula.
-            if info.name in values and (tracks_elements or len(dims) == 1):
-                set_type(values[info.name], info.type)
+            value = values.get(info.name)
+            if value is None or not (tracks_elements or len(dims) == 1):
+                continue
+            first = (
+                typed_alike.setdefault(tensor.SerializeToString(), value) if element_name(tensor.elem_type) else value
+            )
+            if first is value:
+                set_type(value, info.type)
+            else:
+                value.type = first.type
+                value.shape = first.shape
         _hide_long_vectors(proto, values)
 
 
