@@ -139,12 +139,13 @@ def _infer_with_onnx(model: ir.Model, symbols: Collection[str]) -> None:
     """Runs ONNX's inference twice. The first round finds the long vectors, whose elements the second must skip."""
     values = {value.name: value for value in all_values(model.graph)}
     proto = _outline(model)
+    # Most values share a few types, and reading one is slow.
+    read: dict[bytes, tuple[ir.TypeProtocol | None, ir.Shape | None]] = {}
     for tracks_elements in (False, True):
         try:
             proto = onnx.shape_inference.infer_shapes(proto, data_prop=tracks_elements)
         except _INFERENCE_ERRORS as error:
             log.debug("ONNX's shape inference failed: %s", error)
-        typed_alike: dict[bytes, ir.Value] = {}  # Most values share a few types, and reading one is slow.
         for info in _inferred_infos(proto):
             tensor = info.type.tensor_type
             dims = tensor.shape.dim
@@ -154,14 +155,13 @@ def _infer_with_onnx(model: ir.Model, symbols: Collection[str]) -> None:
             value = values.get(info.name)
             if value is None or not (tracks_elements or len(dims) == 1):
                 continue
-            first = (
-                typed_alike.setdefault(tensor.SerializeToString(), value) if element_name(tensor.elem_type) else value
-            )
-            if first is value:
-                set_type(value, info.type)
+            text = tensor.SerializeToString()
+            if text in read:
+                value.type, value.shape = read[text]
             else:
-                value.type = first.type
-                value.shape = first.shape
+                set_type(value, info.type)
+                if element_name(tensor.elem_type):
+                    read[text] = (value.type, value.shape)
         _hide_long_vectors(proto, values)
 
 
