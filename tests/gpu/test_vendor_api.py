@@ -81,7 +81,6 @@ def test_no_call_into_tensorrt_escapes_that_check():
     classes = (member for member in vars(tensorrt_rtx).values() if isinstance(member, type))
     distinctive = {name for each in classes for name in vars(each) if re.match("[a-z]+_[a-z]", name)}
     namesakes = {
-        ("compat/gpu_providers.py", "load_library"),
         ("graph/shapes/corrections.py", "set_shape"),
         ("graph/shapes/infer.py", "infer_shapes"),
         ("graph/io/serialize.py", "infer_shapes"),

@@ -105,6 +105,12 @@ def test_a_mask_in_an_output_hides_no_error(mask):
     assert error_of(wrong_signs, expected, quantized=False) > 1
 
 
+def test_the_empty_part_of_a_cache_changes_no_error():
+    expected, room = floats(4, 64), ((0, 1020), (0, 0))
+    result = expected + 0.01
+    assert error_of(np.pad(result, room), np.pad(expected, room), False) == error_of(result, expected, False)
+
+
 def test_a_warm_start_checks_nothing_not_even_in_a_warm_up(open_session, references):
     open_session(ONE_ENGINE).run(None, rows(2))
     warm = open_session(ONE_ENGINE)

@@ -127,7 +127,11 @@ def error_of(result: Array, expected: Array, quantized: bool) -> float:
 
 
 def _typical_size(values: Array) -> float:
-    """Returns the root mean square, leaving out a mask's entries, beside which any error would look small."""
+    """Returns the root mean square of the values that are in use.
+
+    Any error would look small beside a mask's entries, and large beside the zeros of a mostly empty KV cache.
+    """
+    values = values[values != 0]
     unmasked = values[values > _GREATEST_MASK]
     if unmasked.size and np.abs(unmasked).max() < -_GREATEST_MASK / 10:
         values = unmasked
