@@ -57,4 +57,4 @@ def finish_builds(session):
 
 def unread_flags_of(session, index=0):
     """The overflow flags of the runs on the user's stream that have not waited."""
-    return manager_of(session, index)._watch.unread
+    return manager_of(session, index)._checker.watch.unread

@@ -10,14 +10,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 
-import numpy as np
-
 from trt_ep.compiler.compiler import Compiler
 from trt_ep.compiler.source import PartitionSource, Source
 from trt_ep.engines import building
 from trt_ep.engines.loading import load_and_publish
-from trt_ep.engines.overflow import MASKED, Overflow, OverflowWatch, hold_nan_or_infinity
 from trt_ep.engines.requests import BuildRequest, RepairRequest, Request
+from trt_ep.engines.run_checker import Doubt, RunChecker
 from trt_ep.engines.sample_runs import Sample, made_up_sample, tolerating_unfit_samples
 from trt_ep.engines.verification import Verification
 from trt_ep.errors import BuildError, CacheMiss, NewShapeError, NoKernel
@@ -28,16 +26,14 @@ from trt_ep.runtime.engine import ContextRefused, Engine, PlanRefused
 from trt_ep.runtime.engine_runner import EngineRunner, Unserved
 from trt_ep.runtime.fallback_step import FallbackStep
 from trt_ep.runtime.resources import SessionResources
-from trt_ep.runtime.run import DEVICE, HOST, Run, Task, Values
+from trt_ep.runtime.run import Run, Task, Values
 from trt_ep.shapes.ranges import Ranges
 from trt_ep.shapes.user_profiles import InputRanges, UserProfile
-from trt_ep.spec.dtypes import Array
 from trt_ep.spec.options import Options
-from trt_ep.spec.partitioning import OVERFLOW_FLAG, RULES, Partition, Partitioning
+from trt_ep.spec.partitioning import RULES, Partition, Partitioning
 from trt_ep.spec.profiles import Profiles, Shapes, Ties, describe, exactly, keeps_ties, nearest, summarize
 from trt_ep.spec.records import Refusals, VerificationResult
 from trt_ep.store.artifacts import StoredPlan
-from trt_ep.verify.comparison import too_large_to_copy
 from trt_ep.verify.repair import repair
 
 log = logging.getLogger("trt_ep")
@@ -103,8 +99,7 @@ class EngineManager:
         if options.verify and options.has_source:
             self._verification = Verification(self._source, compiler.artifacts, options)
         self._repair_error: Exception | None = None
-        self._watch = OverflowWatch(gpu, options) if partition.network.has_overflow_flag else None
-        self._has_warned_of_overflow = False
+        self._checker = RunChecker(partition, self.runner, self._verification, gpu, options)
 
     @property
     def verification(self) -> VerificationResult | None:
@@ -127,13 +122,13 @@ class EngineManager:
             if verification.mismatch or (engine and verification.is_due(engine, run, has_results=False)):
                 return self._run_and_verify(verification, values, task, run)
 
-        watch = self._watch
-        if watch and watch.unread:
-            self._act_on_earlier_overflow(watch)
+        watch = self._checker.watch
+        if watch and watch.unread and self.engine:
+            self._checker.act_on_earlier_overflow(watch, self.engine)
         outcome = self.runner.run(values, watch.with_flag(task) if watch else task, run)
         if isinstance(outcome, Unserved):
             return self._on_unserved(outcome, values, task, run)
-        if watch and self._has_overflowed(watch, values) and verification:
+        if watch and self._checker.has_overflowed(watch, outcome, values) and verification:
             self.discarded_runs += 1
             return self._run_and_verify(verification, values, task, run, has_overflowed=True)
         if verification and outcome is not verification.settled:
@@ -232,8 +227,8 @@ class EngineManager:
         self._plan_for_compiled_file = None
         if self._verification:
             self._verification.close()
-        if self._watch:
-            self._watch.close()
+        if self._checker.watch:
+            self._checker.watch.close()
         if self._fallback:
             self._fallback.close()
 
@@ -257,10 +252,10 @@ class EngineManager:
         elif shapes in self._hopeless:
             reason = self._hopeless[shapes]
         elif policy == "build":
-            return BuildRequest(shapes, self._inputs_to_check(values))
+            return BuildRequest(shapes, self._checker.inputs_to_check(values))
         elif policy == "background":
             reason = f"an engine for {asked} is being built"
-            inputs = None if self._is_building else self._inputs_to_check(values)
+            inputs = None if self._is_building else self._checker.inputs_to_check(values)
             request = BuildRequest(shapes, inputs, is_answered=True)
         elif policy == "fallback":
             reason = f'no profile holds {asked}, and on_new_shape is "fallback"'
@@ -463,81 +458,26 @@ class EngineManager:
 
     # Verifying
 
-    def _host_copies(self, values: Values) -> dict[str, Array]:
-        return {name: np.array(self._gpu.to_host(values[name])) for name in self.inputs}
-
-    def _inputs_to_check(self, values: Values) -> dict[str, Array] | None:
-        """Returns the copies on which the reference can start during a build."""
-        return self._host_copies(values) if self._verification and not self._result_if_too_large(values) else None
-
-    def _result_if_too_large(self, values: Values) -> VerificationResult | None:
-        return too_large_to_copy(sum(values[name].nbytes for name in self.inputs), self._options)
-
     def _run_and_verify(
         self, verification: Verification, values: Values, task: Task, run: Run, has_overflowed: bool = False
     ) -> Request | None:
         """Runs the engine, and lets the run keep its outputs only if they are right."""
-        unserved = None
+        outcome = None
         with verification.turn(run):
-            self._check_on_early_inputs(verification, values, run)
+            self._checker.check_on_early_inputs(verification, values, run)
             engine = self.runner.profile_manager.engine
             # Another run may have checked the engine while this one waited for its turn.
             is_due = has_overflowed or engine is None or verification.is_due(engine, run, has_results=True)
             if is_due and not verification.mismatch:
-                unserved = self._check(verification, values, task, run)
+                outcome = self._checker.check(verification, values, task, run)
         if verification.mismatch:
             return self._on_mismatch(RepairRequest(verification.mismatch), values, task, run)
-        if unserved:
-            return self._on_unserved(unserved, values, task, run)
-        return None if is_due else self.run(values, task, run)
-
-    def _check_on_early_inputs(self, verification: Verification, values: Values, run: Run) -> None:
-        """Checks a new engine on the inputs that it was built for, if this run has other shapes.
-
-        Their reference is ready, and they try the new profile, which this run may not use.
-        """
-        inputs = verification.early_inputs()
-        if inputs is None or self.partition.network.aliases:
-            return
-        if any(each.shape != values[name].shape for name, each in inputs.items()):
-            own_run = Run()
-            own_run.options = run.options
-            own_run.shape_entries = []
-            unserved = self._check(verification, dict(inputs), Task((HOST,) * len(self.outputs)), own_run)
-            if not unserved:  # Otherwise their engine is still being built.
-                verification.cancel_early()
-
-    def _check(self, verification: Verification, values: Values, task: Task, run: Run) -> Unserved | None:
-        """Runs the engine on the caller's own buffers, as later runs will, and compares host copies of them."""
-        result = self._result_if_too_large(values)
-        inputs = {} if result else self._host_copies(values)
-        places = (*(place or DEVICE for place in task.places), *([HOST] if self._watch else []))
-        usual = self._watch.with_flag(task) if self._watch else task  # With this one, the next run need not bind again.
-        outcome = self.runner.run(values, usual if usual.places == places else Task(places, task.aliased), run)
         if isinstance(outcome, Unserved):
-            return outcome
-        overflow = self._watch.read(values.pop(OVERFLOW_FLAG.name)) if self._watch else None
-        if overflow and self._has_spoiled_input(values):
-            overflow = None
-
-        updated = {self.outputs[output]: self.inputs[source] for output, source in self.partition.network.aliases}
-        updated = {output: source for output, source in updated.items() if source in task.aliased}
-        if result:
-            verification.record(outcome, result, overflow)
-        else:
-            outputs = [self._gpu.to_host(values[updated.get(name, name)]) for name in self.outputs]
-            result = verification.check(outcome, inputs, outputs, overflow, run)
-
-        # With no room for the check, an engine that has suddenly given NaN or infinity is taken to have overflowed.
-        is_sudden = self._watch and self._watch.has_been_finite and overflow not in (None, MASKED)
-        is_doubted = is_sudden and result.status == "skipped"
-        if inputs and (verification.mismatch or is_doubted):  # The run is answered again, from the caches as they were.
-            for name in updated.values():
-                self._gpu.assign(values[name], inputs[name])
-        if is_doubted:
+            return self._on_unserved(outcome, values, task, run)
+        if isinstance(outcome, Doubt):
             self.discarded_runs += 1
-            self._answer_by_fallback(f"it gave {overflow} in fp16, and {result.detail}", values, task, run)
-        return None
+            self._answer_by_fallback(outcome.reason, values, task, run)
+        return None if is_due else self.run(values, task, run)
 
     def _on_mismatch(self, request: RepairRequest, values: Values, task: Task, run: Run) -> RepairRequest | None:
         """Asks for a repair, or has the fallback answer, or does both. Raises if the options allow neither."""
@@ -559,43 +499,3 @@ class EngineManager:
             reason += ". build=False forbids a repair: run trt-ep build --verify on this GPU"
         self._answer_by_fallback(reason, values, task, run, warns=not will_be_repaired)
         return dataclasses.replace(request, is_answered=True) if will_be_repaired else None
-
-    def _has_overflowed(self, watch: OverflowWatch, values: Values) -> bool:
-        """Whether the run's flag reports an overflow that should be looked into."""
-        overflow = watch.read(values.pop(OVERFLOW_FLAG.name))
-        if overflow is None:
-            return False
-        if self._can_ignore(overflow):
-            watch.set_waiting(self._has_warned_of_overflow)
-            return False
-        if self._has_spoiled_input(values):
-            return False
-        if not self._verification:
-            self._warn_of_overflow(f"gave {overflow}. Build the file again with --verify, and this input")
-        return True
-
-    def _has_spoiled_input(self, values: Values) -> bool:
-        caches = {self.inputs[source] for _, source in self.partition.network.aliases}  # The run has written to these.
-        return hold_nan_or_infinity(self._gpu.to_host(values[name]) for name in self.inputs if name not in caches)
-
-    def _act_on_earlier_overflow(self, watch: OverflowWatch) -> None:
-        """The inputs of a run that did not wait may be gone, so the repair waits for the next run that overflows."""
-        for overflow in watch.read_earlier():
-            if self._can_ignore(overflow):
-                continue
-            watch.set_waiting(True)
-            if not (self._verification and self.engine and self._verification.has_passed_with(self.engine, overflow)):
-                self._warn_of_overflow(
-                    f"gave {overflow} in an earlier run on user_compute_stream, whose outputs may be wrong. "
-                    "From now on each run waits for the GPU, to see whether it has overflowed"
-                )
-
-    def _can_ignore(self, overflow: Overflow) -> bool:
-        if self._verification and self._watch and self.engine:
-            return self._verification.is_harmless(self.engine, overflow, self._watch.has_been_finite)
-        return self._has_warned_of_overflow  # A compiled file can only warn, which it does once.
-
-    def _warn_of_overflow(self, what: str) -> None:
-        if not self._has_warned_of_overflow:
-            self._has_warned_of_overflow = True
-            log.warning("An engine of %s in fp16 %s.", self.partition.extent, what)
