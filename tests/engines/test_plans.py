@@ -7,6 +7,7 @@ import pytest
 from click.testing import CliRunner
 from internals import engine_of, gpu_of, machine_of, state_of
 from support import ONE_ENGINE, assert_runs_right, engines, floats, make_model, ops_on, rows
+from systems import crashes_under_wine
 
 import trt_ep
 from trt_ep.cli import main
@@ -53,6 +54,7 @@ def test_images_get_static_memory_from_1_and_a_further_profile_when_traffic_dema
     assert (builds(session), engines(session)[0].allocates_at_run_time) == ((2, 0), [False, False])
 
 
+@crashes_under_wine
 def test_a_length_reaches_the_models_own_limit_and_the_batch_gets_the_rest(open_emulated):
     model = make_model(
         """(float[B,T,8] x) => (float[B,T,8] y) {

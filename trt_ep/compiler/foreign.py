@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import itertools
-import os
+import sys
 from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
@@ -165,7 +165,7 @@ def _plan(file: ModelFile, node: ir.Node, all_attributes: Mapping[str, _Attribut
         raise InvalidGraph(f"{file.label}: {label(node)} holds no engine")
     plan = context
     if "embed_mode" in attributes and not attributes["embed_mode"].number(wire.INTEGER):
-        location = os.fsdecode(bytes(context[:4096]))
+        location = bytes(context[:4096]).decode(sys.getfilesystemencoding(), "surrogateescape")
         if location.endswith(".stripped.engine"):
             raise InvalidGraph(f"{file.label} names an engine with no weights. Build the file again with: {ADVICE}")
         plan = file_beside(file, location)
