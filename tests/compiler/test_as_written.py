@@ -41,6 +41,7 @@ def test_a_breach_that_onnxruntime_tolerates_runs_with_one_warning(open_session,
         assert "wholly on the fallback" in warning
         assert "not a valid model" in " ".join(str(session.explain()).split())
         assert [(each.name, each.shape) for each in session.get_inputs()] == [("x", ["N", 8])]
+        assert [each.ep_name for each in session.get_provider_graph_assignment_info()] == session.get_providers()[1:2]
     assert len(run_as_written) == 1
 
 

@@ -73,8 +73,10 @@ class OrtCompatMethods:
         """Returns each step's provider and nodes. A fallback step is listed under the fallback's first provider."""
         source = self._state.program.source
         partitioning = self._state.program.executor.partitioning
-        prepared = source.prepared(analysed=False).opening(partitioning.constraints.opened)
         fallback_name, _ = self._state.options.fallback_providers[0]
+        if partitioning.is_as_written:  # Only ONNX Runtime has read such a model, so its nodes are not known.
+            return [AssignedSubgraph(fallback_name, ())]
+        prepared = source.prepared(analysed=False).opening(partitioning.constraints.opened)
         subgraphs = []
         for partition in partitioning.partitions:
             provider = self._tensorrt_name if partition.backend == "tensorrt" else fallback_name
