@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 from support import ROOT, TWO_ENGINES, floats, make_model
+from systems import crashes_under_wine
 
 import trt_ep
 from trt_ep.cli import main
@@ -89,10 +90,11 @@ LIMITS = {"k": [100], "flat": [100]}
             "TopK of a fixed count",
             make_model(SUPPRESSION.format(BEST), **LIMITS),
         ),
-        (
+        pytest.param(
             make_model(RESIZE.format(", float[4] scales")),
             "make it a constant",
             make_model(RESIZE.format(""), scales=np.float32([1, 1, 2, 2])),
+            marks=crashes_under_wine,
         ),
         (
             make_model("(uint16[4] x) => (y) { y = Mul(x, x) }"),

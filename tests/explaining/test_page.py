@@ -9,6 +9,7 @@ import onnx
 import pytest
 from click.testing import CliRunner
 from support import ONE_ENGINE, TWO_ENGINES, floats, make_model, rows
+from systems import IS_WINDOWS
 
 from trt_ep.cli import main
 
@@ -106,11 +107,13 @@ def test_an_engines_modules_have_their_precision_and_attention(open_emulated, ex
 
 @pytest.mark.small_engines
 def test_names_stay_text_and_nothing_is_fetched(open_emulated, tmp_path):
+    file_name = "&amp;.onnx" if IS_WINDOWS else "<b>&amp;.onnx"  # Windows allows no brackets there.
+
     def page_with(mark):
         model = named(TWO_ENGINES, [f"/{mark.replace('/', '')}{at % 2}/{mark}{at}" for at in range(7)])
         model.graph.input[0].name = model.graph.node[0].input[0] = f"x{mark}"
         model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = f"N{mark}"
-        onnx.save(model, path := tmp_path / "<b>&amp;.onnx")
+        onnx.save(model, path := tmp_path / file_name)
         session = open_emulated(path)
         session.run(None, {f"x{mark}": floats(2, 8)})
         return session.explain().to_html()
@@ -126,7 +129,7 @@ def test_names_stay_text_and_nothing_is_fetched(open_emulated, tmp_path):
     assert f"{shown}4 (Det)" in page.text  # These are a node, an input and a module.
     assert f"x{shown}[0]" in page.text
     assert f"{shown.replace('/', '')}1" in page.text
-    assert "<b>&amp;.onnx" in page.text
+    assert file_name in page.text
 
 
 def test_a_notebook_gets_the_page_in_a_frame_that_runs_no_script(open_emulated):
