@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from lowering_checks import assert_left_on_fallback, assert_one_engine, assert_refused_alike, examples, side_by_side
 from support import floats, lower, make_model
+from systems import crashes_under_wine
 
 import trt_ep
 
@@ -129,6 +130,7 @@ def test_a_size_that_the_node_states_needs_no_loop():
     assert not report.partitions[0].notes
 
 
+@crashes_under_wine
 def test_a_transposed_kernel_of_free_size_stays_on_the_fallback():
     model = make_model("(float[1,3,H,W] x, float[3,2,h,w] k) => (y) { y = ConvTranspose(x, k) }")
     assert_left_on_fallback(model, {"x": floats(1, 3, 4, 4), "k": floats(3, 2, 3, 3)}, "the kernel's size")
