@@ -79,6 +79,7 @@ def test_a_background_build_is_checked_on_its_own_input_while_runs_go_on(open_se
     finish_builds(session)
     assert_runs_right(session, ONE_ENGINE, rows(2), rows(9))
     assert (len(references), engines(session)[0].verification[:8], session.stats().fallback_runs) == (2, "verified", 1)
+    assert session.stats().engine_runs == 4
 
 
 def test_the_checked_outputs_are_not_kept(open_session):

@@ -88,7 +88,7 @@ def _runs_of(step: EngineManager | FallbackStep) -> tuple[int, int]:
     if isinstance(step, FallbackStep):
         return 0, step.runs
     is_wrong = step.verification is not None and step.verification.status == "wrong"  # Its outputs were thrown away.
-    return 0 if is_wrong else step.runner.profile_manager.runs - step.discarded_runs, step.fallback_runs
+    return 0 if is_wrong else step.engine_runs - step.discarded_runs, step.fallback_runs
 
 
 def _share_on_tensorrt(

@@ -28,7 +28,7 @@ def stats_of(state: SessionState) -> Stats:
     return Stats(
         engine_builds=sum(program.compiler.builds for program in programs if program.compiler),
         cache_hits=sum(manager.cache_hits for manager in managers),
-        engine_runs=sum(manager.runner.profile_manager.runs for manager in managers),
+        engine_runs=sum(manager.engine_runs for manager in managers),
         fallback_runs=sum(step.fallback_runs if isinstance(step, EngineManager) else step.runs for step in steps),
         contexts=sum(manager.runner.profile_manager.contexts for manager in managers),
         failed_builds=sum(program.compiler.failed_builds for program in programs if program.compiler),

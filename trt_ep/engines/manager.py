@@ -107,6 +107,11 @@ class EngineManager:
         return self._verification.result_of(self.engine) if self._verification and self.engine else None
 
     @property
+    def engine_runs(self) -> int:
+        """How often the engine has run for a caller."""
+        return self.runner.profile_manager.runs - self._checker.own_runs
+
+    @property
     def fallback_runs(self) -> int:
         """How often the fallback has answered in the engine's place."""
         return self._fallback.runs if self._fallback else 0

@@ -41,6 +41,7 @@ class RunChecker:
     ) -> None:
         """`verification` is None for a compiled file, and with `verify=False`."""
         self.watch = OverflowWatch(gpu, options) if partition.network.has_overflow_flag else None
+        self.own_runs = 0  # These runs of the engine served only a check, and no caller.
         self._partition = partition
         self._inputs, self._outputs = partition.boundary
         self._runner = runner
@@ -67,6 +68,7 @@ class RunChecker:
             own_run.shape_entries = []
             outcome = self.check(verification, dict(inputs), Task((HOST,) * len(self._outputs)), own_run)
             if not isinstance(outcome, Unserved):  # Otherwise their engine is still being built.
+                self.own_runs += 1
                 verification.cancel_early()
 
     def check(self, verification: Verification, values: Values, task: Task, run: Run) -> Unserved | Doubt | None:
