@@ -140,6 +140,7 @@ def test_a_notebook_gets_the_page_in_a_frame_that_runs_no_script(open_emulated):
 
 
 @pytest.mark.parametrize("cut_every", [pytest.param(50, marks=pytest.mark.large), 0])
+@pytest.mark.small_engines
 def test_it_stays_short_for_5000_nodes(open_emulated, cut_every):
     ops = ["Hardmax" if cut_every and at % cut_every == 7 else ("Tanh", "Neg")[at % 2] for at in range(5000)]
     lines = " ".join(f"t{at + 1} = {op}(t{at})" for at, op in enumerate(ops))
