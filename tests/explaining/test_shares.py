@@ -121,6 +121,7 @@ def test_an_engine_that_is_not_built_is_said_to_be_unproven(open_emulated):
     assert "Not built" not in str(session.explain())
 
 
+@pytest.mark.small_engines
 def test_a_step_whose_sizes_the_data_decides_has_a_guess_for_its_share(open_emulated):
     model = make_model(
         "(float[4,64] x, int64[2] to) => (y) { t = Tanh(x)  r = Reshape(t, to)  y = MatMul(r, w) }", w=SQUARE

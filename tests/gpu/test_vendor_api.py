@@ -86,6 +86,7 @@ def test_no_call_into_tensorrt_escapes_that_check():
         ("graph/io/serialize.py", "infer_shapes"),
         ("verify/footprint.py", "infer_shapes"),
         ("emulator/facade.py", "deserialize_cuda_engine"),
+        ("engines/manager.py", "has_overflowed"),
     }
     assert {(file, name) for file, name in OTHER_CALLS if name in distinctive} == namesakes
 

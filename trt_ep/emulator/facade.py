@@ -92,7 +92,6 @@ class EmulatedDevice:
         self.name, _ = identify(self.cudart, ordinal)
         self._emulator = emulator  # An OrtValue on "cuda" finds it by a weak reference, for as long as it is in use.
         self._machine = emulator._machine
-        self._source_file = emulator._source
         self._source_tensors: SourceTensors | None = None
 
     @property
@@ -112,7 +111,7 @@ class EmulatedDevice:
         from trt_ep.emulator.foreign_plans import SourceTensors  # It imports onnx, which most sessions never need.
 
         graph = plan_info.subgraph().model  # This raises, with advice, if the emulator has no source or the wrong one.
-        assert self._source_file
+        assert isinstance(self.source, ModelFile)
         if self._source_tensors is None:
-            self._source_tensors = SourceTensors(self._source_file)
+            self._source_tensors = SourceTensors(self.source)
         return self._source_tensors.complete(plan_info, graph)
