@@ -13,6 +13,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import psutil
+from onnxruntime.capi import onnxruntime_pybind11_state as onnxruntime_errors
 from systems import OWN_CONSOLE, without_wines_noise
 
 from trt_ep.compiler.builder.worker import Worker
@@ -75,6 +76,15 @@ def save_with_external_data(model, folder):
 def reference(model, options=None):
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
     return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+
+
+def runs_on_onnxruntime(model):
+    """Whether the installed ONNX Runtime opens the model. Its releases differ in their kernels and their checks."""
+    try:
+        reference(model)
+    except (onnxruntime_errors.Fail, onnxruntime_errors.NotImplemented):
+        return False
+    return True
 
 
 def assert_same(got, want, tolerance=1e-4):

@@ -114,7 +114,8 @@ def test_external_data_comes_from_the_folder_in_the_options(open_emulated, tmp_p
     options = onnxruntime.SessionOptions()
     options.add_session_config_entry(DATA_FOLDER, str(tmp_path))
     session = open_emulated(form(path), options)
-    assert_same(session.run(None, rows(2)), reference(path, options).run(None, rows(2)))
+    expected = reference(path.read_bytes(), options)  # ONNX Runtime 1.23 ignores the folder if it is given a path.
+    assert_same(session.run(None, rows(2)), expected.run(None, rows(2)))
     assert session.stats().engine_runs == 1
 
 

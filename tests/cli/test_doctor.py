@@ -88,9 +88,9 @@ def test_it_names_all_who_share_a_folder_and_none_that_are_hidden(tmp_path):
 @pytest.mark.parametrize(
     ("installed", "releases"),
     [
-        ({"onnxruntime-gpu": "1.26.0", "cuda-bindings": "13.0.3"}, ">=1.23,<1.27"),
+        ({"onnxruntime-gpu": "1.26.0", "cuda-bindings": "13.0.3"}, ">=1.23.2,<1.27"),
         ({"onnxruntime-gpu": "1.27.0", "cuda-bindings": "13.0.3"}, ">=1.28"),
-        ({"onnxruntime-gpu": "1.32.0", "nvidia-cudnn-cu12": "9.10.2"}, ">=1.23,<1.27"),
+        ({"onnxruntime-gpu": "1.32.0", "nvidia-cudnn-cu12": "9.10.2"}, ">=1.23.2,<1.27"),
         ({"onnxruntime-gpu": "1.23.0", "nvidia-cudnn-cu13": "9.15.1"}, ">=1.28"),
     ],
 )

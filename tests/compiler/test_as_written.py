@@ -96,7 +96,8 @@ def searching(operator, inputs):
             input_ids = Add(ids, one)
             sequences = com.microsoft.{operator}<eos_token_id=1, pad_token_id=0, model_type=0, decoder = decoder (
                 int32[batch,new] input_ids, int32[batch,new] position_ids, int32[batch,total] attention_mask,
-                float[2,batch,2,past,4] past_0) => (float[batch,new,20] logits, float[2,batch,2,total,4] present_0) {{
+                float[2,batch,2,past,4] past_0) => (float[batch,new,20] logits, float[2,batch,2,total,4] present_0)
+                <float[20,8] table, float[8,20] head, int64[4] split, int64[1] first> {{
                     hidden = Gather(table, input_ids)  logits = MatMul(hidden, head)  heads = Reshape(hidden, split)
                     key = Transpose<perm=[0,2,1,3]>(heads)  half = Unsqueeze(key, first)
                     both = Concat<axis=0>(half, half)  present_0 = Concat<axis=3>(past_0, both) }}

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from lowering_checks import assert_one_engine, examples, side_by_side
-from support import assert_runs_right, floats, lower, make_model, ops_on
+from support import assert_runs_right, floats, lower, make_model, ops_on, runs_on_onnxruntime
 
 CONSTANTS = {"rates": 100.0 ** -(np.arange(8) / 8), "w": floats(8, 8), "huge": 1e200, "tiny": 1e-200}
 ROTARY = make_model(
@@ -16,8 +16,10 @@ ROTARY = make_model(
 )
 FEED = {"ids": np.float32([[0], [2049], [4097]]), "x": floats(3, 8)}
 STEPS = ["Mul({}, rates)", "Add({}, rates)", "Div({}, rates)", "Sin({})", "Cos({})", "Neg({})", "Max({}, rates)"]
+NEEDS_COSINE = pytest.mark.skipif(not runs_on_onnxruntime(ROTARY), reason="This ONNX Runtime has no Cos in float64")
 
 
+@NEEDS_COSINE
 @examples(3)
 @given(st.lists(st.lists(st.sampled_from(STEPS), min_size=1, max_size=3), min_size=4, max_size=4))
 def test_the_arithmetic_keeps_the_precision_of_float32(chains):
@@ -28,6 +30,7 @@ def test_the_arithmetic_keeps_the_precision_of_float32(chains):
     assert_one_engine(side_by_side("float[T,8] x", lines, **CONSTANTS), {"x": floats(5, 8)}, precision="fp16")
 
 
+@NEEDS_COSINE
 def test_rotary_tables_join_the_engine_and_are_not_rounded_to_fp16():
     report = assert_one_engine(ROTARY, FEED, precision="fp16", tolerance=5e-3)
     assert any("not float64" in note for note in report.partitions[0].notes)
@@ -42,6 +45,7 @@ def test_positions_may_be_counted_in_float64():
     assert_one_engine(model, {"x": floats(5)}, precision="fp16")
 
 
+@NEEDS_COSINE
 @pytest.mark.parametrize("options", [{}, {"precision": "fp16", "keep_fp32": ["Cos"]}])
 @pytest.mark.small_engines
 def test_float64_stays_without_fp16_and_where_a_node_is_kept(open_session, options):

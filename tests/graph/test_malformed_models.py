@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx.numpy_helper import from_array
-from support import ONE_ENGINE, assert_same, floats, make_model, reference, rows
+from support import ONE_ENGINE, assert_same, floats, make_model, reference, rows, runs_on_onnxruntime
 
 from trt_ep.errors import InvalidGraph
 
@@ -46,6 +46,8 @@ CASES = {
 
 @pytest.mark.parametrize("cause", CASES)
 def test_the_error_names_the_fault(open_session, cause):
+    if cause.startswith("'s'") and runs_on_onnxruntime(CASES[cause]):
+        pytest.skip("This ONNX Runtime tolerates the index, so the model runs as written")
     with pytest.raises(InvalidGraph, match=cause):
         open_session(CASES[cause])
 

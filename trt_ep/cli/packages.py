@@ -16,7 +16,7 @@ _GPU_BUILD = "onnxruntime-gpu"
 _OLDEST_ONNXRUNTIME = (1, 23)
 _FIRST_FOR_CUDA_13 = (1, 27)
 # onnxruntime-gpu's releases for each CUDA. 1.27 is left out: its extra "cuda" names packages that do not exist.
-_RELEASES = {12: ">=1.23,<1.27", 13: ">=1.28"}
+_RELEASES = {12: ">=1.23.2,<1.27", 13: ">=1.28"}
 _ONNXRUNTIME_TRIAL = """
 import onnxruntime
 from onnxruntime.datasets import get_example

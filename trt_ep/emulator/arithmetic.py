@@ -72,7 +72,7 @@ def _runner_for(model: ir.Model) -> OrtModel | ReferenceEvaluator:
 def _spell_out_attention(model: ir.Model) -> None:
     """Gives each head of an Attention its own keys, values and mask.
 
-    ONNX Runtime 1.23 pairs grouped heads wrongly, and broadcasts few masks.
+    ONNX 1.19's reference evaluator pairs grouped heads wrongly, and ONNX Runtime 1.23 broadcasts few masks.
     """
     for node in list(model.graph.all_nodes()):
         if op_of(node) == "Attention" and "q_num_heads" not in node.attributes and operands(node, 5)[4] is None:

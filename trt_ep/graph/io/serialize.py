@@ -12,6 +12,7 @@ import onnx_ir as ir
 from trt_ep.graph import efficient_nms
 from trt_ep.graph.context import ValueContext
 from trt_ep.graph.io.wire import WEIGHT_BYTES
+from trt_ep.graph.nodes import all_graphs, bodies, reads
 from trt_ep.graph.types import type_proto
 from trt_ep.spec.digest import Bytes
 from trt_ep.spec.partitioning import Subgraph
@@ -72,10 +73,26 @@ def for_onnxruntime(model: ir.Model) -> Subgraph:
     functions = efficient_nms.functions_for(model)
     needs_weights_apart = is_too_large(model)
     proto, weights = to_proto(model, lambda value: needs_weights_apart and is_weight(value))
+    _declare_captured_types(model, proto)
     if functions:
         proto.functions.extend(functions)
         proto.ir_version = max(proto.ir_version, 8)
     return Subgraph(proto.SerializeToString(), {name: raw_bytes(tensor) for name, tensor in weights.items()})
+
+
+def _declare_captured_types(model: ir.Model, proto: onnx.ModelProto) -> None:
+    """Has the body of an operator such as BeamSearch declare the type of each value that it captures.
+
+    ONNX Runtime 1.23 passes those types on to the bodies of ONNX's own operators only.
+    """
+    for graph, graph_proto in zip(all_graphs(model.graph), graphs_in(proto.graph), strict=True):
+        for position, node in enumerate(graph):
+            if not node.domain:
+                continue
+            for body, body_proto in zip(bodies(node), bodies_of(graph_proto.node[position]), strict=True):
+                for value in dict.fromkeys(value for inner in body for value in reads(inner)):
+                    if value.graph is not body and value.type is not None:
+                        body_proto.value_info.add(name=value.name, type=type_proto(value, with_shape=False))
 
 
 def is_too_large(model: ir.Model) -> bool:

@@ -28,6 +28,9 @@ from trt_ep.spec.options import SessionOptions
 
 log = logging.getLogger("trt_ep")
 
+# ONNX 1.19 infers nothing for one of these nodes alone, so it is asked about an operator that is typed the same way.
+_INFERRED_AS = {"LessOrEqual": "Less", "GreaterOrEqual": "Greater"}
+
 _MAX_TRACKED_ELEMENTS = 4096
 # Both libraries follow the elements of vectors through these operators.
 _TRACKING = ("Concat", "Gather", "Slice", "Add", "Sub", "Mul", "Cast", "Squeeze", "Unsqueeze")
@@ -114,7 +117,7 @@ def infer_node(node: ir.Node) -> None:
         if value.const_value and not is_weight(value)
     }
     found = onnx.shape_inference.infer_node_outputs(
-        onnx.defs.get_schema(node.op_type, node.version, node.domain),
+        onnx.defs.get_schema(_INFERRED_AS.get(node.op_type, node.op_type), node.version, node.domain),
         ir.serde.serialize_node(node),
         {name: type_proto(value) for name, value in inputs.items()},
         small_constants,
