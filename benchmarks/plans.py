@@ -50,7 +50,7 @@ def sample(name: str) -> dict[str, Any]:
 
 
 def through_trt_ep(name: str, path: str, precision: str) -> dict[str, Any]:
-    """The time runs from opening to a loaded engine. It leaves out imports, and the emulator's computing."""
+    """The time runs from opening to a loaded engine. It counts what only a cold start imports, and no run."""
     import tensorrt_rtx  # noqa: F401
 
     from trt_ep import InferenceSession
