@@ -205,6 +205,7 @@ def test_empty_outputs_cost_one_reference_until_there_is_something_to_compare(op
     assert len(references) == 1
     assert_runs_right(session, ONE_ENGINE, rows(2), rows(3))
     assert (len(references), engines(session)[0].verification[:8], warnings()) == (2, "verified", [])
+    assert session.stats().engine_runs == 5
 
 
 def test_a_compiled_file_is_not_verified_and_says_nothing(open_emulated, tmp_path, warnings):

@@ -140,6 +140,7 @@ class EngineManager:
             # The engine was replaced while the run waited for a slot, or its outputs have so far been empty.
             has_results = any(0 not in values[name].shape for name in self.outputs if values[name] is not None)
             if verification.is_due(outcome, run, has_results):
+                self._checker.own_runs += 1  # The check runs the engine again, for the same caller.
                 return self._run_and_verify(verification, values, task, run)
         return None
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
 import onnx_ir as ir
 
-from trt_ep.graph.nodes import reads
+from trt_ep.graph.nodes import add_constant, all_nodes, attribute, constant, op_of, operands, reads
 
 
 def copy_of(
@@ -22,3 +23,31 @@ def copy_of(
     copy = ir.Model(view.clone(), ir_version=model.ir_version)
     copy.meta.update(model.meta)
     return copy
+
+
+def show_lengths_of_sizes(model: ir.Model) -> None:
+    """Lets ONNX Runtime infer the length of each Resize's computed `sizes`, which a cut may have hidden from it.
+
+    ONNX Runtime refuses a Resize if it knows the input's rank but not that length.
+    """
+    for resize in all_nodes(model.graph):
+        if op_of(resize) != "Resize":
+            continue
+        x, _, scales, sizes = operands(resize, 4)
+        given_scales = constant(scales)
+        has_scales = scales is not None and (given_scales is None or given_scales.size > 0)
+        if sizes is None or sizes.const_value is not None or has_scales:
+            continue
+        axes = attribute(resize, "axes")
+        length = add_constant(model, ir.Tensor(np.array([len(axes) if axes else -1], np.int64)))
+        sizes = _insert_before(resize, "Reshape", sizes, length)
+        if not axes:  # Broadcasting against one zero for each axis gives the length, whatever the rank is.
+            shape = _insert_before(resize, "Shape", x)
+            sizes = _insert_before(resize, "Add", sizes, _insert_before(resize, "Sub", shape, shape))
+        resize.replace_input_with(3, sizes)
+
+
+def _insert_before(reader: ir.Node, op_type: str, *inputs: ir.Value | None) -> ir.Value:
+    result = ir.Value(name=f"{reader.name}/{op_type} for its sizes")
+    reader.prepend(ir.node(op_type, inputs, outputs=[result], name=result.name))
+    return result

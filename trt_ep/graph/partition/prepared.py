@@ -10,7 +10,7 @@ from functools import cached_property
 import onnx_ir as ir
 
 from trt_ep.graph.context import ValueContext
-from trt_ep.graph.extract import copy_of
+from trt_ep.graph.extract import copy_of, show_lengths_of_sizes
 from trt_ep.graph.io.load import load, name_dimensions
 from trt_ep.graph.io.model_file import ModelFile
 from trt_ep.graph.io.serialize import for_onnxruntime
@@ -167,6 +167,8 @@ class Prepared:
                 value.shape = None
                 if spec.type in dtypes.BY_NAME:
                     value.type = ir.TensorType(ir.DataType(dtypes.BY_NAME[spec.type].onnx))
+        if not all(original.is_graph_input() for original in given):
+            show_lengths_of_sizes(model)
         copies = (*model.graph.inputs, *model.graph.outputs)
         for original, value in zip((*given, *results), copies, strict=True):
             value.name = self.name_of(original)
