@@ -103,6 +103,15 @@ def test_the_libraries_that_it_advises_never_replace_pytorchs(tmp_path, monkeypa
     assert shlex.split(command)[-1] == f"onnxruntime-gpu[cuda,cudnn]{releases}"
 
 
+@pytest.mark.parametrize(("version", "wanted"), [("1.23.0", ">=1.23.2,<1.27"), ("1.23.2", "==1.23.2")])
+def test_a_repair_keeps_the_version_unless_that_is_too_old(tmp_path, monkeypatch, version, wanted):
+    install(tmp_path, "onnxruntime-gpu", version)
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "path", [str(tmp_path)])
+        command = packages.onnxruntime_repair()
+    assert shlex.split(command)[-1] == f"onnxruntime-gpu{wanted}"
+
+
 @pytest.mark.parametrize(("driver", "too_old"), [(12080, True), (13000, False)])
 def test_one_cuda_13_package_is_too_many_for_a_cuda_12_driver(tmp_path, monkeypatch, no_gpu, driver, too_old):
     install(tmp_path, "cuda-bindings", "12.9.4")

@@ -13,7 +13,7 @@ from trt_ep.host import system
 from trt_ep.host.interpreter import python_command, python_environment
 
 _GPU_BUILD = "onnxruntime-gpu"
-_OLDEST_ONNXRUNTIME = (1, 23)
+_OLDEST_ONNXRUNTIME = (1, 23, 2)
 _FIRST_FOR_CUDA_13 = (1, 27)
 # onnxruntime-gpu's releases for each CUDA. 1.27 is left out: its extra "cuda" names packages that do not exist.
 _RELEASES = {12: ">=1.23.2,<1.27", 13: ">=1.28"}
@@ -97,8 +97,8 @@ def _cuda_of_environment() -> int:
 
 
 def _release(name: str) -> tuple[int, ...]:
-    """Returns a package's major and minor version, or an empty tuple if it is not installed."""
+    """Returns a package's major, minor and patch version, or an empty tuple if it is not installed."""
     try:
-        return tuple(map(int, re.findall(r"\d+", metadata.version(name))[:2]))
+        return tuple(map(int, re.findall(r"\d+", metadata.version(name))[:3]))
     except metadata.PackageNotFoundError:
         return ()
