@@ -315,11 +315,10 @@ def test_a_run_may_shrink_the_arena_of_the_cuda_provider_that_it_was_told_of(pat
 def test_a_librarys_session_options_do_not_give_each_small_step_a_pool_of_threads(patched, wanted, given):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = wanted
-    step = program_of(InferenceSession(TWO_ENGINES.SerializeToString(), options)).executor.steps[1]
-    assert (step._model.session.get_session_options().intra_op_num_threads, options.intra_op_num_threads) == (
-        given,
-        wanted,
-    )
+    with InferenceSession(TWO_ENGINES.SerializeToString(), options) as session:
+        step = program_of(session).executor.steps[1]
+        assert step._model.session.get_session_options().intra_op_num_threads == given
+    assert options.intra_op_num_threads == wanted
 
 
 def test_private_attributes(patched, tmp_path):
