@@ -40,6 +40,29 @@ def test_an_rms_norm_of_large_values_keeps_its_range(open_session, square):
     assert_runs_right(open_session(model, precision="fp16"), model, rows(2), tolerance=1e-2)
 
 
+@pytest.mark.parametrize("guard", ["Clip(n, epsilon)", "Max(n, epsilon)", "Add(epsilon, n)"])
+def test_an_epsilon_stays_in_fp32_and_keeps_no_later_product_there(open_session, guard):
+    model = make_model(
+        f"""(float[N,8] x) => (float[N,8] y) {{ h = MatMul(x, w) n = ReduceL2<axes=[-1]>(h) d = {guard}
+        u = Div(h, d) y = MatMul(u, w) }}""",
+        w=floats(8, 8),
+        epsilon=np.float32(1e-12),
+    )
+    assert in_half(model) == ["MatMul", "MatMul"]
+    with_zero_row = {"x": floats(2, 8) * np.float32([[1], [0]])}
+    assert_runs_right(open_session(model, precision="fp16"), model, with_zero_row, tolerance=1e-2)
+
+
+@pytest.mark.parametrize("lines", ["u = Mul(h, epsilon)", "t = Mul(h, epsilon) u = Add(t, epsilon)"])
+def test_a_product_of_values_too_small_for_fp16_stays_in_fp32(lines):
+    model = make_model(
+        f"(float[N,8] x) => (float[N,8] y) {{ h = MatMul(x, w) {lines} y = MatMul(u, w) }}",
+        w=floats(8, 8),
+        epsilon=np.float32(1e-12),
+    )
+    assert in_half(model) == ["MatMul"]
+
+
 def test_bodies_are_converted_too(open_session):
     model = make_model(
         """(float[2,8] x, bool c) => (float[2,8] y) { p = MatMul(x, w) y = If(c) <

@@ -57,6 +57,13 @@ FORMS = {
     "t = Transpose<perm=[0,1,3,2]>(k8) m = MatMul(q8, t) " + PLAIN,
     "Einsum": KEYS + 'm = Einsum<equation="bhid,bhjd->bhij">(q, k) p = Softmax(m) '
     'y = Einsum<equation="bhij,bhjd->bhid">(p, v)',
+    "cosines, as in SwinV2": KEYS + """qn = ReduceL2(q, three) qc = Clip(qn, epsilon) qu = Div(q, qc)
+    kn = ReduceL2(k, three) kc = Clip(kn, epsilon) ku = Div(k, kc) t = Transpose<perm=[0,1,3,2]>(ku)
+    m = MatMul(qu, t) """ + PLAIN,
+    "values that come from float32": KEYS + SCORES + "p = Softmax(s) v5 = Mul(v, epsilon) v6 = Div(v5, epsilon) "
+    "y = MatMul(p, v6)",
+    "dequantized values": KEYS + SCORES + "p = Softmax(s) v5 = QuantizeLinear(v, step, middle) "
+    "v6 = DequantizeLinear(v5, step, middle) y = MatMul(p, v6)",
     "heads along the batch": KEYS + FLOAT_MASK + """folded = Concat<axis=0>(minus_one, n, sixteen)
     q9 = Reshape(q, folded) k9 = Reshape(k, folded) v9 = Reshape(v, folded) t = Transpose<perm=[0,2,1]>(k9)
     s = MatMul(q9, t) square = Concat<axis=0>(b, four, n, n) r = Reshape(s, square) u = Mul(hidden, lowest)
@@ -86,6 +93,9 @@ CONSTANTS = {
     "gentle": floats(4, 1, 1),
     "buckets": floats(8, 4),
     "root": np.float32(4),
+    "epsilon": np.float32(1e-12),
+    "step": np.float32(1 / 64),
+    "middle": np.int8(0),
     "half": np.float32(0.5),
     "nothing": np.float32(0),
     "whole": np.float32(1),

@@ -100,7 +100,7 @@ def _attentions(lowered: Lowered, nodes: Sequence[ir.Node]) -> dict[int, bool]:
     """Returns whether each attention is fused, by the position of the user's node that ends it."""
     found = {}
     for node in nodes:
-        if node.op_type == "Attention" or (node.op_type == "MatMul" and NodeContext(node).is_fused):
+        if node.op_type in ("Attention", "MatMul") and NodeContext(node).is_fused:
             found[NodeContext(node).origin] = True
     for note, origins in ModelContext(lowered.model).notes.items():
         if NOT_FUSED in note:

@@ -37,6 +37,7 @@ _FOLLOWING = {
     *("Relu", "LeakyRelu", "PRelu", "Elu", "Gelu", "Erf", "Tanh", "Sigmoid", "HardSigmoid", "HardSwish"),
     *("AveragePool", "GlobalMaxPool", "GlobalAveragePool", "GatherElements", "Shape", *_MOVING),
 }
+_TAKING_EPSILON = {"Add", "Max", "Clip"}
 _NORMALIZATIONS = {"LayerNormalization", "RMSNormalization", "GroupNormalization", "InstanceNormalization"}
 
 _Halves = MutableMapping[ir.Value, ir.Value]
@@ -77,7 +78,7 @@ class _Converter:
                 # One of these nodes in float32 would keep TensorRT from fusing the attention that they belong to.
                 self._convert_node(graph, node, halves)
             elif not self._out_of_range.isdisjoint(floats) or any(map(_exceeds_half, tensors)):
-                if tensors or (op_of(node) in _FOLLOWING and not _clips_into_range(node)):
+                if tensors or self._stays_out_of_range(node, floats):
                     self._out_of_range.update(node.outputs)
             elif is_marked and self._is_safe(node, floats):
                 self._convert_node(graph, node, halves)
@@ -85,6 +86,15 @@ class _Converter:
                 self._normalized.add(node.outputs[0])
             elif self._gives_factor(node, floats):
                 self._factors.update(node.outputs)
+
+    def _stays_out_of_range(self, node: ir.Node, floats: list[ir.Value]) -> bool:
+        """Returns whether the result of a node that reads a value beyond float16's range may be beyond it too."""
+        if op_of(node) not in _FOLLOWING or _clips_into_range(node):
+            return False
+        # An epsilon that keeps a divisor from zero needs float32 itself, but leaves the divisor as large as it was.
+        others = [value for value in floats if not _is_epsilon(value)]
+        only_adds_epsilon = op_of(node) in _TAKING_EPSILON and self._out_of_range.isdisjoint(others)
+        return not only_adds_epsilon
 
     def _gives_factor(self, node: ir.Node, floats: list[ir.Value]) -> bool:
         """Returns whether the node computes a sine, a cosine or the root of a size, or only passes one on."""
@@ -249,6 +259,10 @@ def _cast(source: ir.Value | None, to: ir.DataType, beside: ir.Node) -> ir.Node:
 def _clips_into_range(node: ir.Node) -> bool:
     bounds = [value.const_value for value in node.inputs[1:] if value is not None and value.const_value is not None]
     return op_of(node) == "Clip" and len(bounds) == 2 and not any(map(_exceeds_half, bounds))
+
+
+def _is_epsilon(value: ir.Value) -> bool:
+    return 0 < (scalar(value) or 0) < _SMALLEST
 
 
 def _is_only_summed(value: ir.Value) -> bool:

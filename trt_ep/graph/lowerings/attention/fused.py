@@ -191,7 +191,7 @@ def _attention_node(
         inputs += [None, None, op.Cast(lengths, to=ir.DataType.INT64)]
         node = op.node("Attention", inputs, settings, version=24)
         NodeContext(node).has_lengths = True
-    return _unpadded(op, node.outputs[0], heads)
+    return _unpadded(op, _in_16_bits(node.outputs[0]), heads)
 
 
 def _unique_scale(op: Writer, heads: Heads) -> float:
