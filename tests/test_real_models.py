@@ -61,6 +61,16 @@ def test_every_minilm_is_one_engine_that_builds_once_for_8_threads(open_plain, k
     assert (len(session.explain().partitions), builds(session), session.stats().engine_runs) == (1, 1, 16)
 
 
+@pytest.mark.parametrize("kind", ["qdq", "qoperator"])
+def test_tensorrt_fuses_minilms_quantized_attention_in_fp16(open_session, kind):
+    """trt_ep leaves this attention as it is written, so only the scratch memory can tell."""
+    batch, heads, length = 16, 12, 512
+    profile = dict.fromkeys(MINILM.make_feed(1), ((1, 1), (1, 8), (batch, length)))
+    (engine,) = open_session(exported(f"minilm-{kind}"), precision="fp16", profiles=[profile]).explain().partitions
+    scores_in_fp32 = batch * heads * length**2 * 4
+    assert engine.scratch_bytes[0] < scores_in_fp32
+
+
 def test_minilm_in_fp16_with_a_padded_batch(open_session, tmp_path):
     feed, sizes, results = MINILM.make_feed(24, batch=3), {}, {}
     feed["attention_mask"][0, 5:] = feed["attention_mask"][1, 17:] = 0

@@ -104,7 +104,7 @@ class NodeContext(MetaView):
     computes_positions = Fact(False)
     """Whether the node computes angles, positions, indices or sizes, which must not be rounded."""
     is_fused = Fact(False)
-    """Whether the node is part of an attention that TensorRT should fuse."""
+    """Whether the node is part of an attention that TensorRT should fuse, and so must be in 16 bits."""
     has_lengths = Fact(False)
     """Whether the builder passes this Attention's key lengths to TensorRT, whose parser would ignore them."""
     sums_for_flag = Fact(False)

@@ -36,7 +36,7 @@ from trt_ep.graph.lowerings import (
     unused_outputs,
     vectors,
 )
-from trt_ep.graph.lowerings.attention import exported, group_query_attention, multi_head_attention, standard
+from trt_ep.graph.lowerings.attention import exported, group_query_attention, multi_head_attention, quantized, standard
 from trt_ep.graph.nodes import all_nodes, op_of
 from trt_ep.graph.passes import expand, float64, float_sizes, fold, fp16, opset, overflow_flag, widen
 from trt_ep.graph.rewrite import Rules
@@ -77,6 +77,7 @@ PASSES = (
     Pass("activations", activations.rules),
     Pass("fused products", fused_products.rules),
     Pass("exported attention", exported.rules),
+    Pass("quantized attention", quantized.rules),
     Pass("group query attention", group_query_attention.rules),
     Pass("multi-head attention", multi_head_attention.rules),
     Pass("rotary embeddings", rotary.rules),

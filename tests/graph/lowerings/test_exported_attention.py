@@ -1,12 +1,15 @@
 """Attention as exporters write it: fused by the real builder's own report, and with ONNX Runtime's answers."""
 
 import numpy as np
+import onnx_ir as ir
 import onnxruntime
 import pytest
 from internals import engine_of
 from lowering_checks import assert_near, is_older, unoptimized
 from support import engines, floats, lower, make_model
 
+from trt_ep.graph.lowerings.attention import quantized
+from trt_ep.graph.lowerings.attention.exported import lacks_shapes
 from trt_ep.spec.partitioning import Constraints, Target
 from trt_ep.spec.wording import NOT_FUSED
 
@@ -96,6 +99,7 @@ CONSTANTS = {
     "epsilon": np.float32(1e-12),
     "step": np.float32(1 / 64),
     "middle": np.int8(0),
+    "low": np.int8(-20),
     "half": np.float32(0.5),
     "nothing": np.float32(0),
     "whole": np.float32(1),
@@ -232,3 +236,48 @@ def test_explain_says_when_onnxs_own_attention_is_written_out():
     assert [note for note in notes if NOT_FUSED in note] == [
         f"{NOT_FUSED}: TensorRT refuses its Attention operator in this form"
     ]
+
+
+def on_grid(name, result, zero):
+    return f"{name}_i = QuantizeLinear({name}, step, {zero}) {result} = DequantizeLinear({name}_i, step, {zero}) "
+
+
+def test_quantized_attention_is_noted_and_one_symmetric_operand_does_not_keep_it_in_fp32(open_session):
+    operands = on_grid("q", "a", "middle") + "t = Transpose<perm=[0,1,3,2]>(k) " + on_grid("t", "c", "low")
+    scores = "s = MatMul(a, c) " + on_grid("s", "m", "low")
+    model = exported(KEYS + operands + scores + "p = Softmax(m) " + on_grid("p", "w", "low") + "y = MatMul(w, v)")
+    products = [node for node in lower(model, half=True).model.graph if node.op_type == "MatMul"]
+    assert {node.outputs[0].dtype.name for node in products} == {"FLOAT16"}
+    session = open_session(model, precision="fp16", strict=True)
+    assert f"y (MatMul): {quantized.NOTE}" in engines(session)[0].notes
+    assert_near(session.run(None, feed()), unoptimized(model).run(None, feed()), 5e-2)
+
+
+def test_attention_on_quantized_values_alone_is_not_noted():
+    assert quantized.NOTE not in lower(exported(FORMS["dequantized values"]), half=True).notes
+
+
+UNFUSED_AND_GUARDED = {
+    "softcap": KEYS + SCORES + "c = Tanh(s) u = Where(both, nothing, endless) m = Add(c, u) " + GUARDED,
+    "five axes": KEYS + SCORES + """r = Unsqueeze(s, one) u = Where(causal, nothing, endless) e = Add(r, u)
+    shape = Shape(s) m = Reshape(e, shape) """ + GUARDED,
+    "another tensor's scores": KEYS + SCORES + "f = Cast<to=1>(padding) m = Where(causal, s, f) " + GUARDED,
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("form", UNFUSED_AND_GUARDED)
+def test_guarded_attention_that_stays_as_written_needs_no_failed_build(open_session, form):
+    model = exported(UNFUSED_AND_GUARDED[form])
+    session = open_session(model, precision="fp16", strict=True)
+    assert_near(session.run(None, feed()), unoptimized(model).run(None, feed()), 1e-2)
+    assert session.stats().failed_builds == 0
+
+
+@pytest.mark.parametrize(("head_size", "is_lacking"), [("D", True), (16, False)])
+def test_attention_that_starts_with_a_fused_product_asks_for_the_sizes_that_it_lacks(head_size, is_lacking):
+    model = make_model(
+        f"""(float[B,4,S,{head_size}] q) => (float[B,4,S,{head_size}] y) <float[B,4,S,S] m, float[B,4,S,S] p>
+        {{ m = com.microsoft.FusedMatMul<transB=1>(q, q) p = Softmax(m) y = MatMul(p, q) }}""",
+        domains=', "com.microsoft": 1',
+    )
+    assert lacks_shapes(ir.from_proto(model).graph[-1], half=True) == is_lacking

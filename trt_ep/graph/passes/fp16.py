@@ -106,7 +106,7 @@ class _Converter:
     def _is_safe(self, node: ir.Node, floats: list[ir.Value]) -> bool:
         """Returns whether a node whose operands are within range should be converted."""
         operator = op_of(node)
-        if not self._dequantized.isdisjoint((*floats, *node.outputs)):
+        if not self._dequantized.isdisjoint((*floats, *node.outputs)) and not _is_mixed_product(node):
             return False
         if node.outputs[0].dtype != _SINGLE and operator != "Shape":
             return False
@@ -189,6 +189,22 @@ def _dequantized_activations(graph: ir.Graph) -> set[ir.Value | None]:
         if is_activation or passes_one_on:
             found.update(node.outputs)
     return found
+
+
+def _is_mixed_product(node: ir.Node) -> bool:
+    """Returns whether the node multiplies two activations of which only one is dequantized, and so cannot be int8."""
+    if op_of(node) != "MatMul":
+        return False
+    dequantized = 0
+    for value in node.inputs:
+        while step := made_by(value, *_MOVING):
+            value = step.inputs[0]
+        if dequantize := made_by(value, "DequantizeLinear"):
+            dequantized += 1
+            value = dequantize.inputs[0]
+        if value is None or value.const_value is not None:
+            return False
+    return dequantized == 1
 
 
 def _normalizes(node: ir.Node) -> bool:

@@ -48,6 +48,10 @@ def _attention(op: Writer, node: ir.Node) -> Results:
         return _Attention(op, node, found).write()
     except _NotFusable as reason:
         op.note_unchanged(f"{NOT_FUSED}: {reason}")
+        if NodeContext(node).wants_fp16:
+            # TensorRT still tries to fuse it, and its builder can then fail on a guard in float32.
+            for guard in found.nan_guard:
+                NodeContext(guard).is_fused = True
         return None
 
 

@@ -12,6 +12,8 @@ from trt_ep.graph.nodes import attribute, made_by, op_of, scalar
 PASSING = ("Cast", "Identity", "Reshape")
 """The operators that pass scores or weights on without arithmetic."""
 
+# ONNX Runtime's optimizer writes this. The rules see it lowered, but `lacks_shapes` looks at the model's own nodes.
+_FUSED_PRODUCT = "com.microsoft.FusedMatMul"
 _LONGEST_PATH = 12
 _ON_SCORES = ("Add", "Mul", "Div", "Where", "Max", *PASSING)
 _ON_WEIGHTS = ("Mul", "Where", "Dropout", *PASSING)
@@ -38,10 +40,17 @@ class Pattern:
     @property
     def zeroes_nan(self) -> bool:
         """Whether a query that sees no key gets zeros, as in PyTorch's scaled_dot_product_attention."""
-        return any(node.op_type == "IsNaN" for node in self.after_softmax)
+        return bool(self.nan_guard)
+
+    @property
+    def nan_guard(self) -> list[ir.Node]:
+        """The IsNaN and the Where that give such a query its zeros."""
+        return [node for node in self.after_softmax if node.op_type == "IsNaN" or _nan_test(node)]
 
     def obstacle(self, second_product: ir.Node) -> str | None:
         """Returns why these nodes cannot become one kernel, or None if they can."""
+        if op_of(self.first_product) == _FUSED_PRODUCT:
+            return "its FusedMatMul has not been lowered"
         for node, position in self.steps:
             if op_of(node) not in _ON_SCORES:
                 return f"it has a {node.op_type} between its products"
@@ -119,9 +128,9 @@ def _is_one_number(value: ir.Value | None) -> bool:
 
 
 def _is_product(node: ir.Node, equation: re.Pattern[str]) -> bool:
-    """Returns whether the node is a MatMul, or an Einsum whose equation has this form."""
+    """Returns whether the node is a matrix product, or an Einsum whose equation has this form."""
     if op_of(node) != "Einsum":
-        return op_of(node) == "MatMul"
+        return op_of(node) in ("MatMul", _FUSED_PRODUCT)
     match = equation.fullmatch("".join(attribute(node, "equation").split()))
     if match is None:
         return False
