@@ -68,6 +68,17 @@ def test_a_length_reaches_the_models_own_limit_and_the_batch_gets_the_rest(open_
     assert builds(session) == (1, 0)
 
 
+def test_products_of_one_input_stay_static_though_tensorrt_merges_them(open_emulated):
+    model = make_model(
+        """(float[B,T,64] x) => (float[B,T,64] y) {
+        a = MatMul(x, wa) b = MatMul(x, wb) c = MatMul(x, wc) p = Mul(a, b) y = Add(p, c) }""",
+        **{f"w{name}": floats(64, 64, seed=seed) / 8 for seed, name in enumerate("abc")},
+    )
+    session = open_emulated(model)
+    assert_runs_right(session, model, image(2, 16, 64))
+    assert (builds(session), engines(session)[0].allocates_at_run_time) == ((1, 0), [False])
+
+
 def test_axes_that_must_be_equal_grow_together_though_no_name_says_so():
     def measure(shapes):
         (first,), (second,) = shapes

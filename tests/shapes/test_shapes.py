@@ -198,3 +198,13 @@ def test_a_grid_with_a_free_number_of_rows_leaves_the_arithmetic_on_tensorrt(ope
     assert_runs_right(session, model, *feeds)
     assert "MatMul" not in ops_on(session, "fallback")
     assert session.stats().engine_runs == 3 * len(engines(session))
+
+
+def test_a_request_that_the_fallback_refuses_too_is_not_reported_as_answered(open_session, caplog):
+    model = make_model("(float[N,8] x) => (float[2,8] y) { t = Tanh(x) y = Reshape(t, fixed) }", fixed=[2, 8])
+    session = open_session(model)
+    session.run(None, rows(2))
+    with pytest.raises(trt_ep.TrtEpError, match="Reshape"):
+        session.run(None, rows(3))
+    assert "fallback answered" not in caplog.text
+    assert "fallback has answered" not in str(session.explain())

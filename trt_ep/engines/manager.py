@@ -295,11 +295,13 @@ class EngineManager:
         return is_refusal and options.has_source and not options.strict
 
     def _answer_by_fallback(self, reason: str, values: Values, task: Task, run: Run, warns: bool = True) -> None:
-        if warns and self.fallback_reason is None:
-            log.warning("The fallback answered in place of an engine of %s: %s", self.partition.extent, reason)
-        self.fallback_reason = reason
         self.open_fallback().run(values, task, run)
         self.runner.write_back_caches(values, task)
+        # This comes last, so that a request which the fallback refuses too leaves no warning and no note.
+        is_first = self.fallback_reason is None
+        self.fallback_reason = reason
+        if warns and is_first:
+            log.warning("The fallback answered in place of an engine of %s: %s", self.partition.extent, reason)
 
     # Building and loading
 

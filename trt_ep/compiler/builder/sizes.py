@@ -25,12 +25,15 @@ class TensorSizes:
         # For each shape tensor, this has the layers that read it, each with the position of that operand.
         self._readers: dict[str, list[tuple[ILayer, int]]] = {port.name: [] for port in ports if port.is_shape_tensor}
         self._unfused_attention: list[tuple[ITensor, ITensor]] = []  # Each is a query and its keys.
+        products: dict[str, list[ITensor]] = {}  # These are the results of matrix products, by their left operand.
         tensors = list(self._inputs)
         for layer in network:
             operands = [layer.get_input(at) for at in range(layer.num_inputs)]
             for at, operand in enumerate(operands):
                 if operand is not None and operand.name in self._readers:
                     self._readers[operand.name].append((layer, at))
+            if layer.type.name == "MATRIX_MULTIPLY":
+                products.setdefault(operands[0].name, []).append(layer.get_output(0))
             if layer.type.name == "ATTENTION_INPUT":
                 query = operands[0]
                 if query.dtype.name not in _FUSED_TYPES or query.shape[-1] > _LARGEST_FUSED_HEAD:
@@ -38,6 +41,8 @@ class TensorSizes:
             tensors += filter(None, map(layer.get_output, range(layer.num_outputs)))
         # Weights never count, since their size is fixed. TensorRT may compute narrower types in 32 bits.
         self._tensors = [(each, max(each.dtype.itemsize, 4)) for each in tensors if -1 in each.shape[:]]
+        # TensorRT merges products of one operand, such as a transformer's three projections, into one wider tensor.
+        self._merged = [results for results in products.values() if len(results) > 1 and -1 in results[0].shape[:]]
 
     def largest(self, shapes: Shapes) -> int | None:
         """Returns the bytes of the largest tensor, or None if the shapes do not suit the network."""
@@ -48,10 +53,11 @@ class TensorSizes:
                 tensor.shape = self._trt.Dims(list(sizes))
         try:
             found = [math.prod(tensor.shape[:]) * itemsize for tensor, itemsize in self._tensors]
+            merged = [sum(math.prod(each.shape[:]) * each.dtype.itemsize for each in group) for group in self._merged]
             scores = [math.prod(query.shape[:][:-1]) * key.shape[2] * 4 for query, key in self._unfused_attention]
         except RuntimeError:  # The bindings raise for a shape that cannot be worked out.
             return None
-        return max([0, *found, *scores])
+        return max([0, *found, *merged, *scores])
 
     def _fix_values(self, port: Port, values: tuple[int, ...]) -> None:
         import numpy as np  # Most networks have no shape tensor, and the builder process starts sooner without it.
