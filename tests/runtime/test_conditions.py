@@ -24,7 +24,7 @@ EMBEDDING = """(int32[B,S] i, int32[B,S] s) => (y) {
 HEADS = """(float[B,S,32] q, float[B,T,32] k, int32[B,T] m) => (y) {
     y = com.microsoft.MultiHeadAttention<num_heads=2>(q, k, k, , m) }"""
 CONSTANTS = {"words": floats(10, 8), "places": floats(6, 8), "kinds": floats(2, 8), "gain": floats(8)}
-CONSTANTS |= {"zero": 0, "one": 1, "two": 2, "last": -1, "axes": [1]}
+CONSTANTS |= {"zero": 0, "one": 1, "two": 2, "last": -1, "axes": [1], "halves": [-1, 4]}
 
 
 def ints(*values):
@@ -52,6 +52,29 @@ CASES = {
         {"i": ints(-12, 7)},
         {"i": ints(-13)},
         "'i' leads to -11",
+    ),
+    "one row's mask for a batch, as the tracing exporter reads it": (
+        """(int64[B,S] i, int64[B,S] m) => (y) { e = Gather(words, i) shape = Shape(i) n = Gather(shape, one)
+        is_free = Equal(shape, last) target = Where(is_free, one, shape) types = Expand(zero, target)
+        p = Gather(kinds, types) a = Add(e, p) x = LayerNormalization(a, gain) sizes = Shape(x)
+        b = Gather(sizes, zero) rows = Range(zero, b, one) columns = Range(zero, n, one) starts = Mul(rows, n)
+        column = Unsqueeze(starts, axes) at = Add(column, columns) flat = Flatten<axis=2>(m) g = Gather(flat, at)
+        f = Cast<to=1>(g) y = Mul(x, f) }""",
+        {"i": np.ones((2, 3), np.int64), "m": np.ones((2, 3), np.int64)},
+        {"m": np.ones((1, 3), np.int64)},
+        "'m' has shape",
+    ),
+    "an index past a reshaped table": (
+        "(float[B,S,8] x, int64[N] i) => (y) { t = Reshape(x, halves) y = Gather(t, i) }",
+        {"x": floats(2, 3, 8), "i": np.array([11, -12])},
+        {"i": np.array([12])},
+        "'i' holds 12",
+    ),
+    "an index past two joined tables": (
+        "(float[A,8] a, float[B,8] b, int64[N] i) => (y) { t = Concat<axis=0>(a, b, words) y = Gather(t, i) }",
+        {"a": floats(2, 8), "b": floats(3, 8), "i": np.array([14, -15])},
+        {"i": np.array([15])},
+        "'i' holds 15",
     ),
     "the last column of ids": (
         "(int64[B,S] i) => (y) { c = Gather<axis=1>(i, last) y = Gather(words, c) }",

@@ -16,7 +16,7 @@ from trt_ep.compiler.builder.messages import Outcome
 from trt_ep.compiler.refusals import why_refused
 from trt_ep.compiler.source import Source
 from trt_ep.errors import BuildError
-from trt_ep.graph.conditions.selections import needs_symbolic_sizes
+from trt_ep.graph.conditions.operators import needs_symbolic_sizes
 from trt_ep.graph.context import ModelContext
 from trt_ep.graph.known_bugs import UNKNOWN_RANK, why_cannot_cross
 from trt_ep.graph.lowerings.attention.exported import lacks_shapes
@@ -143,7 +143,7 @@ class Partitioner:
             return False
         if self._ifs_to_open() or self._excluded():
             return True
-        if any(map(needs_symbolic_sizes, all_nodes(self.prepared.model.graph))):
+        if needs_symbolic_sizes(self.prepared.model):
             return True
         if any(lacks_shapes(node, self._fp16) for node in all_nodes(self.prepared.model.graph)):
             return True

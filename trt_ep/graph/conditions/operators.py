@@ -11,10 +11,11 @@ import onnx_ir as ir
 
 from trt_ep.graph.conditions import bags, selections
 from trt_ep.graph.conditions.requirements import AtMost, Requirements
+from trt_ep.graph.conditions.tracing import Tracer
 from trt_ep.graph.context import ValueContext
 from trt_ep.graph.lowerings.heads import fixed_size
 from trt_ep.graph.lowerings.selections import mask_of
-from trt_ep.graph.nodes import attribute, label, made_by, op_of, operands, scalar
+from trt_ep.graph.nodes import all_nodes, attribute, label, made_by, op_of, operands, scalar
 from trt_ep.graph.types import element_count
 from trt_ep.spec.conditions import Condition, Sum
 
@@ -27,6 +28,17 @@ def conditions_of(model: ir.Model) -> tuple[Condition, ...]:
     need = Requirements(model)
     _state_all(need, model.graph, when_skipped=())
     return need.conditions
+
+
+def needs_symbolic_sizes(model: ir.Model) -> bool:
+    """Returns whether a condition lacks a size that ONNX's own inference loses, and symbolic inference finds."""
+    nodes = all_nodes(model.graph)
+    if any(map(selections.assigns_through_mask, nodes)):
+        return True
+    # The tracing exporter writes `mask[rows, columns]` as a lookup in the flattened mask.
+    lookups = [operands(node, 2) for node in nodes if op_of(node) == "Gather"]
+    flat_indices = [indices for table, indices in lookups if made_by(table, "Flatten")]
+    return bool(flat_indices) and None in map(Tracer(model).extremes, flat_indices)
 
 
 def _state_all(need: Requirements, graph: ir.Graph, when_skipped: tuple[AtMost, ...]) -> None:
@@ -62,7 +74,7 @@ def _one_batch(need: Requirements, first: ir.Value | None, others: Sequence[ir.V
 def _indexing(need: Requirements, node: ir.Node) -> None:
     table, indices = operands(node, 2)
     axis = attribute(node, "gather_axis" if node.domain else "axis", 0)
-    need.within(need.trace.extremes(indices), need.trace.size(table, axis), may_be_negative=True)
+    need.within(need.trace.extremes(indices), need.trace.table_size(table, axis), may_be_negative=True)
 
 
 @_on("GatherND", "ScatterND")
@@ -82,7 +94,8 @@ def _indexing_by_tuples(need: Requirements, node: ir.Node) -> None:
         unless = [(need.trace.size(table, axis), Sum(0)) for axis in range(first_axis + width, rank)]
     for column in range(width):
         indices = need.trace.column_extremes(tuples, column, width)
-        need.within(indices, need.trace.size(table, first_axis + column), may_be_negative=True, unless=unless)
+        count = need.trace.table_size(table, first_axis + column)
+        need.within(indices, count, may_be_negative=True, unless=unless)
 
 
 @_on("Loop")

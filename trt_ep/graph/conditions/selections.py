@@ -17,8 +17,8 @@ from trt_ep.spec.conditions import Sum
 _INT64 = ir.DataType.INT64
 
 
-def needs_symbolic_sizes(node: ir.Node) -> bool:
-    """Returns whether the node assigns through a mask. ONNX's own inference loses the number of its updates."""
+def assigns_through_mask(node: ir.Node) -> bool:
+    """Returns whether the node is the scatter of `x[mask] = values`."""
     return node.op_type == "ScatterND" and mask_of(operands(node, 2)[1]) is not None
 
 

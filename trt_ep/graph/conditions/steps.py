@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 import onnx_ir as ir
 
@@ -66,6 +68,16 @@ def host_steps(value: ir.Value, sizes: InputSizes, column: int | None = None) ->
     return tuple(translator.steps)
 
 
+def product_steps(factors: Sequence[Sum], divisor: int, sizes: InputSizes) -> HostSteps:
+    """Returns the steps that multiply sizes, each a constant or an input's, and divide the product."""
+    translator = _Translator(sizes)
+    product = translator.size(Sum(1))
+    for factor in factors:
+        product = translator.add("Mul", [product, translator.size(factor)])
+    translator.add("Div", [product, translator.size(Sum(divisor))])
+    return tuple(translator.steps)
+
+
 class _Translator:
     """Collects steps. Each method returns the position of the step that gives its result."""
 
@@ -96,6 +108,13 @@ class _Translator:
             raise _Untranslatable
         return self.add("Constant", [], [element.onnx, *array.shape], array.tobytes())
 
+    def size(self, size: Sum) -> int:
+        if not size.terms:
+            return self.constant(np.array(size.constant, np.int64))
+        _, reading = size.terms[0]
+        assert isinstance(reading, Reading)
+        return self.add("InputSize", [], [reading.input, reading.axis])
+
     def _translate_anew(self, value: ir.Value) -> int:
         if value.const_value is not None:
             if value.const_value.size > _MAX_CONSTANT_ELEMENTS:
@@ -108,16 +127,9 @@ class _Translator:
             raise _Untranslatable
         sizes = self._sizes.held_by(value)
         if sizes is not None and value.shape is not None and len(value.shape) <= 1:
-            scalars = [self._size(size) for size in sizes]
+            scalars = [self.size(size) for size in sizes]
             return self.add("Stack", scalars) if len(value.shape) else scalars[0]
         return self._node(node, value)
-
-    def _size(self, size: Sum) -> int:
-        if not size.terms:
-            return self.constant(np.array(size.constant, np.int64))
-        _, reading = size.terms[0]
-        assert isinstance(reading, Reading)
-        return self.add("InputSize", [], [reading.input, reading.axis])
 
     def _node(self, node: ir.Node, result: ir.Value) -> int:
         op = op_of(node)

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import onnx_ir as ir
 
 from trt_ep.graph.conditions.estimates import REARRANGING, Estimate, Estimator
 from trt_ep.graph.conditions.sizes import InputSizes
-from trt_ep.graph.conditions.steps import INDEX_TYPES, host_steps
-from trt_ep.graph.nodes import attribute, constant, made_by
+from trt_ep.graph.conditions.steps import INDEX_TYPES, host_steps, product_steps
+from trt_ep.graph.nodes import attribute, constant, made_by, operands
 from trt_ep.spec.conditions import Computed, HostSteps, Reading, Sum
 
 
@@ -31,6 +32,20 @@ class Tracer:
     def size(self, value: ir.Value | None, axis: int) -> Sum | None:
         """Returns the size of one axis."""
         return self._sizes.of_axis(value, axis)
+
+    def table_size(self, table: ir.Value | None, axis: int) -> Sum | None:
+        """Returns the size of an axis that is indexed, which may also join or flatten other axes."""
+        size = self.size(table, axis)
+        node = made_by(table, "Concat", "Flatten", "Reshape")
+        if size is not None or node is None or table is None or not table.shape:
+            return size
+        rank = len(table.shape)
+        if node.op_type != "Concat":
+            return self._flattened_size(node, axis % rank)
+        if attribute(node, "axis") % rank != axis % rank:
+            return None
+        parts = [self.size(part, axis) for part in node.inputs]
+        return None if None in parts else sum(filter(None, parts), Sum(0))
 
     def extremes(self, value: ir.Value | None) -> Extremes | None:
         """Returns the exact range of a tensor of integers or booleans. In a run where it is empty, it has none."""
@@ -73,6 +88,27 @@ class Tracer:
                 replacements = estimate.lower if factor > 0 else estimate.upper
             bounds = [bound + replacement * factor for bound in bounds for replacement in replacements]
         return bounds
+
+    def _flattened_size(self, node: ir.Node, axis: int) -> Sum | None:
+        """Returns the size of an axis of a Flatten's result, or of the -1 among a Reshape's fixed sizes."""
+        source, target = operands(node, 2)
+        if source is None or source.shape is None:
+            return None
+        factors = [self.size(source, each) for each in range(len(source.shape))]
+        divisor = 1
+        if node.op_type == "Flatten":
+            cut = attribute(node, "axis", 1)
+            factors = factors[cut:] if axis else factors[:cut]
+        else:
+            sizes = constant(target)
+            if sizes is None or sizes[axis] != -1 or not sizes.all():
+                return None
+            divisor = -math.prod(sizes.tolist())
+        if None in factors:
+            return None
+        steps = product_steps(list(filter(None, factors)), divisor, self._sizes)
+        self._estimates[steps] = None
+        return Sum.of(Computed("least", steps))
 
     def _computed(self, value: ir.Value, column: int | None) -> Extremes | None:
         steps = host_steps(value, self._sizes, column)
