@@ -34,6 +34,7 @@ PRECISIONS = {
     **dict.fromkeys(ARCHITECTURE_FEEDS, BOTH),
 }
 SCRATCH_RATIO, SCRATCH_SLACK, COLD_RATIO = 1.1, 16e6, 2
+ROUNDS = 3
 
 
 def locate(name: str) -> str:
@@ -127,6 +128,20 @@ def in_new_process(function: Any, *arguments: Any) -> Any:
     return None if done.returncode else json.loads(done.stdout.splitlines()[-1])
 
 
+def both_sides(name: str, path: str, precision: str) -> tuple[dict[str, Any], dict[str, Any] | None]:
+    """Returns trt_ep's plan and TensorRT's own, from the round with the median ratio of their times."""
+    rounds = []
+    with tempfile.TemporaryDirectory() as folder:
+        given = in_new_process(in_fp16, path, folder) if precision == "fp16" else path
+        for _ in range(ROUNDS):
+            ours = in_new_process(through_trt_ep, name, path, precision)
+            alone = in_new_process(through_tensorrt, given, ours["ranges"])
+            if alone is None:
+                return ours, None
+            rounds.append((ours, alone))
+    return sorted(rounds, key=lambda sides: sides[0]["seconds"] / sides[1]["seconds"])[ROUNDS // 2]
+
+
 def shortfalls(ours: dict[str, Any], alone: dict[str, Any] | None, is_fp16: bool) -> list[str]:
     missed = {"failed builds": ours["failed"], "run-time allocation": ours["allocates"]}
     missed["fusion"] = is_fp16 and not ours["is_fused"]
@@ -161,10 +176,7 @@ def main() -> None:
     for name in arguments.names or PRECISIONS:
         path = locate(name)
         for precision in PRECISIONS[name]:
-            ours = in_new_process(through_trt_ep, name, path, precision)
-            with tempfile.TemporaryDirectory() as folder:
-                given = in_new_process(in_fp16, path, folder) if precision == "fp16" else path
-                alone = in_new_process(through_tensorrt, given, ours["ranges"])
+            ours, alone = both_sides(name, path, precision)
             largest = "x".join(str(most) for _, _, most in next(iter(ours["ranges"].values())))
             missed = shortfalls(ours, alone, is_fp16=precision == "fp16" or name.startswith("smollm2"))
             label = name if len(PRECISIONS[name]) == 1 else f"{name} {precision}"
